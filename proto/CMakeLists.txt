@@ -23,8 +23,9 @@ function(kcd_run_protoc sources kind root)
   set(${sources} ${${sources}} PARENT_SCOPE)
 endfunction()
 
-kcd_run_protoc(messages cpp ${CMAKE_CURRENT_SOURCE_DIR}
-  kcd/v1/artifact kcd/v1/plan kcd/v1/request kcd/v1/service)
+file(GLOB schema CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kcd/v1/*.proto)
+list(TRANSFORM schema REPLACE "\\.proto$" "")
+kcd_run_protoc(messages cpp ${CMAKE_CURRENT_SOURCE_DIR} ${schema})
 add_library(kcd_proto STATIC
   ${messages}
   support/artifact_file.cc
@@ -41,6 +42,11 @@ target_link_libraries(kcd_proto
   PUBLIC kcd_base protobuf::libprotobuf
   PRIVATE nlohmann_json::nlohmann_json)
 
-kcd_run_protoc(services grpc ${CMAKE_CURRENT_SOURCE_DIR} kcd/v1/service)
+foreach(name ${schema})
+  file(STRINGS ${name}.proto declared REGEX "^service ")
+  if(declared)
+    kcd_run_protoc(services grpc ${CMAKE_CURRENT_SOURCE_DIR} ${name})
+  endif()
+endforeach()
 add_library(kcd_grpc STATIC ${services})
 target_link_libraries(kcd_grpc PUBLIC kcd_proto PkgConfig::GRPC)

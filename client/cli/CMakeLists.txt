@@ -7,6 +7,7 @@ add_executable(kcdctl
   cache.cc
   compile.cc
   daemon_commands.cc
+  declare.cc
   device_memory.cc
   doctor.cc
   elements.cc
@@ -21,4 +22,7 @@ add_executable(kcdctl
   trial.cc
 )
 target_link_libraries(kcdctl PRIVATE kcd_client kcd_expr CLI11::CLI11 nlohmann_json::nlohmann_json)
+add_subdirectory(bundle)
+add_subdirectory(repro)
+add_subdirectory(tuning)
 install(TARGETS kcdctl)

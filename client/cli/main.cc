@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "base/version.h"
 #include "client/cli/commands.h"
+#include "client/cli/declare.h"
 #include "client/cli/output.h"
 #include "client/cpp/relay.h"
 #include "proto/support/target.h"
@@ -28,21 +29,8 @@ struct Options {
   TopOptions top;
   std::string trace_file;
   CacheOptions cache;
+  Actions actions;
 };
-
-// A flag that takes one NAME=`what` each time that it is given.
-void AddAssignments(CLI::App& command, const std::string& flag, std::vector<std::string>& into,
-                    const std::string& what, const std::string& help) {
-  command.add_option(flag, into, help)
-      ->type_name("NAME=" + what)
-      ->allow_extra_args(false)
-      ->check([what](const std::string& text) {
-        const size_t equals = text.find('=');
-        if (equals != std::string::npos && equals > 0 && equals + 1 < text.size())
-          return std::string();
-        return fmt::format("write NAME={}, not {}", what, Quoted(text));
-      });
-}
 
 void DeclareSourceFlags(CLI::App& compile, CompileOptions& options) {
   const auto add = [&](const char* flag, auto& into, const char* type, const char* help) {
@@ -89,12 +77,10 @@ void Declare(CLI::App& app, Options& options) {
          "unix:PATH or HOST:PORT. Default: KCD_ADDRESS, the system service, or your own daemon")
       ->type_name("ADDRESS");
   app.require_subcommand(0, 1)->fallthrough();
-  const std::string target_help =
-      "Such as sm_90a or host. Default: the request's, or this machine's GPU";
 
   CLI::App& compile = *app.add_subcommand("compile", "Compile request files, all at once");
   compile.add_option("FILE", options.compile.files, ".json, .textproto or .cu")->required();
-  compile.add_option("--target", options.compile.target, target_help);
+  compile.add_option("--target", options.compile.target, kTargetHelp);
   compile
       .add_option("-o,--output", options.compile.output,
                   "The artifact's file, or a folder for several")
@@ -103,18 +89,10 @@ void Declare(CLI::App& app, Options& options) {
   compile.add_flag("--json", options.compile.json, "Print a line of JSON for each file");
   DeclareSourceFlags(compile, options.compile);
 
-  const auto add_trial = [&](const std::string& name, const std::string& help, RunOptions& into) {
-    CLI::App* command = app.add_subcommand(name, help);
-    command->add_option("FILE", into.file, "A request or an artifact")->required();
-    command->add_option("--target", into.target, target_help);
-    AddAssignments(*command, "--in", into.inputs, "FILE.npy", "An input. Default: random");
-    AddAssignments(*command, "--scalar", into.scalars, "VALUE", "A scalar's value");
-    return command;
-  };
-  AddAssignments(*add_trial("run", "Run a request or an artifact", options.run), "--out",
+  AddAssignments(AddTrial(app, "run", "Run a request or an artifact", options.run), "--out",
                  options.run.outputs, "FILE.npy", "Where to save an output");
-  add_trial("bench", "Time a request or an artifact", options.bench.run)
-      ->add_flag("--json", options.bench.json, "Print JSON");
+  AddTrial(app, "bench", "Time a request or an artifact", options.bench.run)
+      .add_flag("--json", options.bench.json, "Print JSON");
 
   CLI::App& inspect = *app.add_subcommand("inspect", "Show what an artifact holds");
   inspect.add_option("ARTIFACT", options.inspect.file, "From compile -o")->required();
@@ -142,6 +120,9 @@ void Declare(CLI::App& app, Options& options) {
       ->add_flag("--json", options.status_json, "Print JSON");
   app.add_subcommand("stop", "Stop the daemon once its calls are answered");
   DeclareUpkeep(app, options);
+  DeclareTuning(app, options.actions);
+  DeclareBundles(app, options.actions);
+  DeclareRepros(app, options.actions);
 }
 
 // Why the command line names no command.
@@ -170,6 +151,7 @@ absl::Status Dispatch(const std::string& command, const Options& options) {
     if (!target.empty()) KCD_RETURN_IF_ERROR(At("--target", ParseTarget(target).status()));
   }
   KCD_ASSIGN_OR_RETURN(const auto connection, client::Connection::Create(options.connection));
+  if (options.actions.contains(command)) return options.actions.at(command)(connection);
   if (command == "compile") return Compile(*connection, options.compile);
   if (command == "prefetch") return Prefetch(*connection, options.prefetch);
   if (command == "bench") return Bench(connection, options.bench);

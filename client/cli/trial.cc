@@ -7,6 +7,7 @@
 #include "client/cli/assignments.h"
 #include "client/cli/npy.h"
 #include "client/cli/output.h"
+#include "client/cpp/compilers.h"
 #include "proto/support/artifact_file.h"
 #include "proto/support/request_file.h"
 #include "proto/support/target.h"
@@ -179,7 +180,8 @@ absl::Status WithTrial(const std::shared_ptr<client::Connection>& connection,
     if (request.ok() && request->target().empty()) KCD_RETURN_IF_ERROR(find_gpu().status());
   }
   const client::Hooks hooks{.warn = [&](const std::string& text) { Warn(place, text); }};
-  const auto opened = OpenKernel(options, client::CompilerOn(connection), hooks, std::move(bytes));
+  KCD_ASSIGN_OR_RETURN(const client::Compiler compiler, client::LayeredCompiler(connection));
+  const auto opened = OpenKernel(options, compiler, hooks, std::move(bytes));
   KCD_RETURN_IF_ERROR(At(place, opened.status()));
   client::Kernel& kernel = **opened;
   Inputs inputs(kernel.artifact());

@@ -2,6 +2,7 @@ add_library(kcd_client STATIC
   binder.cc
   channel.cc
   child.cc
+  compilers.cc
   connection.cc
   context.cc
   driver.cc
@@ -20,6 +21,10 @@ target_link_libraries(kcd_client PUBLIC kcd_proto PRIVATE kcd_grpc ${CMAKE_DL_LI
 add_library(kcd_c_api OBJECT c_api.cc)
 target_include_directories(kcd_c_api PUBLIC include)
 target_link_libraries(kcd_c_api PUBLIC kcd_client)
+
+add_subdirectory(bundle)
+add_subdirectory(repro)
+add_subdirectory(tuning)
 
 add_library(libkcd SHARED)
 add_library(kcd::kcd ALIAS libkcd)

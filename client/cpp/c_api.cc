@@ -1,87 +1,15 @@
-#include <algorithm>
-#include <bit>
-#include <cstring>
-#include <exception>
+#include "client/cpp/c_api.h"
 
-#include "base/version.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/kernel.h"
-#include "kcd/kcd.h"
+#include <bit>
+
+#include "client/cpp/compilers.h"
 #include "proto/support/request_file.h"
 
-struct kcd_error {
-  int32_t code;
-  std::string message;
-};
-
-struct kcd_client {
-  kcd::client::Compiler compiler;
-};
-
-struct kcd_kernel {
-  std::unique_ptr<kcd::client::Kernel> kernel;
-};
-
-struct kcd_binding {
-  std::shared_ptr<const kcd::client::Binding> binding;
-  std::vector<kcd::client::Word> words;
-};
-
 namespace kcd::client {
-namespace {
 
 static_assert(sizeof(kcd_value) == sizeof(Word));
 static_assert(KCD_BIND_AGAIN == static_cast<int>(absl::StatusCode::kAborted));
 static_assert(KCD_FAULT == static_cast<int>(absl::StatusCode::kOutOfRange));
-
-// The size of each struct when it was first published. These never change.
-template <class T>
-constexpr size_t kFirstSize = 0;
-template <>
-constexpr size_t kFirstSize<kcd_client_options> = 24;
-template <>
-constexpr size_t kFirstSize<kcd_hooks> = 32;
-template <>
-constexpr size_t kFirstSize<kcd_operand> = 64;
-
-// Runs `body`, which returns a status, and lets no exception into C. It is not noexcept, since a
-// hook may end its thread by unwinding, as Python does at exit.
-template <class Body>
-kcd_error* Guarded(const Body& body) {
-  try {
-    const absl::Status status = body();
-    if (status.ok()) return nullptr;
-    return new kcd_error{static_cast<int32_t>(status.code()), std::string(Message(status))};
-  } catch (const std::exception& exception) {
-    return new kcd_error{KCD_INTERNAL, exception.what()};
-  }
-}
-
-absl::Status NotNull(const char* function, std::initializer_list<const void*> pointers) {
-  if (std::ranges::count(pointers, nullptr) == 0) return absl::OkStatus();
-  return InvalidArgument("{} was passed a null pointer", function);
-}
-
-template <class T>
-absl::Status CheckSize(size_t size) {
-  constexpr size_t kLargest = 4096;
-  if (size >= kFirstSize<T> && size <= kLargest) return absl::OkStatus();
-  return InvalidArgument("a struct's `size` is {}; set it to the struct's sizeof", size);
-}
-
-// Reads a struct from a caller that may have been built with an older or a newer header.
-template <class T>
-absl::StatusOr<T> ReadStruct(const T* given) {
-  T known{};
-  if (!given) return known;
-  KCD_RETURN_IF_ERROR(CheckSize<T>(given->size));
-  const std::string_view bytes(reinterpret_cast<const char*>(given), given->size);
-  if (bytes.find_first_not_of('\0', sizeof known) != std::string_view::npos) {
-    return FailedPrecondition("a struct sets a member that libkcd {} lacks; upgrade kcd", kVersion);
-  }
-  std::memcpy(&known, given, std::min(bytes.size(), sizeof known));
-  return known;
-}
 
 absl::StatusOr<Hooks> ReadHooks(const kcd_hooks* given) {
   KCD_ASSIGN_OR_RETURN(const kcd_hooks c, ReadStruct(given));
@@ -120,6 +48,8 @@ absl::StatusOr<Operands> ReadOperands(const v1::LaunchPlan& plan, const kcd_oper
   }
   return MatchOperands(plan, tensors, scalars);
 }
+
+namespace {
 
 kcd_operand DescribeOperand(const kcd_binding& binding, int index) {
   const BoundPlan& bound = binding.binding->bound();
@@ -169,7 +99,8 @@ kcd_error* kcd_client_create(const kcd_client_options* options, kcd_client** cli
     if (given.address) settings.address = given.address;
     if (given.nvrtc_fallback) settings.nvrtc_fallback = given.nvrtc_fallback;
     KCD_ASSIGN_OR_RETURN(auto connection, Connection::Create(std::move(settings)));
-    *client = new kcd_client{CompilerOn(std::move(connection))};
+    KCD_ASSIGN_OR_RETURN(Compiler compiler, LayeredCompiler(connection));
+    *client = new kcd_client{std::move(connection), std::move(compiler)};
     return absl::OkStatus();
   });
 }

@@ -1,0 +1,1 @@
+target_sources(kcdctl PRIVATE commands.cc)

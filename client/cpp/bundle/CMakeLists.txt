@@ -1,0 +1,1 @@
+target_sources(kcd_client PRIVATE layer.cc)

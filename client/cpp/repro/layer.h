@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+#include "client/cpp/connection.h"
+
+namespace kcd::client {
+
+absl::StatusOr<Compiler> WithRepros(Compiler inner, const std::shared_ptr<Connection>& connection);
+
+}  // namespace kcd::client
