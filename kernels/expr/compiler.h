@@ -61,6 +61,8 @@ struct Scope {
   struct Reducer {
     // Gives a variable for the result, which is int64 for a position and else as its input.
     std::function<NodeId(Fold, NodeId input)> fold;
+    // Makes an empty row an error.
+    std::function<void()> require_elements;
     // The int64 length of a row.
     NodeId count = -1;
     // Whether each dimension is reduced.

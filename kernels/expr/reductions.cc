@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace kcd::expr {
 namespace {
@@ -11,19 +12,39 @@ namespace {
 constexpr std::array<std::string_view, 10> kNames = {"all",    "amax", "amin", "any", "argmax",
                                                      "argmin", "mean", "prod", "sum", "var"};
 
-// Two passes. The second also sums the deviations, which cancels the mean's rounding error.
+// Two passes. The first finds a centre: the mean, kept among the elements, so that equal ones give
+// exactly 0. The second also sums the deviations, which cancels the centre's error. Wide deviations
+// are shrunk by a power of two, so that only a variance that is itself too great overflows.
 NodeId Variance(Graph& graph, const Scope::Reducer& reducer, NodeId x, NodeId correction) {
   const DType dtype = graph[x].dtype;
+  const auto apply = [&](Op op, auto... args) { return graph.Apply(op, {args...}); };
   const NodeId zero = graph.Int(dtype, 0);
   const NodeId count = graph.Cast(dtype, reducer.count);
-  const NodeId mean = graph.Apply(Op::kDiv, {reducer.fold(Fold::kSum, x), count});
-  const NodeId deviation = graph.Apply(Op::kSub, {x, mean});
+  const NodeId mean = apply(Op::kDiv, reducer.fold(Fold::kSum, x), count);
+  const NodeId least = reducer.fold(Fold::kMin, x);
+  const NodeId greatest = reducer.fold(Fold::kMax, x);
+  const NodeId centre =
+      apply(Op::kSelect, apply(Op::kLe, mean, greatest), apply(Op::kMax, mean, least), greatest);
+
+  const int wide = dtype == DType::kFloat32 ? 40 : 320;
+  const NodeId is_wide =
+      apply(Op::kLt, graph.Float(dtype, std::ldexp(1.0, wide)), apply(Op::kSub, greatest, least));
+  const auto factor = [&](int exponent) {
+    return apply(Op::kSelect, is_wide, graph.Float(dtype, std::ldexp(1.0, exponent)),
+                 graph.Int(dtype, 1));
+  };
+  const NodeId shrink = factor(-2 * wide - 4);
+  const NodeId grow = factor(2 * wide + 4);
+
+  const NodeId deviation =
+      apply(Op::kSub, apply(Op::kMul, x, shrink), apply(Op::kMul, centre, shrink));
   const NodeId drift = reducer.fold(Fold::kSum, deviation);
-  const NodeId squares = reducer.fold(Fold::kSum, graph.Apply(Op::kMul, {deviation, deviation}));
-  const NodeId excess = graph.Apply(Op::kMul, {drift, graph.Apply(Op::kDiv, {drift, count})});
-  const NodeId spread = graph.Apply(Op::kMax, {graph.Apply(Op::kSub, {squares, excess}), zero});
-  const NodeId freedom = graph.Apply(Op::kSub, {count, graph.Cast(dtype, correction)});
-  return graph.Apply(Op::kDiv, {spread, graph.Apply(Op::kMax, {freedom, zero})});
+  const NodeId squares = reducer.fold(Fold::kSum, apply(Op::kMul, deviation, deviation));
+  const NodeId excess = apply(Op::kMul, drift, apply(Op::kDiv, drift, count));
+  const NodeId spread = apply(Op::kMax, apply(Op::kSub, squares, excess), zero);
+  const NodeId freedom = apply(Op::kSub, count, graph.Cast(dtype, correction));
+  const NodeId shrunk = apply(Op::kDiv, spread, apply(Op::kMax, freedom, zero));
+  return apply(Op::kMul, apply(Op::kMul, shrunk, grow), grow);
 }
 
 bool Suits(std::string_view name, std::span<const Argument> args) {
@@ -56,11 +77,13 @@ Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::s
     if (!IsFloat(dtype)) dtype = DType::kInt64;
     node = fold(name == "sum" ? Fold::kSum : Fold::kProd);
   } else if (name == "amax" || name == "amin") {
+    reducer.require_elements();
     node = fold(name == "amax" ? Fold::kMax : Fold::kMin);
   } else if (name == "any" || name == "all") {
     if (dtype != DType::kUint8) dtype = DType::kBool;
     node = reducer.fold(name == "any" ? Fold::kAny : Fold::kAll, builder.Truth(x).node);
   } else if (name == "argmax" || name == "argmin") {
+    reducer.require_elements();
     // As in a comparison, values that round to one 16-bit float are a tie.
     node =
         reducer.fold(name == "argmax" ? Fold::kArgMax : Fold::kArgMin, builder.Cast(x, dtype).node);

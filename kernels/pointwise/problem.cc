@@ -14,7 +14,7 @@ namespace {
 
 using expr::NodeId;
 
-constexpr size_t kMaxFolds = 32;
+constexpr size_t kMaxFolds = 64;
 
 // The graph's variables are the coordinates, the tensors' elements, and then these.
 constexpr int kFirstElement = kMaxRank;
@@ -177,6 +177,7 @@ class Reader {
     }
     body_.count = body_.graph.Variable(kCount, DType::kInt64, {.min = 0});
     scope_.reducer = {.fold = [this](expr::Fold kind, NodeId input) { return Fold(kind, input); },
+                      .require_elements = [this] { needs_elements_ = true; },
                       .count = body_.count,
                       .dims = std::move(reduced)};
     return absl::OkStatus();
@@ -197,8 +198,7 @@ class Reader {
       return InvalidArgument("it has {} different reductions, and the limit is {}; split it",
                              body_.folds.size(), kMaxFolds);
     }
-    const auto picks = [](const Folded& fold) { return fold.kind >= expr::Fold::kMax; };
-    if (std::ranges::none_of(body_.folds, picks)) return absl::OkStatus();
+    if (!needs_elements_) return absl::OkStatus();
     for (const int dim : problem_.reduced) {
       KCD_RETURN_IF_ERROR(plan_.Require(
           sizes_[dim] != 0, fmt::format("dimension {} has size 0, so amax, amin, argmax and argmin "
@@ -341,6 +341,7 @@ class Reader {
   const expr::Program& program_;
   PlanBuilder& plan_;
   expr::Scope scope_;
+  bool needs_elements_ = false;
 
   // The tensors that give the result its shape.
   std::vector<PlanTensor> broadcast_;

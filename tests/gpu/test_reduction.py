@@ -127,6 +127,29 @@ def test_a_variance_is_right_far_from_zero(torch, runner, dims):
     torch.testing.assert_close(whole, x.double().var(dims or None, correction=0).float())
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(("dtype", "power"), [("float32", 1), ("float64", 8)])
+def test_a_variance_overflows_only_if_it_is_too_great(torch, runner, dim, dtype, power):
+    dtype = getattr(torch, dtype)
+    most, count = torch.finfo(dtype).max, 1000
+    step = 2.0 ** (64 * power)
+    rows = {
+        (0.1, 0.1): 0,
+        (1.1e30**power, 1.1e30**power): 0,
+        (-most, -most): 0,
+        (most, most): 0,
+        (0, 4 * step): 4 * step / count * 4 * step,
+        (step * 2**22, step * (2**22 + 4)): 4 * step / count * 4 * step,
+        (most, -most): torch.inf,
+        (1, torch.inf): torch.nan,
+        (1, torch.nan): torch.nan,
+    }
+    x = torch.tensor([[usual] * (count - 1) + [last] for usual, last in rows], dtype=dtype)
+    got = runner.run(["var(x)"], [dim], x=x if dim else x.T.contiguous())[0]
+    expected = torch.tensor(list(rows.values()), dtype=dtype)
+    torch.testing.assert_close(got, expected, equal_nan=True, rtol=1e-5, atol=0)
+
+
 def test_a_long_sum_is_accurate_and_the_same_at_every_run(torch, runner):
     x = runner.place(torch.rand(2**25) + 1)
     kernel = runner.compile("out = sum(x)", {"x": x}, dims=[])
