@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import flex_attention as pytorch
 
 from tests.bench.measure import require_close, timed
+from tests.bench.solitary import wait_for_turn
 from tests.support.daemon import BUILD_DIR
 
 SHAPE = (2, 16, 4096, 128)
@@ -193,4 +194,7 @@ def many_kernels(side):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    print(json.dumps(globals()[sys.argv[2]]({"kcd": Kcd, "inductor": Inductor}[sys.argv[1]]())))
+    chosen = {"kcd": Kcd, "inductor": Inductor}[sys.argv[1]]()
+    torch.zeros(1, device="cuda")
+    wait_for_turn()
+    print(json.dumps(globals()[sys.argv[2]](chosen)))

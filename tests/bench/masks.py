@@ -10,8 +10,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from tests.bench import workloads
 from tests.bench.attention import as_function
-from tests.bench.latency import own_caches
 from tests.bench.measure import timed
+from tests.bench.solitary import own_caches
 
 WORKLOADS = {"mesh-mask": workloads.WORKLOADS["mesh"]}
 

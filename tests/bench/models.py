@@ -4,15 +4,15 @@ Each side has a process of its own, with empty caches. A step is the forward pas
 backward pass, and a fused AdamW. To try it without a GPU: python -m tests.bench.models gpt2-tiny
 """
 
+import contextlib
 import json
 import statistics
-import subprocess
 import sys
 import time
 
 import torch
 
-from tests.bench.latency import own_caches
+from tests.bench.solitary import one_at_a_time, own_caches, wait_for_turn
 from tests.support.backend import register
 
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -55,6 +55,7 @@ def train(name, side):
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
         ids = torch.randint(config.vocab_size, shape)
+    wait_for_turn()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def loss_of(ids):
@@ -87,17 +88,12 @@ def train(name, side):
 
 
 def measure(name):
-    figures = {}
-    for side in ("kcd", "eager", "aot_eager", "inductor"):
-        with own_caches() as environment:
-            command = [sys.executable, "-m", "tests.bench.models", name, side]
-            ran = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if ran.returncode:
-            raise RuntimeError(f"{side}: {ran.stderr[-1200:]}")
-        found = figures[side] = json.loads(ran.stdout.splitlines()[-1])
-        print(
-            f"{name}, {side}: first {found['first']:.1f} s, then {found['step']:.1f} ms", flush=True
-        )
+    sides = ("kcd", "eager", "aot_eager", "inductor")
+    with contextlib.ExitStack() as stack:
+        jobs = [(stack.enter_context(own_caches()), name, side) for side in sides]
+        figures = dict(zip(sides, one_at_a_time("tests.bench.models", jobs), strict=True))
+    for side, found in figures.items():
+        print(f"{name}, {side}: first {found['first']:.1f} s, then {found['step']:.1f} ms")
     return figures
 
 
