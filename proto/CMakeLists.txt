@@ -31,6 +31,7 @@ add_library(kcd_proto STATIC
   support/artifact_file.cc
   support/dtype.cc
   support/json_check.cc
+  support/request_digest.cc
   support/request_file.cc
   support/source_file.cc
   support/source_scan.cc
