@@ -47,6 +47,7 @@ add_library(kcd_daemon STATIC
   listener.cc
   log.cc
   metrics.cc
+  peer.cc
   popular.cc
   prefetcher.cc
   request_check.cc

@@ -5,15 +5,12 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server_posix.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <atomic>
-#include <climits>
-#include <optional>
 #include <utility>
 
-#include "base/units.h"
+#include "daemon/peer.h"
 #include "daemon/request_check.h"
 #include "kcd/v1/service.grpc.pb.h"
 
@@ -55,24 +52,6 @@ grpc::ByteBuffer ToBuffer(const Blob& blob) {
       const_cast<char*>(blob->data()), blob->size(),
       [](void* owner) { delete static_cast<Blob*>(owner); }, new Blob(blob));
   return {&slice, 1};
-}
-
-// The user at the other end of a unix socket. gRPC names a connection that was handed to it by its
-// descriptor, which stays open for as long as the connection has a call.
-std::optional<uid_t> PeerUser(std::string_view peer) {
-  if (!peer.starts_with("fd:")) return std::nullopt;
-  const absl::StatusOr<size_t> number = ParseCount(peer.substr(3), 0, INT_MAX);
-  const int fd = number.ok() ? static_cast<int>(*number) : -1;
-  int domain = 0;
-  ucred credentials{};
-  const auto read = [fd](int option, auto& value) {
-    socklen_t length = sizeof value;
-    return getsockopt(fd, SOL_SOCKET, option, &value, &length) == 0;
-  };
-  if (!read(SO_DOMAIN, domain) || domain != AF_UNIX || !read(SO_PEERCRED, credentials)) {
-    return std::nullopt;
-  }
-  return credentials.uid;
 }
 
 struct Traffic {
@@ -189,8 +168,7 @@ class DaemonService final : public v1::DaemonService::CallbackService {
                                        const v1::PruneCacheRequest* request,
                                        v1::PruneCacheResponse* response) override {
     absl::Status allowed = CheckAllKnown(*request);
-    if (const auto user = PeerUser(context->peer());
-        control_.shared && user != geteuid() && user != 0) {
+    if (control_.shared && !IsOperator(context->peer())) {
       allowed.Update(
           absl::PermissionDeniedError("this daemon is shared; its own user or root can prune its "
                                       "cache, through a unix socket"));
