@@ -287,6 +287,12 @@ class Daemon {
       status.add_header_folders(Printable(folder.native()));
     *status.mutable_prefetch() = prefetcher_->Status();
     status.set_sandbox(toolchain_->Sandbox());
+    for (const auto& [name, value] : settings_.shown) {
+      v1::Setting& setting = *status.add_settings();
+      setting.set_name(name);
+      setting.set_value(Printable(value));
+    }
+    if (const auto host = host_toolchain_.Known()) *status.mutable_host_compiler() = *host;
   }
 
   const Settings& settings_;

@@ -84,6 +84,11 @@ absl::StatusOr<v1::Compiler> HostToolchain::Identify(const Target& target) {
   return compiler_;
 }
 
+std::optional<v1::Compiler> HostToolchain::Known() const {
+  const std::scoped_lock lock(known_mutex_);
+  return known_;
+}
+
 absl::Status HostToolchain::Examine() {
   std::vector<worker::LoadedFile> files;
   const auto add = [&](const fs::path& path) {
@@ -114,6 +119,8 @@ absl::Status HostToolchain::Examine() {
   compiler_.set_fingerprint(
       Hex(Sha256().AddField(contents).AddField(version).AddField(gnu_get_libc_version()).Finish()));
   files_ = std::move(files);
+  const std::scoped_lock lock(known_mutex_);
+  known_ = compiler_;
   return absl::OkStatus();
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/status.h"
@@ -28,6 +29,9 @@ class HostToolchain {
   // FAILED_PRECONDITION, with the cure, unless there is one that can compile for `target`.
   absl::StatusOr<v1::Compiler> Identify(const Target& target);
 
+  // The one that Identify last found. It never waits for a look at the compiler.
+  std::optional<v1::Compiler> Known() const;
+
  private:
   absl::Status Examine();
 
@@ -40,6 +44,9 @@ class HostToolchain {
   v1::Compiler compiler_;
   // Such as "x86_64-linux-gnu".
   std::string machine_;
+
+  mutable std::mutex known_mutex_;
+  std::optional<v1::Compiler> known_;
 };
 
 }  // namespace kcd

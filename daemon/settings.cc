@@ -288,6 +288,9 @@ absl::StatusOr<std::variant<Settings, TextToShow>> ParseSettings(int argc,
   for (const Option& option : options) {
     for (const Given& given : ValuesFor(option, app, config)) {
       KCD_RETURN_IF_ERROR(At(given.place, option.apply(given.text)));
+      if (!option.name.starts_with("remote-") && !option.name.starts_with("tls-")) {
+        settings.shown.emplace_back(option.name, given.text);
+      }
     }
   }
   return settings;

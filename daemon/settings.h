@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -46,6 +47,9 @@ struct Settings {
   std::vector<std::filesystem::path> cuda_headers;
   // Found by main.
   std::filesystem::path worker_program;
+
+  // Names and values as they were written, for GetStatusResponse.settings.
+  std::vector<std::pair<std::string, std::string>> shown;
 };
 
 // What --help or --version asks for.

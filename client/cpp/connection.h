@@ -38,6 +38,8 @@ class Connection {
 
   explicit Connection(ConnectionOptions options) : options_(std::move(options)) {}
 
+  const ConnectionOptions& options() const { return options_; }
+
   // The response holds an artifact: a compile that fails is an error, with the log. The call is
   // sent again if the daemon goes away or is too busy. Warnings also go to `hooks`.
   absl::StatusOr<v1::CompileKernelResponse> Compile(v1::CompileKernelRequest request,
