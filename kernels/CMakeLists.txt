@@ -27,8 +27,10 @@ add_library(kcd_kernels STATIC
   host/host.cc
   host/loops.cc
   host/source.cc
+  plan/candidates.cc
   plan/captures.cc
   plan/device_headers.cc
+  plan/knobs.cc
   plan/operands.cc
   plan/parameter_struct.cc
   plan/plan_builder.cc

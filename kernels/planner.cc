@@ -41,8 +41,12 @@ absl::Status PlanFamily(const v1::CompileKernelRequest& request, const Operands&
 
 absl::StatusOr<PlannedKernel> Plan(const v1::CompileKernelRequest& request,
                                    const Operands& operands, const Target& target) {
-  if (request.has_source()) return source::PlanSource(request.source(), operands, target);
-  PlanBuilder plan(target);
+  KCD_ASSIGN_OR_RETURN(Knobs knobs, Knobs::Parse(request.configuration()));
+  if (request.has_source()) {
+    KCD_RETURN_IF_ERROR(knobs.Check());
+    return source::PlanSource(request.source(), operands, target);
+  }
+  PlanBuilder plan(target, std::move(knobs));
   KCD_RETURN_IF_ERROR(PlanFamily(request, operands, plan));
   return std::move(plan).Finish();
 }

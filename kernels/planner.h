@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "kcd/v1/artifact.pb.h"
 #include "kcd/v1/request.pb.h"
+#include "kernels/plan/knobs.h"
 
 namespace kcd {
 
@@ -17,6 +18,8 @@ struct PlannedKernel {
   // the architecture. `provenance` has only `request`, `kcd_version` and `settings`.
   v1::Artifact artifact;
   std::vector<std::string> warnings;
+  // What `configuration` can set, given what it has set.
+  std::vector<Knob> knobs;
 };
 
 // INVALID_ARGUMENT, with the place and the cure, for a request that is wrong or past a limit.

@@ -33,7 +33,8 @@ std::vector<int> StrideOrder(std::span<const int64_t> strides) {
   return order;
 }
 
-PlanBuilder::PlanBuilder(Target target) : target_(target), values_(plan()) {
+PlanBuilder::PlanBuilder(Target target, Knobs knobs)
+    : target_(target), knobs_(std::move(knobs)), values_(plan()) {
   result_.artifact.set_plan_version(1);
   result_.artifact.set_target(target.Name());
 }
@@ -194,6 +195,8 @@ void PlanBuilder::Setting(const std::string& name, const std::string& value) {
 }
 
 absl::StatusOr<PlannedKernel> PlanBuilder::Finish() && {
+  KCD_RETURN_IF_ERROR(knobs_.Check());
+  result_.knobs = knobs_.declared();
   plan().set_workspace_bytes(Index(workspace_bytes_));
   if (values_.overflowed()) {
     return InvalidArgument("the tensors' sizes are too large together for 64-bit offsets");

@@ -54,7 +54,7 @@ std::vector<int> StrideOrder(std::span<const int64_t> strides);
 
 class PlanBuilder {
  public:
-  explicit PlanBuilder(Target target);
+  explicit PlanBuilder(Target target, Knobs knobs = {});
 
   const Target& target() const { return target_; }
 
@@ -87,6 +87,18 @@ class PlanBuilder {
   // launch. Each "{}" in `message` stands for the next of `args`.
   absl::Status Require(SymBool condition, const std::string& message,
                        std::initializer_list<SymInt> args = {});
+
+  // Tuning.
+
+  // Declares a knob, and gives the request's value for it or else the first of `values`, which is
+  // the default. Every value must give a right kernel, or be refused. The list may depend on
+  // earlier choices. Knobs that come first are tried first, so declare those that matter most
+  // early.
+  int Choose(const std::string& name, const std::vector<int64_t>& values) {
+    return static_cast<int>(knobs_.Choose(name, values));
+  }
+  // For values that do not go together. Planning may carry on, and Finish fails.
+  void RefuseConfiguration(std::string_view reason) { knobs_.Refuse(reason); }
 
   // Addresses.
 
@@ -123,6 +135,7 @@ class PlanBuilder {
                        v1::TensorOperand::Access access, uint32_t example_alignment);
 
   Target target_;
+  Knobs knobs_;
   PlannedKernel result_;
   ValueProgram values_;
   SymInt workspace_bytes_;
