@@ -22,6 +22,7 @@ absl::StatusOr<Driver> Open() {
                               #symbol);                                                       \
   }
   KCD_DRIVER_FUNCTIONS(KCD_FIND)
+  KCD_FIND(get_milliseconds, cuEventElapsedTime, )
 #undef KCD_FIND
   Find(library, "cuFuncGetParamInfo", driver.get_parameter_info);
 

@@ -74,6 +74,11 @@ struct alignas(128) TensorMap {
   X(push_context, cuCtxPushCurrent_v2, Handle)                                                    \
   X(pop_context, cuCtxPopCurrent_v2, Handle*)                                                     \
   X(synchronize_context, cuCtxSynchronize, void)                                                  \
+  X(synchronize_stream, cuStreamSynchronize, Handle)                                              \
+  X(is_capturing, cuStreamIsCapturing, Handle, int*)                                              \
+  X(create_event, cuEventCreate, Handle*, unsigned)                                               \
+  X(destroy_event, cuEventDestroy_v2, Handle)                                                     \
+  X(record_event, cuEventRecord, Handle, Handle)                                                  \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                               \
   X(load_module, cuModuleLoadData, Handle*, const void*)                                          \
   X(get_function, cuModuleGetFunction, Handle*, Handle, const char*)                              \
@@ -88,6 +93,7 @@ struct alignas(128) TensorMap {
   X(allocate_host, cuMemHostAlloc, void**, size_t, unsigned)                                      \
   X(get_mapped_address, cuMemHostGetDevicePointer_v2, Address*, void*, unsigned)                  \
   X(copy_to_device, cuMemcpyHtoD_v2, Address, const void*, size_t)                                \
+  X(copy_on_device, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)                       \
   X(copy_to_host, cuMemcpyDtoH_v2, void*, Address, size_t)                                        \
   X(encode_tensor_map, cuTensorMapEncodeTiled, TensorMap*, int, uint32_t, void*, const uint64_t*, \
     const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)
@@ -98,6 +104,8 @@ struct Driver {
 #undef KCD_DECLARE
   // cuFuncGetParamInfo, which is null before CUDA 12.4.
   Result (*get_parameter_info)(Handle, size_t, size_t*, size_t*) = nullptr;
+  // cuEventElapsedTime, which cuda.h has renamed since 12.8. Every driver has the first version.
+  Result (*get_milliseconds)(float*, Handle, Handle) = nullptr;
 
   // 13000 for CUDA 13.0.
   int version = 0;

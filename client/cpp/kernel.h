@@ -25,6 +25,7 @@ class Binding {
   Binding(std::shared_ptr<const Launcher> variant, const Device& device, BoundPlan bound)
       : variant_(std::move(variant)), device_(device), bound_(std::move(bound)) {}
 
+  const v1::Artifact& artifact() const { return variant_->artifact(); }
   const BoundPlan& bound() const { return bound_; }
   const Device& device() const { return device_; }
 

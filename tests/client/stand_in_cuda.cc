@@ -62,6 +62,9 @@ std::deque<Module> modules;
 std::deque<Function> functions;
 std::vector<std::string> log;
 std::atomic<bool> capturing = false;
+// The clock that events read, which only launches move.
+std::atomic<double> milliseconds = 0;
+std::atomic<double (*)(const char*)> cost_of_launch = nullptr;
 thread_local std::vector<Context*> context_stack;
 thread_local int capture_mode = 0;
 thread_local std::vector<std::string> last_parameters;
@@ -137,6 +140,8 @@ void Affine(const void* parameter) {
 
 Result Allocate(Address* address, size_t bytes) {
   *address = std::bit_cast<Address>(std::aligned_alloc(256, (bytes + 255) / 256 * 256));
+  // So that a small result, which no kernel writes, reads the same at every run.
+  if (*address != 0 && bytes > 0) std::memset(std::bit_cast<void*>(*address), 0, 256);
   return bytes == 0 ? kInvalidValue : *address == 0 ? cuda::kOutOfMemory : 0;
 }
 
@@ -165,6 +170,11 @@ const char* StandInTakeLog() {
   text = fmt::format("{}", fmt::join(TakeLog(), "\n"));
   return text.c_str();
 }
+
+void StandInSetCapturing(int value) { SetCapturing(value != 0); }
+
+// `cost` gives the milliseconds that a launch takes, from its line in the log. By default, 1.
+void StandInSetCost(double (*cost)(const char*)) { cost_of_launch = cost; }
 
 Result cuInit(unsigned flags) { return flags == 0 ? Result{0} : kInvalidValue; }
 Result cuDriverGetVersion(int* version) { return *version = 13090, 0; }
@@ -224,6 +234,32 @@ Result cuCtxPopCurrent_v2(Handle* context) {
 Result cuCtxSynchronize() {
   if (!Current()) return kInvalidContext;
   return capturing ? kCaptureUnsupported : Record(fmt::format("wait context={}", Current()->id));
+}
+
+Result cuStreamSynchronize(Handle) {
+  return !Current() ? kInvalidContext : capturing ? kCaptureUnsupported : Result{0};
+}
+
+Result cuStreamIsCapturing(Handle, int* status) { return *status = capturing ? 1 : 0, 0; }
+
+Result cuEventCreate(Handle* event, unsigned) {
+  if (!Current()) return kInvalidContext;
+  return *event = new double(-1), 0;
+}
+
+Result cuEventDestroy_v2(Handle event) { return delete static_cast<double*>(event), 0; }
+
+Result cuEventRecord(Handle event, Handle stream) {
+  if (capturing) return kCaptureUnsupported;
+  *static_cast<double*>(event) = milliseconds;
+  return Record(fmt::format("event stream={}", std::bit_cast<size_t>(stream)));
+}
+
+Result cuEventElapsedTime(float* elapsed, Handle from, Handle to) {
+  const double start = *static_cast<double*>(from);
+  const double end = *static_cast<double*>(to);
+  if (start < 0 || end < 0) return kInvalidHandle;
+  return *elapsed = static_cast<float>(end - start), 0;
 }
 
 Result cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
@@ -298,6 +334,8 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** parame
   for (size_t i = 0; i < function.parameter_bytes.size(); ++i) {
     last_parameters.emplace_back(static_cast<char*>(parameters[i]), function.parameter_bytes[i]);
   }
+  const auto cost = cost_of_launch.load();
+  milliseconds += cost ? cost(line.c_str()) : 1;
   if (function.name == "affine") Affine(parameters[0]);
   if (function.name == "copy") {
     std::memcpy(Read<void*>(parameters[1]), Read<void*>(parameters[0]),
@@ -343,6 +381,10 @@ Result cuMemHostGetDevicePointer_v2(Address* address, void* host, unsigned) {
 
 Result cuMemcpyHtoD_v2(Address to, const void* from, size_t bytes) {
   return std::memcpy(std::bit_cast<void*>(to), from, bytes), 0;
+}
+
+Result cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, Handle) {
+  return std::memcpy(std::bit_cast<void*>(to), std::bit_cast<void*>(from), bytes), 0;
 }
 
 Result cuMemcpyDtoH_v2(void* to, Address from, size_t bytes) {

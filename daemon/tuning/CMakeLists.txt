@@ -1,0 +1,1 @@
+target_sources(kcd_daemon PRIVATE record_store.cc service.cc)
