@@ -29,7 +29,10 @@ kcd_run_protoc(messages cpp ${CMAKE_CURRENT_SOURCE_DIR} ${schema})
 add_library(kcd_proto STATIC
   ${messages}
   support/artifact_file.cc
+  support/bundle_file.cc
+  support/bundle_match.cc
   support/dtype.cc
+  support/envelope.cc
   support/json_check.cc
   support/request_digest.cc
   support/request_file.cc
@@ -39,9 +42,10 @@ add_library(kcd_proto STATIC
   support/values.cc
 )
 find_package(nlohmann_json REQUIRED)
+pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET libzstd)
 target_link_libraries(kcd_proto
   PUBLIC kcd_base protobuf::libprotobuf
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::ZSTD)
 
 foreach(name ${schema})
   file(STRINGS ${name}.proto declared REGEX "^service ")

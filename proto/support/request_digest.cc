@@ -43,9 +43,7 @@ void Respell(Operand& operand) {
 v1::CompileKernelRequest WithoutExamples(v1::CompileKernelRequest request) {
   request.clear_target();
   request.clear_call();
-  if (const auto* field = request.GetDescriptor()->FindFieldByName("configuration")) {
-    request.GetReflection()->ClearField(&request, field);
-  }
+  request.clear_configuration();
   const std::set<std::string> optional = OptionalTensors(request);
   auto& tensors = *request.mutable_tensors();
   const auto is_optional = [&](const v1::Tensor& each) { return optional.contains(each.name()); };
