@@ -10,6 +10,7 @@ function(kcd_add_fuzzer name)
 endfunction()
 
 kcd_add_fuzzer(artifact kcd_client)
+kcd_add_fuzzer(bundle kcd_client)
 kcd_add_fuzzer(cache_entry kcd_cache)
 kcd_add_fuzzer(expression kcd_kernels)
 kcd_add_fuzzer(frames kcd_worker_protocol)

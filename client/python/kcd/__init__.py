@@ -7,8 +7,19 @@ kernel = kcd.compile({
 out = kernel(x=torch.randn(1024, device="cuda"))
 """
 
+from ._bundles import load_artifacts, save_artifacts
 from ._fuse import fuse
 from ._kernel import Kernel, check, compile, compile_async, load
 from ._library import Error
 
-__all__ = ["Error", "Kernel", "check", "compile", "compile_async", "fuse", "load"]
+__all__ = [
+    "Error",
+    "Kernel",
+    "check",
+    "compile",
+    "compile_async",
+    "fuse",
+    "load",
+    "load_artifacts",
+    "save_artifacts",
+]

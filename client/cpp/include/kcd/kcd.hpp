@@ -20,6 +20,7 @@
 #include <utility>
 #include <vector>
 
+#include "kcd/bundle.h"
 #include "kcd/kcd.h"
 
 namespace kcd {
@@ -226,6 +227,30 @@ class Client {
 
 // See kcd_check.
 inline void Check() { detail::Must(kcd_check()); }
+
+// See kcd_save_artifacts. Returns the number of artifacts.
+inline size_t SaveArtifacts(const std::string& path, const kcd_hooks* hooks = nullptr) {
+  size_t artifacts = 0;
+  detail::Must(kcd_save_artifacts(path.c_str(), hooks, &artifacts));
+  return artifacts;
+}
+
+// See kcd_load_artifacts_options.
+struct LoadArtifactsOptions {
+  bool only = false;
+  bool trust_host_code = false;
+};
+
+// See kcd_load_artifacts. Returns the number of artifacts.
+inline size_t LoadArtifacts(const std::string& path, const LoadArtifactsOptions& options = {}) {
+  kcd_load_artifacts_options c = {};
+  c.size = sizeof c;
+  c.only = options.only;
+  c.trust_host_code = options.trust_host_code;
+  size_t artifacts = 0;
+  detail::Must(kcd_load_artifacts(path.c_str(), &c, &artifacts));
+  return artifacts;
+}
 
 }  // namespace api_v1
 }  // namespace kcd
