@@ -1,0 +1,1 @@
+target_sources(kcd_daemon PRIVATE catalog.cc service.cc)
