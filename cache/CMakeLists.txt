@@ -1,8 +1,19 @@
 pkg_check_modules(ZSTD REQUIRED IMPORTED_TARGET libzstd)
+pkg_check_modules(HIREDIS REQUIRED IMPORTED_TARGET hiredis)
+find_package(Boost 1.81 REQUIRED CONFIG)
+find_package(OpenSSL REQUIRED COMPONENTS SSL)
+
+target_sources(kcd_base PRIVATE ${PROJECT_SOURCE_DIR}/base/certificates.cc)
 
 add_library(kcd_cache STATIC
   disk_store.cc
   entry.cc
   memory_store.cc
+  redis_address.cc
+  redis_link.cc
+  remote_entry.cc
+  remote_store.cc
 )
-target_link_libraries(kcd_cache PUBLIC kcd_base PRIVATE PkgConfig::ZSTD)
+target_link_libraries(kcd_cache
+  PUBLIC kcd_base
+  PRIVATE Boost::headers OpenSSL::SSL PkgConfig::HIREDIS PkgConfig::ZSTD)

@@ -45,14 +45,15 @@ absl::StatusOr<std::string> EncodeEntry(const Digest& key, std::string_view valu
   return entry;
 }
 
-absl::StatusOr<std::string> DecodeEntry(const Digest& key, std::string_view entry) {
+absl::StatusOr<std::string> DecodeEntry(const Digest& key, std::string_view entry,
+                                        size_t max_value_bytes) {
   Header header{};
   if (entry.size() < sizeof header) return DataLoss("the entry is cut short");
   std::memcpy(&header, entry.data(), sizeof header);
   if (header.magic != kMagic || header.version != kFormatVersion) {
     return DataLoss("this is not a cache entry of format {}", kFormatVersion);
   }
-  if (header.checksum != Checksum(entry) || header.length > kMaxEntryBytes) {
+  if (header.checksum != Checksum(entry) || header.length > max_value_bytes) {
     return DataLoss("the entry is damaged");
   }
   if (header.key != key) return DataLoss("the entry belongs to another key");

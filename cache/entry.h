@@ -23,6 +23,7 @@ inline constexpr size_t kMaxEntryBytes = size_t{1} << 30;
 absl::StatusOr<std::string> EncodeEntry(const Digest& key, std::string_view value);
 
 // The value, or DATA_LOSS unless `entry` is whole, of this format and made for `key`.
-absl::StatusOr<std::string> DecodeEntry(const Digest& key, std::string_view entry);
+absl::StatusOr<std::string> DecodeEntry(const Digest& key, std::string_view entry,
+                                        size_t max_value_bytes = kMaxEntryBytes);
 
 }  // namespace kcd

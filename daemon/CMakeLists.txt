@@ -39,6 +39,7 @@ add_library(kcd_daemon STATIC
   ${popular}
   builder.cc
   cache_upkeep.cc
+  credentials.cc
   daemon.cc
   dispatcher.cc
   event_loop.cc
@@ -50,6 +51,7 @@ add_library(kcd_daemon STATIC
   peer.cc
   popular.cc
   prefetcher.cc
+  remote_cache.cc
   request_check.cc
   scheduler.cc
   scratch_folder.cc

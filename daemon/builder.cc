@@ -1,6 +1,7 @@
 #include "daemon/builder.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <sstream>
 #include <utility>
@@ -27,6 +28,8 @@ struct Builder::Call {
   std::string request;
   Digest response_key{};
   bool no_cache = false;
+  // Its modules may be shared through the remote cache.
+  bool remote = false;
   // Whether the same bytes will always get the same response, from whomever they come.
   bool repeatable = true;
   // For the metrics and the timeline. A response that is recalled has no `kind`.
@@ -57,6 +60,13 @@ constexpr int kMostWarnings = 100;
 Digest ForThisHour(const Digest& key) {
   const auto hour = std::chrono::floor<std::chrono::hours>(Clock::now().time_since_epoch());
   return Sha256().AddField(Hex(key)).AddField(std::to_string(hour.count())).Finish();
+}
+
+bool IsCheaper(v1::ServedFrom one, v1::ServedFrom other) {
+  constexpr std::array kByCost = {v1::SERVED_FROM_MEMORY, v1::SERVED_FROM_DISK,
+                                  v1::SERVED_FROM_REMOTE, v1::SERVED_FROM_JOINED,
+                                  v1::SERVED_FROM_COMPILED};
+  return std::ranges::find(kByCost, one) < std::ranges::find(kByCost, other);
 }
 
 // What a user should know of a compiled module. The front end's remarks on generated code are not
@@ -175,6 +185,7 @@ absl::Status Builder::Plan(Call& call) const {
     KCD_RETURN_IF_ERROR(
         AdmitSource(call, options, *planned.artifact.mutable_modules(0)->mutable_inputs()));
   }
+  call.remote = !call.no_cache && SharesModules(parts_.settings, target);
   call.caller.background = call.ahead_of_need || options.background();
   call.planned = std::make_shared<const PlannedKernel>(std::move(planned));
   return absl::OkStatus();
@@ -215,6 +226,7 @@ void Builder::Gather(const std::shared_ptr<Call>& call) {
                     .target = artifact.target(),
                     .inputs = {call->planned, &module.inputs()},
                     .no_cache = call->no_cache,
+                    .remote = call->remote,
                     .name = module.name()});
     if (const std::string& headers = module.inputs().toolkit_headers(); !headers.empty()) {
       jobs.back().key_holds = [this, headers] { return parts_.headers.Fingerprint() == headers; };
@@ -295,7 +307,7 @@ absl::StatusOr<Blob> Builder::Assemble(Call& call) {
       artifact.mutable_provenance()->mutable_compiler()->set_min_driver_version(
           parts_.toolchain.ptx_driver_version());
     }
-    costliest = std::min(costliest, from);
+    costliest = std::max(costliest, from, IsCheaper);
   }
   if (users_own) source::FillInSymbol(artifact);
   response.set_artifact(EncodeArtifact(artifact));

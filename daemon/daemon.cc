@@ -74,7 +74,8 @@ class Daemon {
     KCD_RETURN_IF_ERROR(Listen(std::move(activated)));
     WatchSignals();
     dispatcher_.emplace(
-        loop_, settings_, Dispatcher::Caches{memory_, disk_, threads_}, timeline_, metrics_,
+        loop_, settings_, Dispatcher::Caches{memory_, disk_, remote_, threads_}, timeline_,
+        metrics_,
         WorkerPool::Events{.on_hello = [this](const worker::Hello& hello) { return Admit(hello); },
                            .on_broken = [this](const absl::Status& why) { Fail(why); }});
     // Connections queue meanwhile, since no key can be made before the compiler is known.
@@ -89,13 +90,13 @@ class Daemon {
 
  private:
   absl::Status Listen(std::vector<UniqueFd> activated) {
-    listeners_.emplace(loop_);
+    listeners_.emplace(loop_, /*beyond_loopback=*/settings_.tls || settings_.allow_insecure_tcp);
     std::vector<std::string> addresses = settings_.listen;
     if (addresses.empty() && activated.empty()) {
       KCD_ASSIGN_OR_RETURN(const fs::path own, UserSocketPath("/proc/self/exe", settings_.nvrtc));
       addresses.push_back("unix:" + own.string());
     }
-    for (UniqueFd& socket : activated) listeners_->Adopt(std::move(socket));
+    for (UniqueFd& socket : activated) KCD_RETURN_IF_ERROR(listeners_->Adopt(std::move(socket)));
     for (const std::string& address : addresses) KCD_RETURN_IF_ERROR(listeners_->Listen(address));
     return absl::OkStatus();
   }
@@ -115,7 +116,7 @@ class Daemon {
     KCD_RETURN_IF_ERROR(ExposeMetrics());
     KCD_ASSIGN_OR_RETURN(
         server_, Server::Start(*builder_, {describe, [this] { return StopForClient(); }, timeline_,
-                                           upkeep_, settings_.shared}));
+                                           upkeep_, settings_.shared, settings_.tls}));
     prefetcher_.emplace(settings_, *builder_, *popular_);
     listeners_->StartAccepting([this](UniqueFd fd) { server_->AddConnection(std::move(fd)); });
 
@@ -124,7 +125,7 @@ class Daemon {
                     compiler.version(), settings_.workers, settings_.workers == 1 ? "" : "s",
                     absl::StrJoin(listeners_->Addresses(), ", "));
     LogInfo("{}", summary);
-    if (!toolchain_->hides_files() && settings_.shared) {
+    if (!toolchain_->hides_files() && (settings_.shared || settings_.tls)) {
       LogWarning("this kernel offers no Landlock, so other users' CUDA source {}",
                  settings_.allow_unconfined_source ? "can read this daemon's files" : "is refused");
     }
@@ -283,6 +284,7 @@ class Daemon {
     DescribeStore(memory_, *status.mutable_memory_cache());
     DescribeStore(disk_, *status.mutable_disk_cache());
     status.mutable_disk_cache()->set_folder(Printable(disk_.folder().native()));
+    remote_.Describe(status);
     for (const fs::path& folder : settings_.cuda_headers)
       status.add_header_folders(Printable(folder.native()));
     *status.mutable_prefetch() = prefetcher_->Status();
@@ -310,6 +312,7 @@ class Daemon {
   DiskStore disk_;
   // What the daemon keeps for itself, apart from the modules so that they cannot crowd it out.
   DiskStore state_;
+  RemoteCache remote_{loop_, settings_};
   ToolkitHeaders headers_;
   CacheUpkeep upkeep_{memory_, disk_};
   Timeline timeline_;

@@ -6,6 +6,8 @@ namespace kcd {
 namespace {
 
 constexpr size_t kQueuedJobsDescribed = 100;
+// A kernel that does not compile, or cannot be shared, must not pass through a fleet host by host.
+constexpr int kMostHoldersAwaited = 2;
 
 std::string Detail(const Job& job) {
   return fmt::format("{} {}", job.target, Hex(job.key).substr(0, 12));
@@ -44,6 +46,8 @@ void Dispatcher::Compile(std::vector<Job> jobs, const Caller& caller, Done done)
       if (--gathering->missing == 0) gathering->done(std::move(gathering->deliveries));
     };
     jobs[i].queued_at = Clock::now();
+    const Digest key = jobs[i].key;
+    const bool fetches = jobs[i].remote && caches_.remote.available() && !scheduler_.Find(key);
     if (refuse_all_ || (refuse_background_ && caller.background)) {
       deliver({StoppingError()});
     } else if (Blob module = jobs[i].no_cache ? nullptr : caches_.memory.Get(jobs[i].key)) {
@@ -56,6 +60,9 @@ void Dispatcher::Compile(std::vector<Job> jobs, const Caller& caller, Done done)
       for (size_t rest = i; rest < jobs.size(); ++rest) gathering->deliveries[rest] = {*refusal};
       gathering->done(std::move(gathering->deliveries));
       return;
+    } else if (const std::optional<JobId> id = fetches ? scheduler_.Find(key) : std::nullopt) {
+      scheduler_.Hold(*id);
+      Fetch(*id, scheduler_.Look(*id).job);
     }
     Pump();
   }
@@ -76,37 +83,113 @@ void Dispatcher::RefuseAll() {
 void Dispatcher::Describe(v1::GetStatusResponse& status) const {
   status.set_queued(scheduler_.queued());
   pool_.Describe(status);
-  const auto add = [&](Scheduler::JobId id, const char* phase, const Begun& begun) {
+  const auto add = [&](JobId id, const Begun& begun) {
     const auto [job, callers, background] = scheduler_.Look(id);
     v1::JobStatus& described = *status.add_jobs();
     described.set_module(job.name);
     described.set_key(Hex(job.key));
     described.set_target(job.target);
-    described.set_phase(phase);
+    described.set_phase(begun.phase);
     described.set_phase_seconds(std::chrono::duration<double>(Clock::now() - begun.since).count());
     described.set_callers(callers);
     described.set_background(background);
     described.set_worker_pid(begun.worker);
   };
-  for (const auto& [id, begun] : begun_) add(id, begun.worker ? "compiling" : "storing", begun);
-  for (const Scheduler::JobId id : scheduler_.Front(kQueuedJobsDescribed)) {
-    add(id, "queued", {scheduler_.Look(id).job.queued_at, 0});
+  size_t workerless = 0;
+  for (const auto& [id, begun] : begun_) {
+    if (scheduler_.Has(id) && (begun.worker || ++workerless <= kQueuedJobsDescribed))
+      add(id, begun);
+  }
+  for (const Turn& turn : cleared_) add(turn.id, {"queued", turn.job.queued_at});
+  for (const JobId id : scheduler_.Front(kQueuedJobsDescribed)) {
+    add(id, {"queued", scheduler_.Look(id).job.queued_at});
   }
 }
 
+// The job is held, so the scheduler drops it if its callers leave meanwhile.
+void Dispatcher::Fetch(JobId id, const Job& job) {
+  begun_[id] = {"fetching"};
+  caches_.remote.Fetch(job.key, [this, id, job](const RemoteCache::Answer& answer) {
+    EndPhase(id, job);
+    if (answer.value) {
+      Keep(id, job, answer.value, v1::SERVED_FROM_REMOTE);
+    } else if (scheduler_.Has(id)) {
+      scheduler_.Resume(id, job);
+      Pump();
+    }
+  });
+}
+
+void Dispatcher::Claim(const Turn& turn) {
+  ++claiming_;
+  begun_[turn.id] = {"claiming"};
+  caches_.remote.Claim(turn.job.key, [this, turn](RemoteCache::Answer answer) {
+    --claiming_;
+    EndPhase(turn.id, turn.job);
+    if (answer.value) {
+      Keep(turn.id, turn.job, answer.value, v1::SERVED_FROM_REMOTE);
+    } else if (answer.holder.empty()) {
+      cleared_.push_back(turn);
+    } else {
+      AwaitOtherHost(turn, std::move(answer.holder));
+    }
+    Pump();
+  });
+}
+
+void Dispatcher::AwaitOtherHost(const Turn& turn, std::string holder) {
+  scheduler_.Hold(turn.id);
+  begun_[turn.id] = {"waiting"};
+  const auto wanted = [this, id = turn.id] { return scheduler_.Has(id); };
+  caches_.remote.AwaitRelease(turn.job.key, std::move(holder), wanted,
+                              [this, turn = turn]() mutable {
+                                EndPhase(turn.id, turn.job);
+                                ++turn.job.holders_awaited;
+                                if (scheduler_.Has(turn.id)) Fetch(turn.id, turn.job);
+                              });
+}
+
 void Dispatcher::Pump() {
-  while (pool_.HasIdleWorker()) {
-    const auto next = scheduler_.Next();
-    if (!next) return;
-    const Job& job = next->second;
-    timeline_.Record("queue", job.name, job.queued_at, Detail(job));
-    const Clock::time_point now = Clock::now();
-    const int worker = pool_.Run(job, [this, next](const std::optional<Outcome>& outcome) {
-      OnOutcome(next->first, next->second, outcome);
-    });
-    begun_[next->first] = {now, worker};
+  while (true) {
+    const size_t idle = pool_.IdleWorkers();
+    if (idle > 0 && !cleared_.empty()) {
+      const Turn turn = std::move(cleared_.front());
+      cleared_.pop_front();
+      Start(turn);
+      continue;
+    }
+    if (claiming_ + cleared_.size() >= idle + caches_.remote.ClaimsAhead()) break;
+    auto next = scheduler_.Next();
+    if (!next) break;
+    Turn turn{next->first, std::move(next->second)};
+    timeline_.Record("queue", turn.job.name, turn.job.queued_at, Detail(turn.job));
+    if (turn.job.remote && caches_.remote.available() &&
+        turn.job.holders_awaited < kMostHoldersAwaited) {
+      Claim(turn);
+    } else {
+      cleared_.push_back(std::move(turn));
+    }
   }
-  pool_.GrowFor(scheduler_.queued());
+  pool_.GrowFor(scheduler_.queued() + claiming_ + cleared_.size());
+}
+
+void Dispatcher::Start(const Turn& turn) {
+  if (scheduler_.Look(turn.id).callers == 0) {
+    GiveUpLease(turn.job);
+    scheduler_.Requeue(turn.id);
+    return;
+  }
+  const Clock::time_point now = Clock::now();
+  const int worker = pool_.Run(turn.job, [this, turn](const std::optional<Outcome>& outcome) {
+    OnOutcome(turn.id, turn.job, outcome);
+  });
+  begun_[turn.id] = {"compiling", now, worker};
+}
+
+// For a phase that is spent on the remote cache.
+void Dispatcher::EndPhase(JobId id, const Job& job) {
+  const Begun begun = begun_.extract(id).mapped();
+  timeline_.Record(begun.phase, job.name, begun.since, Detail(job));
 }
 
 void Dispatcher::Observe(const Job& job, const Begun& begun, const Outcome& outcome) {
@@ -119,30 +202,44 @@ void Dispatcher::Observe(const Job& job, const Begun& begun, const Outcome& outc
 
 // The worker is free already. The job ends once it is stored, so that what a caller has been given
 // outlives the daemon.
-void Dispatcher::Keep(Scheduler::JobId id, const Job& job, const Blob& module) {
+void Dispatcher::Keep(JobId id, const Job& job, const Blob& module, v1::ServedFrom from) {
   const Clock::time_point began = Clock::now();
-  begun_[id] = {began, 0};
-  caches_.threads.Post([this, id, job, module, began] {
+  begun_[id] = {"storing", began};
+  caches_.threads.Post([this, id, job, module, from, began] {
     if (!job.key_holds || job.key_holds()) {
+      if (job.remote && from == v1::SERVED_FROM_COMPILED) {
+        caches_.remote.store()->Publish(job.key, module);
+      }
       caches_.disk.Put(job.key, module);
       caches_.memory.Put(job.key, module);
+    } else {
+      GiveUpLease(job);
     }
     timeline_.Record("storing", job.name, began, Detail(job));
-    loop_.Post([this, id, module] {
+    loop_.Post([this, id, module, from] {
       begun_.erase(id);
-      scheduler_.Finish(id, module, Clock::now());
+      if (from == v1::SERVED_FROM_COMPILED) {
+        scheduler_.Finish(id, module, Clock::now());
+      } else if (scheduler_.Has(id)) {
+        scheduler_.Supply(id, module, from);
+      }
     });
   });
 }
 
-void Dispatcher::OnOutcome(Scheduler::JobId id, const Job& job,
-                           const std::optional<Outcome>& outcome) {
+// From any thread.
+void Dispatcher::GiveUpLease(const Job& job) const {
+  if (job.remote) caches_.remote.store()->Release(job.key);
+}
+
+void Dispatcher::OnOutcome(JobId id, const Job& job, const std::optional<Outcome>& outcome) {
   if (outcome) Observe(job, begun_.at(id), *outcome);
   if (const Blob* module = outcome ? std::get_if<Blob>(&*outcome) : nullptr;
       module && !job.no_cache) {
-    Keep(id, job, *module);
+    Keep(id, job, *module, v1::SERVED_FROM_COMPILED);
     return;
   }
+  GiveUpLease(job);
   begun_.erase(id);
   if (outcome) {
     scheduler_.Finish(id, *outcome, Clock::now());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -7,6 +8,7 @@
 
 #include "daemon/event_loop.h"
 #include "daemon/metrics.h"
+#include "daemon/remote_cache.h"
 #include "daemon/scheduler.h"
 #include "daemon/timeline.h"
 #include "daemon/worker_pool.h"
@@ -15,11 +17,16 @@ namespace kcd {
 
 // Carries jobs from the scheduler to the workers, and their results to the caches and back. For
 // the loop's thread.
+//
+// With a remote cache, a new job is fetched before it queues, so a hit waits for no worker. It is
+// claimed only when its turn has come, so a lease never covers a wait in the queue, and hosts that
+// miss together divide the work. While another host has the lease, the job takes no worker here.
 class Dispatcher {
  public:
   struct Caches {
     Store& memory;
     Store& disk;
+    RemoteCache& remote;
     // Where to wait for the disk.
     ThreadPool& threads;
   };
@@ -42,23 +49,40 @@ class Dispatcher {
   void Describe(v1::GetStatusResponse& status) const;
 
  private:
-  // A job that has left the queue. Once it is being stored, `worker` is 0.
+  using JobId = Scheduler::JobId;
+
+  // A job that is out of the queue. `worker` is 0 unless it is compiling.
   struct Begun {
-    Clock::time_point since;
-    int worker;
+    const char* phase;
+    Clock::time_point since = Clock::now();
+    int worker = 0;
+  };
+  struct Turn {
+    JobId id;
+    Job job;
   };
 
+  void Fetch(JobId id, const Job& job);
+  void Claim(const Turn& turn);
+  void AwaitOtherHost(const Turn& turn, std::string holder);
   void Pump();
+  void Start(const Turn& turn);
+  void EndPhase(JobId id, const Job& job);
   void Observe(const Job& job, const Begun& begun, const Outcome& outcome);
-  void Keep(Scheduler::JobId id, const Job& job, const Blob& module);
-  void OnOutcome(Scheduler::JobId id, const Job& job, const std::optional<Outcome>& outcome);
+  void Keep(JobId id, const Job& job, const Blob& module, v1::ServedFrom from);
+  void GiveUpLease(const Job& job) const;
+  void OnOutcome(JobId id, const Job& job, const std::optional<Outcome>& outcome);
 
   EventLoop& loop_;
   const Caches caches_;
   Timeline& timeline_;
   Metrics& metrics_;
   Scheduler scheduler_;
-  std::map<Scheduler::JobId, Begun> begun_;
+  std::map<JobId, Begun> begun_;
+  // Jobs whose turn has come: those that await the answer to a claim, and those that await a
+  // worker.
+  size_t claiming_ = 0;
+  std::deque<Turn> cleared_;
   WorkerPool pool_;
   bool refuse_background_ = false;
   bool refuse_all_ = false;

@@ -25,6 +25,10 @@ struct Job {
   std::shared_ptr<const v1::ModuleInputs> inputs;
   // Neither shared with an equal job nor stored.
   bool no_cache = false;
+  // It may come from the remote cache, and goes there.
+  bool remote = false;
+  // How many other hosts it has waited for in vain.
+  int holders_awaited = 0;
   // If set, the result is stored only if this says that `key` still describes what was compiled.
   std::function<bool()> key_holds;
   // The module's, for people.

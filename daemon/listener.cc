@@ -60,6 +60,17 @@ bool IsAt(int fd, const fs::path& path) {
          open.st_ino == named.st_ino;
 }
 
+bool IsLocal(const sockaddr* address) {
+  if (address->sa_family == AF_INET) {
+    return ntohl(reinterpret_cast<const sockaddr_in*>(address)->sin_addr.s_addr) >> 24 ==
+           IN_LOOPBACKNET;
+  }
+  if (address->sa_family != AF_INET6) return address->sa_family == AF_UNIX;
+  const in6_addr& host = reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr;
+  return IN6_IS_ADDR_LOOPBACK(&host) ||
+         (IN6_IS_ADDR_V4MAPPED(&host) && host.s6_addr[12] == IN_LOOPBACKNET);
+}
+
 absl::StatusOr<UniqueFd> BindAndListen(const sockaddr* address, socklen_t length) {
   UniqueFd fd(socket(address->sa_family, SOCK_STREAM | kSocketFlags, 0));
   if (!fd) return ErrnoStatus(errno, "cannot make a socket");
@@ -142,7 +153,8 @@ class Listeners::PathClaim {
   const UniqueFd lock_;
 };
 
-Listeners::Listeners(EventLoop& loop) : loop_(loop) {}
+Listeners::Listeners(EventLoop& loop, bool beyond_loopback)
+    : loop_(loop), beyond_loopback_(beyond_loopback) {}
 Listeners::~Listeners() = default;
 
 absl::Status Listeners::Listen(std::string_view address) {
@@ -150,7 +162,25 @@ absl::Status Listeners::Listen(std::string_view address) {
   return At(address, parsed.path.empty() ? ListenTcp(parsed) : ListenUnix(parsed.path));
 }
 
-void Listeners::Adopt(UniqueFd socket) {
+absl::Status Listeners::Adopt(UniqueFd socket) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof storage;
+  getsockname(socket.get(), address, &length);
+  KCD_RETURN_IF_ERROR(At("a socket from systemd", CheckReach(address)));
+  Add(std::move(socket));
+  return absl::OkStatus();
+}
+
+absl::Status Listeners::CheckReach(const sockaddr* address) const {
+  if (beyond_loopback_ || IsLocal(address)) return absl::OkStatus();
+  return absl::UnauthenticatedError(
+      "other hosts could call this daemon, and answer for it; give it --tls-cert and "
+      "--tls-client-ca, listen on 127.0.0.1, or pass --allow-insecure-tcp if you trust the whole "
+      "network");
+}
+
+void Listeners::Add(UniqueFd socket) {
   sockets_.push_back(std::make_unique<Socket>(loop_, std::move(socket)));
 }
 
@@ -191,7 +221,7 @@ absl::Status Listeners::ListenUnix(const fs::path& path) {
   KCD_ASSIGN_OR_RETURN(UniqueFd fd,
                        BindAndListen(reinterpret_cast<const sockaddr*>(&address), sizeof address));
   claims_.push_back(std::move(claim));
-  Adopt(std::move(fd));
+  Add(std::move(fd));
   return absl::OkStatus();
 }
 
@@ -211,10 +241,11 @@ absl::Status Listeners::ListenTcp(const ListenAddress& address) {
     const std::string_view bytes(reinterpret_cast<const char*>(one->ai_addr), one->ai_addrlen);
     if (std::ranges::count(tried, bytes) > 0) continue;
     tried.push_back(bytes);
+    KCD_RETURN_IF_ERROR(CheckReach(one->ai_addr));
     absl::StatusOr<UniqueFd> fd = BindAndListen(one->ai_addr, one->ai_addrlen);
     if (absl::IsAlreadyExists(fd.status())) return fd.status();
     failure.Update(fd.status());
-    if (fd.ok()) Adopt(*std::move(fd));
+    if (fd.ok()) Add(*std::move(fd));
   }
   return sockets_.size() > before ? absl::OkStatus() : failure;
 }

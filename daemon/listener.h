@@ -5,6 +5,8 @@
 
 #pragma once
 
+#include <sys/socket.h>
+
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -32,14 +34,15 @@ absl::StatusOr<ListenAddress> ParseListenAddress(std::string_view text);
 // closes the sockets, and frees their paths for the next daemon.
 class Listeners {
  public:
-  explicit Listeners(EventLoop& loop);
+  // Unless `beyond_loopback`, a socket that another host could reach is UNAUTHENTICATED.
+  Listeners(EventLoop& loop, bool beyond_loopback);
   ~Listeners();
 
   // ALREADY_EXISTS if something else listens there. A dead daemon's socket is replaced.
   absl::Status Listen(std::string_view address);
 
   // Takes over a socket that already listens.
-  void Adopt(UniqueFd socket);
+  absl::Status Adopt(UniqueFd socket);
 
   void StartAccepting(std::function<void(UniqueFd)> on_connection);
 
@@ -52,9 +55,12 @@ class Listeners {
 
   absl::Status ListenUnix(const std::filesystem::path& path);
   absl::Status ListenTcp(const ListenAddress& address);
+  absl::Status CheckReach(const sockaddr* address) const;
+  void Add(UniqueFd socket);
   void Accept(Socket& socket);
 
   EventLoop& loop_;
+  const bool beyond_loopback_;
   std::vector<std::unique_ptr<Socket>> sockets_;
   std::vector<std::unique_ptr<PathClaim>> claims_;
   std::function<void(UniqueFd)> on_connection_;

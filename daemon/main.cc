@@ -75,5 +75,6 @@ int main(int argc, char** argv) {
   const absl::Status status = kcd::Run(std::get<kcd::Settings>(*parsed));
   if (status.ok()) return 0;
   kcd::Log(kcd::LogLevel::kError, kcd::Message(status));
+  if (absl::IsUnauthenticated(status)) return kcd::kUsageError;
   return absl::IsAborted(status) ? EX_TEMPFAIL : 1;
 }

@@ -62,6 +62,25 @@ class StatusCollector final : public prometheus::Collectable {
     each_tier(&v1::CacheStatus::capacity_bytes);
     family("kcd_cache_failing", MetricType::Gauge, "1 while a cache cannot store.");
     each_tier([](const v1::CacheStatus& cache) { return !cache.problem().empty(); });
+    if (status.has_remote_cache()) {
+      const v1::RemoteCacheStatus& remote = status.remote_cache();
+      sample(!remote.problem().empty(), {{"tier", "remote"}});
+      family("kcd_remote_available", MetricType::Gauge, "0 while the circuit breaker is open.");
+      sample(remote.available());
+      family("kcd_remote_reads_total", MetricType::Counter, "Remote look-ups, by result.");
+      sample(remote.hits(), {{"result", "hit"}});
+      sample(remote.misses(), {{"result", "miss"}});
+      sample(remote.rejected(), {{"result", "rejected"}});
+      family("kcd_remote_writes_total", MetricType::Counter, "Remote writes, by result.");
+      sample(remote.writes(), {{"result", "written"}});
+      sample(remote.dropped_writes(), {{"result", "dropped"}});
+      family("kcd_remote_pending_writes", MetricType::Gauge, "Entries yet to be written.");
+      sample(remote.pending_writes());
+      family("kcd_remote_waits_total", MetricType::Counter, "Waits for another host's compile.");
+      sample(remote.waits());
+      family("kcd_remote_errors_total", MetricType::Counter, "Exchanges that failed or were late.");
+      sample(remote.errors());
+    }
     family("kcd_prefetch_remaining", MetricType::Gauge, "Requests that are yet to be prefetched.");
     sample(status.prefetch().total() - status.prefetch().done());
     return families;
@@ -96,7 +115,7 @@ struct Metrics::Impl {
 Metrics::Metrics() : impl_(std::make_unique<Impl>()) {
   // A series that is born at 1 shows no increase.
   for (const char* result :
-       {"compiled", "joined", "disk", "memory", "failed", "refused", "cancelled"}) {
+       {"compiled", "joined", "remote", "disk", "memory", "failed", "refused", "cancelled"}) {
     impl_->calls.Add({{"result", result}});
   }
   for (const char* result : {"compiled", "rejected", "timed_out", "crashed", "out_of_memory"}) {

@@ -38,7 +38,7 @@ std::optional<Outcome> Scheduler::Submit(Job job, const Caller& caller, Clock::t
   flight.live_waits += caller.background ? 0 : 1;
   Count(flight, +1);
   waits_by_call_.emplace(caller.call, &wait);
-  if (!flight.running) queue_.emplace(wait.place, id);
+  if (!flight.running && !flight.held) queue_.emplace(wait.place, id);
   return std::nullopt;
 }
 
@@ -98,6 +98,38 @@ void Scheduler::Requeue(JobId id) {
     wait.place = {wait.caller.background, 0, arrival};
     queue_.emplace(wait.place, id);
   }
+}
+
+void Scheduler::Hold(JobId id) {
+  Flight& flight = flights_.at(id);
+  if (flight.waits.empty()) {
+    Forget(id);
+    return;
+  }
+  Count(flight, -1);
+  flight.running = false;
+  flight.held = true;
+  Count(flight, +1);
+  for (const auto& [arrival, wait] : flight.waits) queue_.erase(wait.place);
+}
+
+void Scheduler::Resume(JobId id, Job job) {
+  Flight& flight = flights_.at(id);
+  flight.job = std::move(job);
+  Count(flight, -1);
+  flight.held = false;
+  Count(flight, +1);
+  for (const auto& [arrival, wait] : flight.waits) queue_.emplace(wait.place, id);
+}
+
+void Scheduler::Supply(JobId id, const Blob& module, v1::ServedFrom from) {
+  for (auto& [arrival, wait] : flights_.at(id).waits) wait.from = from;
+  Finish(id, module, {});
+}
+
+std::optional<Scheduler::JobId> Scheduler::Find(const Digest& key) const {
+  const auto found = joinable_.find(key);
+  return found == joinable_.end() ? std::nullopt : std::optional(found->second);
 }
 
 Scheduler::View Scheduler::Look(JobId id) const {
@@ -184,6 +216,7 @@ void Scheduler::Forget(JobId id) {
 void Scheduler::Count(const Flight& flight, int sign) {
   if (flight.running) return;
   queued_ += sign;
+  if (flight.held) held_ += sign;
   if (flight.live_waits > 0) queued_live_ += sign;
 }
 

@@ -51,14 +51,27 @@ class Scheduler {
   // Puts back at the front a job that no worker began.
   void Requeue(JobId id);
 
-  size_t queued() const { return queued_; }
+  // Keeps a queued or running job from the workers until Resume or Supply. It counts towards the
+  // limit, can be joined, and is dropped if nobody wants it any more.
+  void Hold(JobId id);
+  // Gives its callers their places back. `job` takes the place of the one that was submitted.
+  void Resume(JobId id, Job job);
+  // Ends a job that needed no compile after all.
+  void Supply(JobId id, const Blob& module, v1::ServedFrom from);
+
+  // The job that one with this key would join.
+  std::optional<JobId> Find(const Digest& key) const;
+  bool Has(JobId id) const { return flights_.contains(id); }
+
+  // Held jobs aside.
+  size_t queued() const { return queued_ - held_; }
 
   struct View {
     const Job& job;
     size_t callers;
     bool background;
   };
-  // Of a job that is queued or running.
+  // Of a job that it has.
   View Look(JobId id) const;
   // Up to `count` queued jobs, in the order in which they would run.
   std::vector<JobId> Front(size_t count) const;
@@ -80,6 +93,7 @@ class Scheduler {
     std::map<uint64_t, Wait> waits;
     size_t live_waits = 0;
     bool running = false;
+    bool held = false;
   };
   struct Turns {
     uint64_t last_round = 0;
@@ -103,6 +117,7 @@ class Scheduler {
   uint64_t serial_ = 0;
   size_t queued_ = 0;
   size_t queued_live_ = 0;
+  size_t held_ = 0;
 
   std::unordered_map<JobId, Flight> flights_;
   std::unordered_map<Digest, JobId, DigestHash> joinable_;

@@ -5,6 +5,7 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server_posix.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -21,6 +22,8 @@ namespace {
 constexpr int kMaxMessageBytes = 4 * kMaxRequestBytes;
 // For last answers to leave. An idle client may never acknowledge the end of its connection.
 constexpr std::chrono::milliseconds kShutdownGrace{200};
+// A farm's clients ping while they wait, which by default gRPC punishes.
+constexpr int kShortestPingMillis = 5000;
 
 grpc::Status ToGrpc(const absl::Status& status) {
   // A client drops trailers over 8 kB, and a byte may take three there.
@@ -52,6 +55,20 @@ grpc::ByteBuffer ToBuffer(const Blob& blob) {
       const_cast<char*>(blob->data()), blob->size(),
       [](void* owner) { delete static_cast<Blob*>(owner); }, new Blob(blob));
   return {&slice, 1};
+}
+
+absl::Status CheckNotThroughTls(const grpc::CallbackServerContext& context) {
+  if (!CameThroughTls(context.peer())) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      "a farm's clients may not stop a daemon or prune its cache; do that on its own host");
+}
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsSettings& tls) {
+  grpc::SslServerCredentialsOptions options(
+      GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = tls.client_authorities;
+  options.pem_key_cert_pairs = {{tls.identity.key, tls.identity.chain}};
+  return grpc::SslServerCredentials(options);
 }
 
 struct Traffic {
@@ -137,8 +154,9 @@ class DaemonService final : public v1::DaemonService::CallbackService {
   grpc::ServerUnaryReactor* Stop(grpc::CallbackServerContext* context,
                                  const v1::StopRequest* request, v1::StopResponse*) override {
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-    const absl::Status known = CheckAllKnown(*request);
-    reactor->Finish(ToGrpc(known.ok() ? control_.stop() : known));
+    absl::Status allowed = CheckAllKnown(*request);
+    allowed.Update(CheckNotThroughTls(*context));
+    reactor->Finish(ToGrpc(allowed.ok() ? control_.stop() : allowed));
     return reactor;
   }
 
@@ -168,6 +186,7 @@ class DaemonService final : public v1::DaemonService::CallbackService {
                                        const v1::PruneCacheRequest* request,
                                        v1::PruneCacheResponse* response) override {
     absl::Status allowed = CheckAllKnown(*request);
+    allowed.Update(CheckNotThroughTls(*context));
     if (control_.shared && !IsOperator(context->peer())) {
       allowed.Update(
           absl::PermissionDeniedError("this daemon is shared; its own user or root can prune its "
@@ -205,14 +224,24 @@ struct Server::Impl {
   DaemonService daemon;
   std::unique_ptr<grpc::Server> server;
   std::shared_ptr<grpc::Channel> to_self;
+  // Null without TLS.
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> tls;
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Builder& builder, Control control) {
+  const std::optional<TlsSettings>& tls = control.tls;
   auto impl = std::make_unique<Impl>(builder, std::move(control));
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  impl->server = grpc::ServerBuilder()
-                     .SetMaxReceiveMessageSize(kMaxMessageBytes)
+  grpc::ServerBuilder recipe;
+  if (tls) {
+    using Kind = grpc::ServerBuilder::experimental_type::ExternalConnectionType;
+    impl->tls =
+        recipe.experimental().AddExternalConnectionAcceptor(Kind::FROM_FD, Credentials(*tls));
+    recipe.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                              kShortestPingMillis);
+  }
+  impl->server = recipe.SetMaxReceiveMessageSize(kMaxMessageBytes)
                      .RegisterService(&impl->compile)
                      .RegisterService(&impl->daemon)
                      .BuildAndStart();
@@ -229,7 +258,16 @@ Server::Server(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Server::~Server() = default;
 
 void Server::AddConnection(UniqueFd connection) {
-  grpc::AddInsecureChannelFromFd(impl_->server.get(), connection.Release());
+  int domain = 0;
+  socklen_t length = sizeof domain;
+  getsockopt(connection.get(), SOL_SOCKET, SO_DOMAIN, &domain, &length);
+  if (impl_->tls && domain != AF_UNIX) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.fd = connection.Release();
+    impl_->tls->HandleNewConnection(&parameters);
+  } else {
+    grpc::AddInsecureChannelFromFd(impl_->server.get(), connection.Release());
+  }
 }
 
 uint64_t Server::calls() const { return impl_->traffic.calls; }

@@ -22,12 +22,13 @@ class Server {
     CacheUpkeep& cache;
     // As --shared.
     bool shared;
+    const std::optional<TlsSettings>& tls;
   };
 
   static absl::StatusOr<std::unique_ptr<Server>> Start(Builder& builder, Control control);
   ~Server();
 
-  // Serves a connected, non-blocking socket.
+  // Serves a connected, non-blocking socket: with TLS if there is any, unless it is a unix socket.
   void AddConnection(UniqueFd connection);
 
   // CompileKernel calls: all so far, and those whose answer has not yet been sent.

@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "base/version.h"
+#include "daemon/credentials.h"
 #include "daemon/host.h"
 #include "daemon/listener.h"
 
@@ -103,6 +104,12 @@ auto AboveZero(Parse parse) {
   };
 }
 
+absl::StatusOr<std::chrono::nanoseconds> ParseLease(const std::string& text) {
+  KCD_ASSIGN_OR_RETURN(const std::chrono::nanoseconds lease, ParseDuration(text));
+  if (lease >= std::chrono::milliseconds(100)) return lease;
+  return InvalidArgument("it must be at least 100ms, to leave time for renewing it");
+}
+
 // A bare name is left to be searched for.
 absl::StatusOr<fs::path> ParseProgram(const std::string& text) {
   return text.empty() || text.find('/') != text.npos ? ParsePath(text) : fs::path(text);
@@ -132,7 +139,7 @@ std::string DefaultCacheDir() {
   return "";
 }
 
-std::vector<Option> OptionsFor(Settings& s) {
+std::vector<Option> OptionsFor(Settings& s, CredentialFiles& files) {
   constexpr size_t kMostWorkers = 1024;
   constexpr size_t kMostJobs = 1'000'000'000;
   return {
@@ -142,6 +149,15 @@ std::vector<Option> OptionsFor(Settings& s) {
       {"allow-unconfined-source", "", "",
        "Compile other users' CUDA source even without Landlock, so that they can read your files",
        Set(s.allow_unconfined_source, ParseSwitch)},
+      {"tls-cert", "FILE", "", "Serve TCP with mutual TLS, as this certificate",
+       Set(files.tls_cert, ParsePath)},
+      {"tls-key", "FILE", "", "Its private key. Default: in the same file",
+       Set(files.tls_key, ParsePath)},
+      {"tls-client-ca", "FILE", "", "The authorities whose certificates let a client in",
+       Set(files.tls_client_ca, ParsePath)},
+      {"allow-insecure-tcp", "", "",
+       "Listen beyond loopback without TLS, so that anyone on the network can call and overhear",
+       Set(s.allow_insecure_tcp, ParseSwitch)},
       {"metrics", "HOST:PORT", "", "Serve Prometheus metrics there", Set(s.metrics, CheckedPort)},
       {"idle-exit", "DURATION", "", "Exit after this long without a request",
        Set(s.idle_exit, ParseDuration)},
@@ -156,6 +172,29 @@ std::vector<Option> OptionsFor(Settings& s) {
       {"cache-size", "SIZE", "10G", "The most to keep on disk", Set(s.cache_size, ParseSize)},
       {"memory-cache-size", "SIZE", "256M", "The most to keep in memory",
        Set(s.memory_cache_size, ParseSize)},
+      {"remote-cache", "URL", "", "Share modules through redis://[USER:PASSWORD@]HOST[:PORT][/DB]",
+       Set(s.remote.address, ParseRedisUrl)},
+      {"remote-password-file", "FILE", "", "Holds the password, in place of the URL",
+       Set(files.remote_password, ParsePath)},
+      {"remote-ca", "FILE", "", "For rediss://, the server's authorities. Default: the system's",
+       Set(files.remote_ca, ParsePath)},
+      {"remote-cert", "FILE", "", "For rediss://, a client certificate and its key",
+       Set(files.remote_cert, ParsePath)},
+      {"remote-signing-key", "FILE", "", "Sign entries with the first, and take only signed ones",
+       Append(files.remote_signing_keys, ParsePath), true},
+      {"remote-trust-host-code", "", "", "Share the host target's native code even without signing",
+       Set(s.remote_trust_host_code, ParseSwitch)},
+      {"remote-read-only", "", "", "Write nothing to the remote cache",
+       Set(s.remote.read_only, ParseSwitch)},
+      {"remote-prefix", "TEXT", "kcd:", "Starts the name of each key",
+       Set(s.remote.prefix,
+           [](const std::string& text) { return absl::StatusOr<std::string>(text); })},
+      {"remote-timeout", "DURATION", "100ms", "The most to wait for one answer",
+       Set(s.remote.timeout, AboveZero(ParseDuration))},
+      {"remote-lease", "DURATION", "5s", "How long others wait for a host that died in a compile",
+       Set(s.remote.lease, ParseLease)},
+      {"remote-ttl", "DURATION", "720h", "How long a module is kept there. 0 is for ever",
+       Set(s.remote.ttl, ParseDuration)},
       {"prefetch", "PATH", "", "A request file, or a folder of them, to compile at the start",
        Append(s.prefetch, ParsePath), true},
       {"target", "TARGET", "", "For prefetched requests that name none. Default: this host's GPUs",
@@ -187,7 +226,8 @@ absl::StatusOr<std::string> ConfigValue(const std::string& rest) {
   if (close == value.npos) return InvalidArgument("the quote is not closed");
   if (const std::string after = Trimmed(value.substr(close + 1));
       !after.empty() && after[0] != '#') {
-    return InvalidArgument("{} follows the value; write one value to a line", Quoted(after));
+    return InvalidArgument("{} follows the value; write one value to a line",
+                           value.find("://") == value.npos ? Quoted(after) : "more");
   }
   return value.substr(1, close - 1);
 }
@@ -209,8 +249,8 @@ absl::StatusOr<GivenByName> ReadConfig(const std::string& file,
     if (line.empty() || line[0] == '#') continue;
     const std::string place = fmt::format("{}:{}", file, number);
     const size_t equals = line.find('=');
-    if (equals == line.npos) {
-      return InvalidArgument("{}: expected `name = value`, not {}", place, Quoted(line));
+    if (equals == line.npos || line.find("://") < equals) {
+      return InvalidArgument("{}: expected `name = value`, not {}", place, Quoted(HideLogIn(line)));
     }
     const std::string name =
         absl::StrReplaceAll(absl::AsciiStrToLower(Trimmed(line.substr(0, equals))), {{"_", "-"}});
@@ -253,7 +293,8 @@ std::vector<Given> ValuesFor(const Option& option, const CLI::App& app, const Gi
 absl::StatusOr<std::variant<Settings, TextToShow>> ParseSettings(int argc,
                                                                  const char* const* argv) {
   Settings settings;
-  const std::vector<Option> options = OptionsFor(settings);
+  CredentialFiles files;
+  const std::vector<Option> options = OptionsFor(settings, files);
 
   CLI::App app("Compiles GPU kernels for the programs on this host.", "kcd");
   app.footer("Each option has a variable: KCD_CACHE_DIR for --cache-dir, and so on.");
@@ -278,7 +319,7 @@ absl::StatusOr<std::variant<Settings, TextToShow>> ParseSettings(int argc,
   } catch (const CLI::CallForVersion& version) {
     return TextToShow{fmt::format("{}\n", version.what())};
   } catch (const CLI::ParseError& error) {
-    return InvalidArgument("{}; see kcd --help", Printable(error.what()));
+    return InvalidArgument("{}; see kcd --help", Printable(HideLogIn(error.what())));
   }
 
   GivenByName config;
@@ -293,6 +334,7 @@ absl::StatusOr<std::variant<Settings, TextToShow>> ParseSettings(int argc,
       }
     }
   }
+  KCD_RETURN_IF_ERROR(LoadCredentials(files, settings));
   return settings;
 }
 

@@ -3,15 +3,24 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
 #include <vector>
 
+#include "base/certificates.h"
 #include "base/status.h"
+#include "cache/remote_settings.h"
 #include "proto/support/target.h"
 
 namespace kcd {
+
+struct TlsSettings {
+  TlsIdentity identity;
+  // In PEM. A client must have a certificate from one of them.
+  std::string client_authorities;
+};
 
 // All that an operator can choose. settings.cc has each one's flag, meaning and default.
 struct Settings {
@@ -20,6 +29,9 @@ struct Settings {
   std::string metrics;
   bool shared = false;
   bool allow_unconfined_source = false;
+  // For every TCP socket.
+  std::optional<TlsSettings> tls;
+  bool allow_insecure_tcp = false;
   // Zero for never.
   std::chrono::nanoseconds idle_exit{};
 
@@ -27,6 +39,8 @@ struct Settings {
   std::filesystem::path cache_dir;
   uint64_t cache_size = 0;
   uint64_t memory_cache_size = 0;
+  RemoteSettings remote;
+  bool remote_trust_host_code = false;
 
   std::vector<std::filesystem::path> prefetch;
   std::vector<Target> targets;

@@ -79,7 +79,7 @@ WorkerPool::~WorkerPool() {
   for (Worker& worker : workers_) worker.process->Kill();
 }
 
-bool WorkerPool::HasIdleWorker() const { return Count(State::kIdle) > 0; }
+size_t WorkerPool::IdleWorkers() const { return Count(State::kIdle); }
 
 int WorkerPool::Run(const Job& job, Done done) {
   // Always the first, so that under a light load the last ones stay idle and leave.

@@ -32,7 +32,7 @@ class WorkerPool {
   WorkerPool(EventLoop& loop, const Settings& settings, Events events);
   ~WorkerPool();
 
-  bool HasIdleWorker() const;
+  size_t IdleWorkers() const;
 
   // Needs an idle worker, whose pid it returns. `done` is called later, unless the pool is
   // destroyed first.

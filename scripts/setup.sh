@@ -57,11 +57,39 @@ need_build_packages() {
   if grep -qs -E 'bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
   # shellcheck disable=SC2086
   need_packages g++ cmake ninja-build pkg-config python3 python3-venv $boost libabsl-dev libcli11-dev \
-    libgrpc++-dev libprotobuf-dev libseccomp-dev libspdlog-dev libssl-dev libsystemd-dev libzstd-dev \
-    nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc "$@"
+    libgrpc++-dev libhiredis-dev libprotobuf-dev libseccomp-dev libspdlog-dev libssl-dev libsystemd-dev \
+    libzstd-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc "$@"
 }
 
-need_test_packages() { need_build_packages catch2 e2fsprogs librapidcheck-dev patchelf; }
+# Installing a server's package would start it, and again at each boot. So one that is not there
+# already is only unpacked, into build/servers, where the tests look for it.
+need_servers() {
+  local server libraries
+  for server in "$@"; do
+    PATH=$PATH:/usr/sbin:$build/servers/usr/bin:$build/servers/usr/sbin command -v "$server" >/dev/null &&
+      continue
+    command -v apt-get >/dev/null || { say "Install $server, or its tests fail"; continue; }
+    say "Unpacking $server into $build/servers"
+    mkdir -p "$build/servers"
+    (
+      cd "$build/servers"
+      apt-get download -qq "$server" 2>/dev/null ||
+        { as_root apt-get update -qq && apt-get download -qq "$server"; }
+      mapfile -t libraries < <(dpkg-deb --field "$server"_*.deb Depends | tr , '\n' |
+        awk '$1 ~ /^(lib|redis-tools)/ { print $1 }')
+      need_packages "${libraries[@]}"
+      dpkg-deb --extract "$server"_*.deb .
+      rm "$server"_*.deb
+      # Debian's redis-server is a link to a program of redis-tools.
+      [ ! -L "usr/bin/$server" ] || ln -sf "/usr/bin/$(readlink "usr/bin/$server")" "usr/bin/$server"
+    )
+  done
+}
+
+need_test_packages() {
+  need_build_packages catch2 e2fsprogs librapidcheck-dev openssl patchelf
+  need_servers haproxy redis-server
+}
 
 need_venv() { [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"; }
 

@@ -21,6 +21,14 @@ std::string Describe(const v1::CacheStatus& cache) {
                      cache.problem().empty() ? "" : "; cannot store: " + cache.problem());
 }
 
+std::string Describe(const v1::RemoteCacheStatus& remote) {
+  return fmt::format("{}{}{}{}; {} hits, {} misses, {} rejected, {} written{}", remote.address(),
+                     remote.signing() ? ", signed" : "", remote.read_only() ? ", read-only" : "",
+                     remote.available() ? "" : ", not in use", remote.hits(), remote.misses(),
+                     remote.rejected(), remote.writes(),
+                     remote.problem().empty() ? "" : "; " + remote.problem());
+}
+
 std::string DescribeWorkers(const v1::GetStatusResponse& status) {
   std::map<std::string, int> states;
   for (const v1::WorkerStatus& worker : status.workers()) ++states[worker.state()];
@@ -49,6 +57,7 @@ absl::Status ShowStatus(const client::Connection& connection, bool json) {
   Row("sandbox", status.sandbox());
   Row("memory cache", Describe(status.memory_cache()));
   Row("disk cache", Describe(status.disk_cache()));
+  if (status.has_remote_cache()) Row("remote cache", Describe(status.remote_cache()));
   if (const v1::PrefetchStatus& prefetch = status.prefetch(); prefetch.total() > 0) {
     Row("prefetch", fmt::format("{} of {} done, {} failed", prefetch.done(), prefetch.total(),
                                 prefetch.failed()));

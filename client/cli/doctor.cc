@@ -37,7 +37,10 @@ class Examination {
     CheckDaemon(*status);
     CheckDriver(&*status);
     CheckCompile(**channel, *status);
-    if (const auto after = (*channel)->GetStatus({}); after.ok()) CheckCache(after->disk_cache());
+    if (const auto after = (*channel)->GetStatus({}); after.ok()) {
+      CheckCache(after->disk_cache());
+      if (after->has_remote_cache()) CheckRemote(after->remote_cache());
+    }
     return !failed_;
   }
 
@@ -165,6 +168,21 @@ class Examination {
       Fail("cache", fmt::format("{}; make room or make it writable, or start the daemon with "
                                 "another KCD_CACHE_DIR",
                                 cache.problem()));
+    }
+  }
+
+  void CheckRemote(const v1::RemoteCacheStatus& remote) {
+    if (!remote.problem().empty()) {
+      Fail("remote",
+           fmt::format("{}: {}\nkernels are compiled here meanwhile; check that server and "
+                       "the daemon's --remote-* settings",
+                       remote.address(), remote.problem()));
+    } else if (remote.signing()) {
+      Pass("remote", fmt::format("{}, signed", remote.address()));
+    } else {
+      Note("remote", fmt::format("whoever can write to {} chooses the code that you run; give the "
+                                 "daemons --remote-signing-key",
+                                 remote.address()));
     }
   }
 

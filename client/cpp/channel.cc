@@ -8,13 +8,16 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <cstdlib>
 #include <mutex>
 #include <new>
 
 #include "absl/strings/ascii.h"
+#include "base/certificates.h"
 #include "base/file.h"
 #include "base/locations.h"
 #include "kcd/v1/service.grpc.pb.h"
+#include "proto/support/request_digest.h"
 
 namespace kcd::client {
 namespace {
@@ -23,6 +26,8 @@ namespace {
 using Clock = std::chrono::system_clock;
 
 constexpr std::chrono::seconds kAnswerLimit{10};
+// A compile has no deadline, so only a ping shows that the host at the other end has gone.
+constexpr int kPingMillis = 20'000;
 
 // gRPC reads its target as a URI, in which a path's ?, # and % would mean something else.
 std::string EscapePath(std::string_view path) {
@@ -35,6 +40,26 @@ std::string EscapePath(std::string_view path) {
     }
   }
   return escaped;
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsCredentials() {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return std::filesystem::path(value ? value : "");
+  };
+  const std::filesystem::path authorities = variable("KCD_SERVER_CA");
+  const std::filesystem::path certificate = variable("KCD_CLIENT_CERT");
+  if (authorities.empty() || certificate.empty()) {
+    return FailedPrecondition(
+        "a tls: address needs KCD_SERVER_CA, the file of the farm's authority, and "
+        "KCD_CLIENT_CERT, "
+        "that of your certificate, with its key there or in KCD_CLIENT_KEY");
+  }
+  const absl::StatusOr<std::string> roots = ReadTlsAuthorities(authorities);
+  const absl::StatusOr<TlsIdentity> own = ReadTlsIdentity(certificate, variable("KCD_CLIENT_KEY"));
+  if (!roots.ok()) return FailedPrecondition("KCD_SERVER_CA: {}", Message(roots.status()));
+  if (!own.ok()) return FailedPrecondition("KCD_CLIENT_CERT: {}", Message(own.status()));
+  return grpc::SslCredentials({*roots, own->key, own->chain});
 }
 
 // `start` takes a context and a queue, and returns the call's reader.
@@ -76,6 +101,18 @@ absl::StatusOr<Response> Call(const Start& start, bool limited, const Hooks& hoo
   }
 }
 
+// A channel tells why it failed only to a call.
+std::string WhyNoTls(const Channel& failed) {
+  const absl::Status status = failed.GetStatus({}).status();
+  const std::string_view reason = Message(status);
+  if (reason.find("Connection refused") != reason.npos) return "the connection was refused";
+  if (reason.find("DNS resolution") != reason.npos) return "there is no such host";
+  return fmt::format(
+      "{}; the server must speak TLS, have a certificate for that name from KCD_SERVER_CA, and "
+      "trust the authority of KCD_CLIENT_CERT",
+      reason.substr(0, reason.find(" {")));
+}
+
 }  // namespace
 
 absl::Status ProbeSocket(const std::filesystem::path& path) {
@@ -108,7 +145,8 @@ absl::StatusOr<std::shared_ptr<Channel>> Channel::Connect(const std::string& add
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  std::string target = "dns:///" + address;
+  const bool tls = address.starts_with(kTlsScheme);
+  std::string target = "dns:///" + address.substr(tls ? kTlsScheme.size() : 0);
   if (constexpr std::string_view kUnix = "unix:"; address.starts_with(kUnix)) {
     const std::filesystem::path path =
         std::filesystem::path(address.substr(kUnix.size())).lexically_normal();
@@ -121,13 +159,20 @@ absl::StatusOr<std::shared_ptr<Channel>> Channel::Connect(const std::string& add
   // exit.
   static std::once_flag started;
   std::call_once(started, grpc_init);
-  auto channel = grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
+  if (tls) {
+    KCD_ASSIGN_OR_RETURN(credentials, TlsCredentials());
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMillis);
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  }
+  auto channel = grpc::CreateCustomChannel(target, credentials, arguments);
   const Clock::time_point limit = Clock::now() + kAnswerLimit;
   while (true) {
     const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
     if (state == GRPC_CHANNEL_READY) return std::make_shared<Channel>(address, std::move(channel));
     if (state == GRPC_CHANNEL_TRANSIENT_FAILURE) {
-      return absl::UnavailableError("the connection failed");
+      return absl::UnavailableError(tls ? WhyNoTls(Channel(address, std::move(channel)))
+                                        : "the connection failed");
     }
     if (Clock::now() > limit) return absl::UnavailableError("it does not answer");
     channel->WaitForStateChange(state, Clock::now() + Hooks::kPollInterval);
@@ -147,7 +192,13 @@ absl::StatusOr<v1::CompileKernelResponse> Channel::Compile(const v1::CompileKern
                                                            const Hooks& hooks) const {
   v1::CompileService::Stub stub(channel_);
   return Call<v1::CompileKernelResponse>(
-      [&](auto* context, auto* queue) { return stub.AsyncCompileKernel(context, request, queue); },
+      [&](auto* context, auto* queue) {
+        // A balancer hashes it, so requests that share modules meet on one daemon.
+        if (!address_.starts_with("unix:")) {
+          context->AddMetadata("kcd-route", Hex(RequestDigest(request)));
+        }
+        return stub.AsyncCompileKernel(context, request, queue);
+      },
       /*limited=*/false, hooks);
 }
 

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "base/status.h"
 #include "client/cpp/compiler.h"
@@ -23,10 +24,15 @@ bool MayUseGrpc();
 // OK if something accepts connections on this unix socket, and otherwise the system's reason.
 absl::Status ProbeSocket(const std::filesystem::path& socket);
 
+// What starts the address of a daemon, or of a balancer, that is reached with mutual TLS.
+inline constexpr std::string_view kTlsScheme = "tls:";
+
 // Any thread may use it. A daemon that is missing, or goes away during a call, is UNAVAILABLE.
 class Channel {
  public:
-  // `address` is unix:PATH or HOST:PORT. A new channel has no back-off from earlier failures.
+  // `address` is unix:PATH, HOST:PORT or tls:HOST:PORT. The last reads the files that
+  // KCD_SERVER_CA, KCD_CLIENT_CERT and KCD_CLIENT_KEY name. A new channel has no back-off from
+  // earlier failures.
   static absl::StatusOr<std::shared_ptr<Channel>> Connect(const std::string& address,
                                                           const Hooks& hooks);
 

@@ -46,13 +46,16 @@ absl::StatusOr<std::string> NormalAddress(const std::string& given) {
   if (address.starts_with("unix:///")) address.erase(5, 2);
   if (address.empty() || (address.starts_with("unix:") && address.size() > 5)) return address;
 
+  if (address.starts_with("tls://")) address.erase(kTlsScheme.size(), 2);
+  const size_t host = address.starts_with(kTlsScheme) ? kTlsScheme.size() : 0;
   const size_t colon = address.rfind(':');
   const char* end = address.data() + address.size();
   uint16_t port = 0;
-  if (colon == std::string::npos || colon == 0 || address.find('/') != std::string::npos ||
+  if (colon == std::string::npos || colon <= host || address.find('/') != std::string::npos ||
       std::from_chars(&address[colon + 1], end, port).ptr != end || port == 0) {
-    return InvalidArgument("{} is not a daemon's address; write unix:PATH or HOST:PORT",
-                           Quoted(given));
+    return InvalidArgument(
+        "{} is not a daemon's address; write unix:PATH or HOST:PORT, or tls:HOST:PORT for a farm",
+        Quoted(given));
   }
   return address;
 }
@@ -87,16 +90,17 @@ absl::Status FailureStatus(const v1::CompileFailure& failure) {
   }
 }
 
-// Anyone on the way to a TCP address can answer for the daemon.
+// Without TLS, anyone on the way to a TCP address can answer for the daemon.
 absl::Status CheckTrustedWithHostCode(const std::string& address) {
   const char* allowed = std::getenv("KCD_TRUST_HOST_CODE");
-  if (address.empty() || address.starts_with("unix:") ||
+  if (address.empty() || address.starts_with("unix:") || address.starts_with(kTlsScheme) ||
       (allowed && std::string_view(allowed) == "1")) {
     return absl::OkStatus();
   }
   return FailedPrecondition(
       "a host kernel is native code, and nothing shows who answers at {}; use a daemon on this "
-      "machine, or set KCD_TRUST_HOST_CODE=1 if you trust that one and the network",
+      "machine or a tls: address, or set KCD_TRUST_HOST_CODE=1 if you trust that one and the "
+      "network",
       Printable(address));
 }
 
@@ -185,7 +189,12 @@ Connection::Answer Connection::AskUntilAnswered(const v1::CompileKernelRequest& 
     };
     Answer answer = Send(main_, connect, request, hooks);
     const absl::Status& status = answer.status();
-    if (!connected || (!absl::IsUnavailable(status) && !absl::IsResourceExhausted(status))) {
+    // A balancer that loses a daemon in the middle of an answer can only break off the stream.
+    const bool broken_off = attempt < kMinAttempts && !options_.address.empty() &&
+                            !options_.address.starts_with("unix:") &&
+                            (absl::IsInternal(status) || absl::IsUnknown(status));
+    if (!connected ||
+        !(absl::IsUnavailable(status) || absl::IsResourceExhausted(status) || broken_off)) {
       return answer;
     }
     first_failure = first_failure.value_or(Clock::now());

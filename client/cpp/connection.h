@@ -17,8 +17,8 @@
 namespace kcd::client {
 
 struct ConnectionOptions {
-  // unix:PATH, HOST:PORT or an absolute path. If it is empty, the client uses the system service
-  // where that can serve it, and otherwise the user's own daemon.
+  // unix:PATH, HOST:PORT, tls:HOST:PORT or an absolute path. If it is empty, the client uses the
+  // system service where that can serve it, and otherwise the user's own daemon.
   std::string address;
   // Empty if there is no system service to try.
   std::filesystem::path system_socket;

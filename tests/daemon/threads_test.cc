@@ -71,6 +71,7 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
   ThreadPool threads(4);
   MemoryStore memory(settings.memory_cache_size);
   DiskStore disk(folder / "cache", 8 << 10);
+  RemoteCache remote(loop, settings);
   std::optional<Toolchain> toolchain;
   HostToolchain host_toolchain("", memory);
   ToolkitHeaders headers({}, memory);
@@ -81,7 +82,7 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
     if (!toolchain) toolchain = Must(Toolchain::Identify(hello, memory));
     return true;
   };
-  Dispatcher dispatcher(loop, settings, {memory, disk, threads}, timeline, metrics,
+  Dispatcher dispatcher(loop, settings, {memory, disk, remote, threads}, timeline, metrics,
                         {.on_hello = on_hello, .on_broken = [](auto& why) { Must(why); }});
   loop.RunUntil([&] { return toolchain.has_value(); });
   Builder builder({settings, loop, threads, threads, memory, disk, *toolchain, host_toolchain,

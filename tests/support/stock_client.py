@@ -52,19 +52,20 @@ class Schema:
 
 
 class Client:
-    def __init__(self, schema, address):
+    def __init__(self, schema, address, credentials=None):
         self.schema = schema
-        self.channel = grpc.insecure_channel(
-            address,
-            [
-                ("grpc.default_authority", "localhost"),
-                ("grpc.enable_http_proxy", 0),
-                ("grpc.use_local_subchannel_pool", 1),
-                ("grpc.max_receive_message_length", -1),
-                ("grpc.initial_reconnect_backoff_ms", 100),
-                ("grpc.max_reconnect_backoff_ms", 100),
-            ],
-        )
+        options = [
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 100),
+        ]
+        if credentials:
+            self.channel = grpc.secure_channel(address, credentials, options)
+        else:
+            authority = ("grpc.default_authority", "localhost")
+            self.channel = grpc.insecure_channel(address, [authority, *options])
 
     def submit(self, request, timeout=PATIENCE, **options):
         """Returns a future. `request` is a dict in the JSON mapping, a message or bytes."""

@@ -1,0 +1,86 @@
+#include "daemon/credentials.h"
+
+#include "absl/strings/ascii.h"
+#include "base/file.h"
+#include "base/text.h"
+
+namespace kcd {
+namespace {
+
+// Whoever reads an entry can try keys against its signature at leisure.
+constexpr size_t kShortestSigningKey = 32;
+
+template <class T>
+absl::StatusOr<T> For(std::string_view flag, absl::StatusOr<T> result) {
+  KCD_RETURN_IF_ERROR(At(flag, result.status()));
+  return result;
+}
+
+// Hosts must agree on it, however their editors saved it.
+absl::StatusOr<std::string> ReadSecret(const std::filesystem::path& path) {
+  KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, size_t{64} << 10));
+  const std::string secret(absl::StripAsciiWhitespace(DecodeText(bytes).value_or("")));
+  if (!secret.empty() && secret.find('\n') == secret.npos) return secret;
+  return InvalidArgument("{} must hold one line of text", Printable(path.native()));
+}
+
+absl::Status LoadTls(const CredentialFiles& files, Settings& settings) {
+  if (files.tls_cert.empty() && files.tls_key.empty() && files.tls_client_ca.empty()) {
+    return absl::OkStatus();
+  }
+  if (files.tls_cert.empty() || files.tls_client_ca.empty()) {
+    return InvalidArgument("TLS is always mutual, so it needs both --tls-cert and --tls-client-ca");
+  }
+  TlsSettings& tls = settings.tls.emplace();
+  KCD_ASSIGN_OR_RETURN(tls.identity,
+                       For("--tls-cert", ReadTlsIdentity(files.tls_cert, files.tls_key)));
+  KCD_ASSIGN_OR_RETURN(tls.client_authorities,
+                       For("--tls-client-ca", ReadTlsAuthorities(files.tls_client_ca)));
+  return absl::OkStatus();
+}
+
+absl::Status LoadRemote(const CredentialFiles& files, RemoteSettings& remote) {
+  RedisAddress& address = remote.address;
+  if (!files.remote_password.empty()) {
+    if (!address.password.empty()) {
+      return InvalidArgument(
+          "--remote-password-file: the URL has a password too; remove one. A "
+          "user with none is written redis://USER:@HOST");
+    }
+    KCD_ASSIGN_OR_RETURN(address.password,
+                         For("--remote-password-file", ReadSecret(files.remote_password)));
+  }
+  if (!address.tls && !(files.remote_ca.empty() && files.remote_cert.empty())) {
+    return InvalidArgument(
+        "--remote-ca and --remote-cert are for TLS; start the URL with rediss://");
+  }
+  if (!files.remote_ca.empty()) {
+    KCD_ASSIGN_OR_RETURN(address.authorities,
+                         For("--remote-ca", ReadTlsAuthorities(files.remote_ca)));
+  }
+  if (!files.remote_cert.empty()) {
+    KCD_ASSIGN_OR_RETURN(address.identity,
+                         For("--remote-cert", ReadTlsIdentity(files.remote_cert, {})));
+  }
+  for (const std::filesystem::path& file : files.remote_signing_keys) {
+    KCD_ASSIGN_OR_RETURN(std::string secret, For("--remote-signing-key", ReadSecret(file)));
+    if (secret.size() < kShortestSigningKey) {
+      return InvalidArgument(
+          "--remote-signing-key: {} has under {} characters; make a key with `openssl rand -hex "
+          "32`",
+          Printable(file.native()), kShortestSigningKey);
+    }
+    remote.secrets.push_back(std::move(secret));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status LoadCredentials(const CredentialFiles& files, Settings& settings) {
+  KCD_RETURN_IF_ERROR(LoadTls(files, settings));
+  return settings.remote.address.host.empty() ? absl::OkStatus()
+                                              : LoadRemote(files, settings.remote);
+}
+
+}  // namespace kcd
