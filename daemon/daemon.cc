@@ -116,7 +116,8 @@ class Daemon {
     KCD_RETURN_IF_ERROR(ExposeMetrics());
     KCD_ASSIGN_OR_RETURN(
         server_, Server::Start(*builder_, {describe, [this] { return StopForClient(); }, timeline_,
-                                           upkeep_, settings_.shared, settings_.tls}));
+                                           upkeep_, settings_.shared, settings_.tls,
+                                           CacheFolder(settings_, "tuning-v1"), remote_.store()}));
     prefetcher_.emplace(settings_, *builder_, *popular_);
     listeners_->StartAccepting([this](UniqueFd fd) { server_->AddConnection(std::move(fd)); });
 

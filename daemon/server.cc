@@ -13,6 +13,8 @@
 
 #include "daemon/peer.h"
 #include "daemon/request_check.h"
+#include "daemon/rpc.h"
+#include "daemon/tuning/service.h"
 #include "kcd/v1/service.grpc.pb.h"
 
 namespace kcd {
@@ -24,38 +26,6 @@ constexpr int kMaxMessageBytes = 4 * kMaxRequestBytes;
 constexpr std::chrono::milliseconds kShutdownGrace{200};
 // A farm's clients ping while they wait, which by default gRPC punishes.
 constexpr int kShortestPingMillis = 5000;
-
-grpc::Status ToGrpc(const absl::Status& status) {
-  // A client drops trailers over 8 kB, and a byte may take three there.
-  constexpr size_t kLongest = 2400;
-  std::string message(Message(status));
-  if (message.size() > kLongest) {
-    size_t end = kLongest;
-    while (end > 0 && (message[end] & 0xc0) == 0x80) --end;
-    message = message.substr(0, end) + "...";
-  }
-  return {static_cast<grpc::StatusCode>(status.code()), message};
-}
-
-// What cannot be read counts as an empty request, which is refused.
-std::string FromBuffer(const grpc::ByteBuffer& buffer) {
-  std::vector<grpc::Slice> slices;
-  if (!buffer.Dump(&slices).ok()) return "";
-  std::string bytes;
-  bytes.reserve(buffer.Length());
-  for (const grpc::Slice& slice : slices) {
-    bytes.append(reinterpret_cast<const char*>(slice.begin()), slice.size());
-  }
-  return bytes;
-}
-
-// Without a copy: the buffer keeps the blob alive.
-grpc::ByteBuffer ToBuffer(const Blob& blob) {
-  const grpc::Slice slice(
-      const_cast<char*>(blob->data()), blob->size(),
-      [](void* owner) { delete static_cast<Blob*>(owner); }, new Blob(blob));
-  return {&slice, 1};
-}
 
 absl::Status CheckNotThroughTls(const grpc::CallbackServerContext& context) {
   if (!CameThroughTls(context.peer())) return absl::OkStatus();
@@ -70,12 +40,6 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsSettings& tls) {
   options.pem_key_cert_pairs = {{tls.identity.key, tls.identity.chain}};
   return grpc::SslServerCredentials(options);
 }
-
-struct Traffic {
-  std::atomic<uint64_t> calls = 0;
-  std::atomic<uint64_t> in_flight = 0;
-  std::atomic<bool> draining = false;
-};
 
 // Deletes itself. gRPC calls neither method before the constructor has returned.
 class CompileCall final : public grpc::ServerUnaryReactor {
@@ -217,10 +181,14 @@ class DaemonService final : public v1::DaemonService::CallbackService {
 }  // namespace
 
 struct Server::Impl {
-  Impl(Builder& builder, Control control) : compile(builder, traffic), daemon(std::move(control)) {}
+  Impl(Builder& builder, Control control)
+      : compile(builder, traffic),
+        tuning(tuning::MakeService(builder, traffic, control.tuning_folder, control.remote)),
+        daemon(std::move(control)) {}
 
   Traffic traffic;
   CompileService compile;
+  std::shared_ptr<grpc::Service> tuning;
   DaemonService daemon;
   std::unique_ptr<grpc::Server> server;
   std::shared_ptr<grpc::Channel> to_self;
@@ -244,10 +212,11 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Builder& builder, Control 
   impl->server = recipe.SetMaxReceiveMessageSize(kMaxMessageBytes)
                      .RegisterService(&impl->compile)
                      .RegisterService(&impl->daemon)
+                     .RegisterService(impl->tuning.get())
                      .BuildAndStart();
   if (!impl->server) return absl::InternalError("gRPC's server does not start");
-  for (const char* name :
-       {v1::CompileService::service_full_name(), v1::DaemonService::service_full_name()}) {
+  for (const char* name : {v1::CompileService::service_full_name(),
+                           v1::DaemonService::service_full_name(), tuning::kServiceName}) {
     impl->server->GetHealthCheckService()->SetServingStatus(name, true);
   }
   impl->to_self = impl->server->InProcessChannel({});

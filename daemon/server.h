@@ -23,6 +23,9 @@ class Server {
     // As --shared.
     bool shared;
     const std::optional<TlsSettings>& tls;
+    // For tuning records. `remote` may be null.
+    std::filesystem::path tuning_folder;
+    Store* remote;
   };
 
   static absl::StatusOr<std::unique_ptr<Server>> Start(Builder& builder, Control control);

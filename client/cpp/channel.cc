@@ -17,6 +17,7 @@
 #include "base/file.h"
 #include "base/locations.h"
 #include "kcd/v1/service.grpc.pb.h"
+#include "kcd/v1/tuning.grpc.pb.h"
 #include "proto/support/request_digest.h"
 
 namespace kcd::client {
@@ -245,6 +246,33 @@ absl::StatusOr<v1::PruneCacheResponse> Channel::PruneCache(
   return Call<v1::PruneCacheResponse>(
       [&](auto* context, auto* queue) { return stub.AsyncPruneCache(context, request, queue); },
       /*limited=*/false, {});
+}
+
+absl::StatusOr<v1::CompileCandidatesResponse> Channel::CompileCandidates(
+    const v1::CompileCandidatesRequest& request, const Hooks& hooks) const {
+  v1::TuningService::Stub stub(channel_);
+  return Call<v1::CompileCandidatesResponse>(
+      [&](auto* context, auto* queue) {
+        return stub.AsyncCompileCandidates(context, request, queue);
+      },
+      /*limited=*/false, hooks);
+}
+
+absl::StatusOr<v1::ListTuningRecordsResponse> Channel::ListTuningRecords(const Hooks& hooks) const {
+  v1::TuningService::Stub stub(channel_);
+  return Call<v1::ListTuningRecordsResponse>(
+      [&](auto* context, auto* queue) { return stub.AsyncListTuningRecords(context, {}, queue); },
+      /*limited=*/true, hooks);
+}
+
+absl::StatusOr<v1::StoreTuningRecordsResponse> Channel::StoreTuningRecords(
+    const v1::StoreTuningRecordsRequest& request, const Hooks& hooks) const {
+  v1::TuningService::Stub stub(channel_);
+  return Call<v1::StoreTuningRecordsResponse>(
+      [&](auto* context, auto* queue) {
+        return stub.AsyncStoreTuningRecords(context, request, queue);
+      },
+      /*limited=*/true, hooks);
 }
 
 }  // namespace kcd::client

@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "client/cpp/compiler.h"
 #include "kcd/v1/service.pb.h"
+#include "kcd/v1/tuning.pb.h"
 
 namespace grpc {
 class Channel;
@@ -49,6 +50,11 @@ class Channel {
   absl::StatusOr<v1::ListCacheResponse> ListCache(const v1::ListCacheRequest& request) const;
   absl::StatusOr<v1::VerifyCacheResponse> VerifyCache() const;
   absl::StatusOr<v1::PruneCacheResponse> PruneCache(const v1::PruneCacheRequest& request) const;
+  absl::StatusOr<v1::CompileCandidatesResponse> CompileCandidates(
+      const v1::CompileCandidatesRequest& request, const Hooks& hooks) const;
+  absl::StatusOr<v1::ListTuningRecordsResponse> ListTuningRecords(const Hooks& hooks) const;
+  absl::StatusOr<v1::StoreTuningRecordsResponse> StoreTuningRecords(
+      const v1::StoreTuningRecordsRequest& request, const Hooks& hooks) const;
 
  private:
   std::string address_;

@@ -133,6 +133,7 @@ Connection::Answer Connection::Send(Route& route, const Connect& connect,
     lock.unlock();
   }
   Answer answer = channel->Compile(request, hooks);
+  if (answer.ok()) last_used_ = &route;
   if (absl::IsUnavailable(answer.status())) {
     lock.lock();
     if (route.channel == channel) route.channel = nullptr;
@@ -259,6 +260,13 @@ absl::StatusOr<std::shared_ptr<Channel>> Connection::Running(bool prefer_own) co
 absl::StatusOr<std::shared_ptr<Channel>> Connection::Reach() const {
   auto channel = Running(/*prefer_own=*/false);
   return channel.ok() ? channel : ConnectMain({});
+}
+
+std::shared_ptr<Channel> Connection::LastUsed() {
+  Route* route = last_used_;
+  if (!route) return nullptr;
+  const std::scoped_lock lock(route->mutex);
+  return route->channel;
 }
 
 Compiler CompilerOn(std::shared_ptr<Connection> connection) {

@@ -50,6 +50,8 @@ class Connection {
   absl::StatusOr<std::shared_ptr<Channel>> Running(bool prefer_own) const;
   // The daemon that Compile would try first, which it starts if need be.
   absl::StatusOr<std::shared_ptr<Channel>> Reach() const;
+  // The daemon that last answered Compile, or null. It may have gone since.
+  std::shared_ptr<Channel> LastUsed();
 
  private:
   // A channel that is kept between calls, and dropped when it fails.
@@ -63,8 +65,8 @@ class Connection {
 
   // Sends the call once, after calling `connect` if the route has no channel.
   template <class Connect>
-  static Answer Send(Route& route, const Connect& connect, const v1::CompileKernelRequest& request,
-                     const Hooks& hooks);
+  Answer Send(Route& route, const Connect& connect, const v1::CompileKernelRequest& request,
+              const Hooks& hooks);
 
   std::string SystemAddress() const { return "unix:" + options_.system_socket.string(); }
   absl::StatusOr<std::shared_ptr<Channel>> ConnectMain(const Hooks& hooks) const;
@@ -76,6 +78,7 @@ class Connection {
   Route system_;
   // To the given address, or else to the user's own daemon.
   Route main_;
+  std::atomic<Route*> last_used_ = nullptr;
 };
 
 Compiler CompilerOn(std::shared_ptr<Connection> connection);

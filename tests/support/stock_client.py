@@ -25,7 +25,7 @@ class Schema:
         # In this process, its protobuf would share state with the older one that libkcd loads.
         protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{SOURCE_DIR / 'proto'}"]
         flags = ["--include_imports", f"-o{output}"]
-        subprocess.run([*protoc, *flags, "kcd/v1/service.proto"], check=True)
+        subprocess.run([*protoc, *flags, "kcd/v1/service.proto", "kcd/v1/tuning.proto"], check=True)
         files = descriptor_pb2.FileDescriptorSet.FromString(output.read_bytes()).file
         if edit:
             edit({message.name: message for file in files for message in file.message_type})
