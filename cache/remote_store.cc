@@ -43,6 +43,10 @@ absl::Status Refusal(const RedisReply& reply) {
                   cluster ? "; name a single server, or a proxy for the cluster" : ""));
 }
 
+absl::Status Unreachable() {
+  return absl::UnavailableError("the remote cache does not answer; see `kcdctl status`");
+}
+
 // An exchange is judged by its last command.
 absl::Status Verdict(const absl::StatusOr<std::vector<RedisReply>>& replies) {
   return replies.ok() ? Refusal(replies->back()) : replies.status();
@@ -91,8 +95,8 @@ RemoteStore::~RemoteStore() {
 void RemoteStore::Fetch(const Digest& key, Check check, Done done) {
   thread_.Post([=, this, done = std::move(done)] {
     Ask({{"GET", Name("entry", key)}}, [=, this](const Replies& replies) {
-      if (!replies.empty() && replies[0].kind == Kind::kNil) Count(&Counts::misses);
-      done({replies.empty() ? nullptr : Verify(key, replies[0], check)});
+      if (check && !replies.empty() && replies[0].kind == Kind::kNil) Count(&Counts::misses);
+      done(replies.empty() ? Answer{.unknown = true} : Answer{Verify(key, replies[0], check)});
     });
   });
 }
@@ -142,21 +146,29 @@ void RemoteStore::Release(const Digest& key) {
 }
 
 Blob RemoteStore::Get(const Digest& key) {
-  if (!available_) return nullptr;
-  const auto found = std::make_shared<std::promise<Blob>>();
-  std::future<Blob> value = found->get_future();
-  Fetch(key, nullptr, [found](Answer answer) { found->set_value(std::move(answer.value)); });
-  return value.get();
+  const auto fetched = std::make_shared<std::promise<Answer>>();
+  std::future<Answer> future = fetched->get_future();
+  Fetch(key, nullptr, [fetched](Answer answer) { fetched->set_value(std::move(answer)); });
+  Answer answer = future.get();
+  const std::scoped_lock lock(mutex_);
+  if (answer.unknown) {
+    unread_.insert(key);
+  } else {
+    unread_.erase(key);
+  }
+  return std::move(answer.value);
 }
 
 void RemoteStore::Put(const Digest& key, const Blob& value) {
   const auto attempted = std::make_shared<std::promise<absl::Status>>();
   std::future<absl::Status> result = attempted->get_future();
-  absl::Status status = Enqueue(
-      {.key = key, .done = [attempted](const absl::Status& end) { attempted->set_value(end); }},
-      value);
+  const auto done = [attempted](const absl::Status& end) { attempted->set_value(end); };
+  std::unique_lock lock(mutex_);
+  const bool unread = unread_.contains(key);
+  lock.unlock();
+  absl::Status status = unread ? Unreachable() : Enqueue({.key = key, .done = done}, value);
   if (status.ok()) status = result.get();
-  const std::scoped_lock lock(mutex_);
+  lock.lock();
   put_problem_ = Message(status);
 }
 
@@ -246,11 +258,12 @@ Blob RemoteStore::Verify(const Digest& key, const RedisReply& reply, Check check
   if (reply.kind == Kind::kNil) return nullptr;
   absl::StatusOr<std::string> value = DecodeRemoteEntry(key, reply.text, settings_.secrets);
   if (value.ok() && check && !check(*value)) value = DataLoss("it holds something else");
-  Count(value.ok() ? &Counts::hits : &Counts::rejected);
   if (value.ok()) {
+    if (check) Count(&Counts::hits);
     Note(kEntries, absl::OkStatus());
     return MakeBlob(*std::move(value));
   }
+  Count(&Counts::rejected);
   Note(kEntries, At(fmt::format("{} was rejected", Name("entry", key)), value.status()));
   return nullptr;
 }
@@ -276,7 +289,8 @@ absl::Status RemoteStore::Enqueue(Write write, const Blob& value) {
   thread_.Post([this, queued = std::make_shared<Write>(std::move(write))] {
     leases_.erase(queued->key);
     if (breaker_.open() && queued->done) {
-      std::exchange(queued->done, nullptr)(absl::UnavailableError(counts().problem));
+      Settle(*queued, Unreachable());
+      return;
     }
     unsent_.push_back(queued);
     WriteUnsent();
@@ -297,6 +311,17 @@ void RemoteStore::WriteUnsent() {
   }
 }
 
+void RemoteStore::Settle(const Write& write, const absl::Status& status) {
+  {
+    const std::scoped_lock lock(mutex_);
+    ++(status.ok() ? counts_.writes : counts_.dropped_writes);
+    --counts_.pending_writes;
+    pending_bytes_ -= write.entry.size();
+  }
+  written_.notify_all();
+  if (write.done) write.done(status);
+}
+
 // A server that is full still serves reads, so a write's failure leaves the breaker alone.
 void RemoteStore::OnWritten(const std::shared_ptr<Write>& write,
                             const absl::StatusOr<Replies>& replies) {
@@ -304,16 +329,11 @@ void RemoteStore::OnWritten(const std::shared_ptr<Write>& write,
       At("cannot write", replies.ok() ? Refusal(replies->front()) : replies.status());
   Note(kWriting, status);
   if (!status.ok()) Count(&Counts::errors);
-  if (!replies.ok() && ++write->attempts < kWriteAttempts) {
+  if (!replies.ok() && !write->done && ++write->attempts < kWriteAttempts) {
     unsent_.push_back(write);
   } else {
-    const std::scoped_lock lock(mutex_);
-    ++(status.ok() ? counts_.writes : counts_.dropped_writes);
-    --counts_.pending_writes;
-    pending_bytes_ -= write->entry.size();
-    written_.notify_all();
+    Settle(*write, status);
   }
-  if (write->done) std::exchange(write->done, nullptr)(status);
   if (absl::IsDeadlineExceeded(replies.status())) writer_.Reset(replies.status());
 }
 

@@ -37,13 +37,17 @@ class RemoteStore final : public Store {
     Blob value;
     // Another host that is making it, or empty.
     std::string holder;
+    // The server did not say.
+    bool unknown = false;
   };
   // Called once, on the store's thread, unless the store is destroyed first. It must not block.
   using Done = std::function<void(Answer)>;
 
   struct Counts {
+    // These two leave out Get.
     uint64_t hits = 0;
     uint64_t misses = 0;
+
     uint64_t rejected = 0;
     uint64_t waits = 0;
     uint64_t errors = 0;
@@ -70,7 +74,9 @@ class RemoteStore final : public Store {
   void Publish(const Digest& key, const Blob& value);
   void Release(const Digest& key);
 
-  // These two wait for the server, unless the breaker is open. What is Put does not expire.
+  // These two wait for the server, unless the breaker is open. What is Put does not expire, and is
+  // tried once: later it might replace a newer value. For the same reason, a key whose last Get
+  // failed cannot be Put.
   Blob Get(const Digest& key) override;
   void Put(const Digest& key, const Blob& value) override;
   StoreStats Stats() const override;
@@ -92,7 +98,7 @@ class RemoteStore final : public Store {
     std::string entry;
     std::chrono::nanoseconds ttl{};
     int attempts = 0;
-    // Hears of the first attempt. May be empty.
+    // Set by Put.
     std::function<void(const absl::Status&)> done;
   };
   struct Problem {
@@ -113,6 +119,7 @@ class RemoteStore final : public Store {
 
   absl::Status Enqueue(Write write, const Blob& value);
   void WriteUnsent();
+  void Settle(const Write& write, const absl::Status& status);
   void OnWritten(const std::shared_ptr<Write>& write, const absl::StatusOr<Replies>& replies);
   void DropLease(const Digest& key);
   void Tick();
@@ -133,6 +140,7 @@ class RemoteStore final : public Store {
   uint64_t pending_bytes_ = 0;
   std::array<Problem, kTroubles> problems_;
   std::string put_problem_;
+  std::unordered_set<Digest, DigestHash> unread_;
 
   // The rest is the thread's.
   RedisThread thread_;

@@ -69,6 +69,7 @@ target_link_libraries(kcd_daemon
   PRIVATE kcd_kernels ${KCD_GRPC_REFLECTION} kcd_grpc ${boost_process} CLI11::CLI11
           spdlog::spdlog PkgConfig::SYSTEMD ${KCD_PROMETHEUS_PULL} ${KCD_PROMETHEUS_CORE}
           ${CMAKE_DL_LIBS})
+add_subdirectory(bundle)
 add_subdirectory(tuning)
 
 # The target named kcd is the client library.

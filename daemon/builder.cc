@@ -27,6 +27,7 @@ struct Builder::Call {
 
   std::string request;
   Digest response_key{};
+  v1::CallOptions options;
   bool no_cache = false;
   // Its modules may be shared through the remote cache.
   bool remote = false;
@@ -180,6 +181,7 @@ absl::Status Builder::Plan(Call& call) const {
     compiler = parts_.toolchain.compiler();
   }
 
+  call.options = options;
   call.no_cache = options.no_cache();
   if (request.has_source()) {
     KCD_RETURN_IF_ERROR(
@@ -236,6 +238,10 @@ void Builder::Gather(const std::shared_ptr<Call>& call) {
     End(*call, Assemble(*call));
     return;
   }
+  if (Blob response = Imported(*call)) {
+    End(*call, std::move(response));
+    return;
+  }
   if (absl::Status room = Charge(*call); !room.ok()) {
     End(*call, std::move(room));
     return;
@@ -255,6 +261,18 @@ void Builder::Gather(const std::shared_ptr<Call>& call) {
       parts_.dispatcher.Compile(std::move(jobs), call->caller, on_compiled);
     }
   });
+}
+
+Blob Builder::Imported(Call& call) {
+  if (call.no_cache) return nullptr;
+  const auto artifact = parts_.catalog.FindImported(call.planned->artifact, call.options);
+  if (!artifact) return nullptr;
+  v1::CompileKernelResponse response;
+  for (const std::string& warning : call.planned->warnings) response.add_warnings(warning);
+  response.set_artifact(EncodeArtifact(*artifact));
+  response.set_served_from(v1::SERVED_FROM_DISK);
+  call.result = Word(v1::SERVED_FROM_DISK);
+  return MakeBlob(response.SerializeAsString());
 }
 
 absl::Status Builder::Charge(Call& call) {
@@ -316,7 +334,10 @@ absl::StatusOr<Blob> Builder::Assemble(Call& call) {
     response.set_served_from(v1::SERVED_FROM_MEMORY);
     parts_.memory.Put(ForThisHour(call.response_key), MakeBlob(response.SerializeAsString()));
   }
-  if (!call.no_cache) NoteUse(call);
+  if (!call.no_cache) {
+    NoteUse(call);
+    parts_.catalog.Note(artifact);
+  }
   call.result = Word(costliest);
   response.set_served_from(costliest);
   return MakeBlob(response.SerializeAsString());

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "cache/disk_store.h"
+#include "daemon/bundle/catalog.h"
 #include "daemon/dispatcher.h"
 #include "daemon/host_toolchain.h"
 #include "daemon/popular.h"
@@ -32,6 +33,7 @@ class Builder {
     // Holds whole responses as well as modules.
     Store& memory;
     DiskStore& disk;
+    Catalog& catalog;
     const Toolchain& toolchain;
     HostToolchain& host_toolchain;
     ToolkitHeaders& headers;
@@ -70,6 +72,8 @@ class Builder {
   absl::Status AdmitSource(Call& call, const v1::CallOptions& options,
                            v1::ModuleInputs& inputs) const;
   void Gather(const std::shared_ptr<Call>& call);
+  // Null unless an artifact from a bundle can stand in for the planned one.
+  Blob Imported(Call& call);
   absl::Status Charge(Call& call);
   Delivery LookUp(const Digest& key);
   absl::StatusOr<Blob> Assemble(Call& call);

@@ -67,6 +67,7 @@ class Daemon {
         signals_(loop_, std::move(signals)),
         memory_(settings.memory_cache_size),
         disk_(CacheFolder(settings, "modules-v1"), settings.cache_size, LogDiskHealth),
+        catalog_(CacheFolder(settings, "requests-v1"), disk_),
         state_(CacheFolder(settings, "state-v1"), kStateBytes),
         headers_(settings.cuda_headers, state_) {}
 
@@ -105,8 +106,8 @@ class Daemon {
     const v1::Compiler& compiler = toolchain_->compiler();
     popular_.emplace(state_, compiler.fingerprint() + " " + worker::FileStamp("/proc/self/exe"));
     builder_.emplace(Builder::Parts{settings_, loop_, threads_, threads_for_large_, memory_, disk_,
-                                    *toolchain_, host_toolchain_, headers_, *dispatcher_, *popular_,
-                                    timeline_, metrics_});
+                                    catalog_, *toolchain_, host_toolchain_, headers_, *dispatcher_,
+                                    *popular_, timeline_, metrics_});
     const auto describe = [this](v1::GetStatusResponse& status, Task done) {
       loop_.Post([this, &status, done = std::move(done)] {
         Describe(status);
@@ -116,7 +117,7 @@ class Daemon {
     KCD_RETURN_IF_ERROR(ExposeMetrics());
     KCD_ASSIGN_OR_RETURN(
         server_, Server::Start(*builder_, {describe, [this] { return StopForClient(); }, timeline_,
-                                           upkeep_, settings_.shared, settings_.tls,
+                                           upkeep_, catalog_, settings_.shared, settings_.tls,
                                            CacheFolder(settings_, "tuning-v1"), remote_.store()}));
     prefetcher_.emplace(settings_, *builder_, *popular_);
     listeners_->StartAccepting([this](UniqueFd fd) { server_->AddConnection(std::move(fd)); });
@@ -311,6 +312,7 @@ class Daemon {
   ThreadPool threads_for_large_{kThreadsForLarge};
   MemoryStore memory_;
   DiskStore disk_;
+  Catalog catalog_;
   // What the daemon keeps for itself, apart from the modules so that they cannot crowd it out.
   DiskStore state_;
   RemoteCache remote_{loop_, settings_};

@@ -11,6 +11,7 @@
 #include <atomic>
 #include <utility>
 
+#include "daemon/bundle/service.h"
 #include "daemon/peer.h"
 #include "daemon/request_check.h"
 #include "daemon/rpc.h"
@@ -183,11 +184,13 @@ class DaemonService final : public v1::DaemonService::CallbackService {
 struct Server::Impl {
   Impl(Builder& builder, Control control)
       : compile(builder, traffic),
+        bundles(MakeBundleService(control.catalog)),
         tuning(tuning::MakeService(builder, traffic, control.tuning_folder, control.remote)),
         daemon(std::move(control)) {}
 
   Traffic traffic;
   CompileService compile;
+  std::shared_ptr<grpc::Service> bundles;
   std::shared_ptr<grpc::Service> tuning;
   DaemonService daemon;
   std::unique_ptr<grpc::Server> server;
@@ -212,11 +215,13 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Builder& builder, Control 
   impl->server = recipe.SetMaxReceiveMessageSize(kMaxMessageBytes)
                      .RegisterService(&impl->compile)
                      .RegisterService(&impl->daemon)
+                     .RegisterService(impl->bundles.get())
                      .RegisterService(impl->tuning.get())
                      .BuildAndStart();
   if (!impl->server) return absl::InternalError("gRPC's server does not start");
-  for (const char* name : {v1::CompileService::service_full_name(),
-                           v1::DaemonService::service_full_name(), tuning::kServiceName}) {
+  for (const char* name :
+       {v1::CompileService::service_full_name(), v1::DaemonService::service_full_name(),
+        tuning::kServiceName, kBundleServiceName}) {
     impl->server->GetHealthCheckService()->SetServingStatus(name, true);
   }
   impl->to_self = impl->server->InProcessChannel({});

@@ -20,6 +20,7 @@ class Server {
     std::function<absl::Status()> stop;
     const Timeline& timeline;
     CacheUpkeep& cache;
+    Catalog& catalog;
     // As --shared.
     bool shared;
     const std::optional<TlsSettings>& tls;

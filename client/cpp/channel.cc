@@ -16,6 +16,7 @@
 #include "base/certificates.h"
 #include "base/file.h"
 #include "base/locations.h"
+#include "kcd/v1/bundle.grpc.pb.h"
 #include "kcd/v1/service.grpc.pb.h"
 #include "kcd/v1/tuning.grpc.pb.h"
 #include "proto/support/request_digest.h"
@@ -273,6 +274,21 @@ absl::StatusOr<v1::StoreTuningRecordsResponse> Channel::StoreTuningRecords(
         return stub.AsyncStoreTuningRecords(context, request, queue);
       },
       /*limited=*/true, hooks);
+}
+
+absl::StatusOr<v1::ListCachedRequestsResponse> Channel::ListCachedRequests() const {
+  v1::BundleService::Stub stub(channel_);
+  return Call<v1::ListCachedRequestsResponse>(
+      [&](auto* context, auto* queue) { return stub.AsyncListCachedRequests(context, {}, queue); },
+      /*limited=*/false, {});
+}
+
+absl::Status Channel::ImportArtifacts(const v1::ImportArtifactsRequest& request) const {
+  v1::BundleService::Stub stub(channel_);
+  const auto start = [&](auto* context, auto* queue) {
+    return stub.AsyncImportArtifacts(context, request, queue);
+  };
+  return Call<v1::ImportArtifactsResponse>(start, /*limited=*/false, {}).status();
 }
 
 }  // namespace kcd::client

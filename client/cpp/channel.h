@@ -9,6 +9,7 @@
 
 #include "base/status.h"
 #include "client/cpp/compiler.h"
+#include "kcd/v1/bundle.pb.h"
 #include "kcd/v1/service.pb.h"
 #include "kcd/v1/tuning.pb.h"
 
@@ -55,6 +56,8 @@ class Channel {
   absl::StatusOr<v1::ListTuningRecordsResponse> ListTuningRecords(const Hooks& hooks) const;
   absl::StatusOr<v1::StoreTuningRecordsResponse> StoreTuningRecords(
       const v1::StoreTuningRecordsRequest& request, const Hooks& hooks) const;
+  absl::StatusOr<v1::ListCachedRequestsResponse> ListCachedRequests() const;
+  absl::Status ImportArtifacts(const v1::ImportArtifactsRequest& request) const;
 
  private:
   std::string address_;

@@ -71,6 +71,7 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
   ThreadPool threads(4);
   MemoryStore memory(settings.memory_cache_size);
   DiskStore disk(folder / "cache", 8 << 10);
+  Catalog catalog(folder / "requests", disk);
   RemoteCache remote(loop, settings);
   std::optional<Toolchain> toolchain;
   HostToolchain host_toolchain("", memory);
@@ -85,8 +86,8 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
   Dispatcher dispatcher(loop, settings, {memory, disk, remote, threads}, timeline, metrics,
                         {.on_hello = on_hello, .on_broken = [](auto& why) { Must(why); }});
   loop.RunUntil([&] { return toolchain.has_value(); });
-  Builder builder({settings, loop, threads, threads, memory, disk, *toolchain, host_toolchain,
-                   headers, dispatcher, popular, timeline, metrics});
+  Builder builder({settings, loop, threads, threads, memory, disk, catalog, *toolchain,
+                   host_toolchain, headers, dispatcher, popular, timeline, metrics});
 
   std::atomic<int> wrong = 0;
   int finished = 0;
