@@ -163,6 +163,7 @@ class BadNetwork:
         for due, piece in iter(late.get, None):
             time.sleep(max(0, due - time.monotonic()))
             near.sendall(piece)
+        near.shutdown(socket.SHUT_RDWR)
 
 
 class Authority:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.fleet.test_remote_cache import publish, remote, write_key
 from tests.support.daemon import kernel, wait_for
-from tests.support.stock_client import served_from
+from tests.support.stock_client import refusal, served_from
 
 HASTY = "--remote-timeout=100ms"
 
@@ -69,12 +69,14 @@ def test_the_breaker_opens_on_a_bad_server_and_closes_when_it_mends(
 
     before = asked()
     assert assert_right(host, range(40, 50)) == {"compiled"}
-    assert asked() == before > 0
+    assert asked() == before
 
     network.delay, network.rewrite = 0, lambda piece: piece
     wait_for(lambda: remote(host).available and remote(host).pending_writes == 0)
     assert assert_right(start_host(redis.url), range(40, 50)) == {"remote"}
     wait_for(lambda: "works again" in host.log)
+    assert_right(host, [100])
+    assert asked() > before
 
 
 def test_a_redis_that_hangs_holds_up_neither_hits_nor_status(start_host, redis, assert_right):
@@ -129,6 +131,31 @@ def test_a_redis_that_restarts_under_load_is_used_again(start_host, redis, asser
         wait_for(lambda: all(remote(host).available for host in hosts))
     publish(hosts[0], kernel(1000))
     assert assert_right(hosts[1], [1000]) == {"remote"}
+
+
+def test_published_tuning_reaches_other_hosts_and_an_outage_loses_none(
+    start_host, redis, network, schema
+):
+    def publish_record(host, letter):
+        record = {"key": letter * 64, "device": "a GPU", "configuration": letter}
+        request = schema.StoreTuningRecordsRequest(records=[record], publish=True)
+        host.client.call("kcd.v1.TuningService/StoreTuningRecords", request.SerializeToString())
+
+    def known_to_a_new_host():
+        listed = start_host(redis.url).client.call("kcd.v1.TuningService/ListTuningRecords")
+        records = schema.ListTuningRecordsResponse.FromString(listed).records
+        return sorted(record.configuration for record in records)
+
+    publish_record(start_host(redis.url), "a")
+    network.rewrite = lambda _: b""
+    cut_off = start_host(network.url, "--remote-timeout=500ms")
+    assert "does not answer" in refusal("FAILED_PRECONDITION", publish_record, cut_off, "b")
+    assert known_to_a_new_host() == ["a"]
+    network.rewrite = lambda piece: piece
+    redis("CLIENT", "KILL", "TYPE", "normal")
+    wait_for(lambda: remote(cut_off).available)
+    publish_record(cut_off, "c")
+    assert known_to_a_new_host() == ["a", "b", "c"]
 
 
 def sound_entry(name, value):
