@@ -100,6 +100,38 @@ TEST_CASE("A wrong setting is refused with where it came from") {
   CHECK_THAT(Failure(Parse({})), Has("KCD_SHARED: `maybe`"));
 }
 
+TEST_CASE("No mistake in a setting shows the remote cache's password") {
+  const ScratchFolder folder;
+  const fs::path config = folder / "kcd.conf";
+  const std::string url = "redis://u:zebra" + std::string(200, 'x') + "=zebra@host";
+  for (const std::string& line :
+       {"remote-cache " + url, "remote-cache: " + url, url, "remote-cache = " + url + ":0",
+        "remote-cache = '" + url, std::string("remote-cache = 'redis://:a'zebra@host'")}) {
+    Write(config, line);
+    CHECK_THAT(Failure(Parse({"--config", config.c_str()})), Has("kcd.conf:1") && !Has("zebra"));
+  }
+  CHECK_THAT(Failure(Parse({"--remote-cash", url.c_str()})), Has("host") && !Has("zebra"));
+  for (const auto& [name, value] : Must(Parse({"--remote-cache", url.c_str()})).shown) {
+    CHECK_THAT(value, !Has("zebra"));
+  }
+}
+
+TEST_CASE("A signing key reads the same however it was saved, and a weak one is refused") {
+  const ScratchFolder folder;
+  const fs::path file = folder / "key";
+  const auto parse = [&](const std::string& text) {
+    Write(file, text);
+    return Parse({"--remote-cache=redis://host", "--remote-signing-key", file.c_str()});
+  };
+  const std::string key(32, 'k');
+  for (const std::string& text : {key, key + "\n", "\xef\xbb\xbf " + key + "\r\n\r\n"}) {
+    CHECK(Must(parse(text)).remote.secrets == std::vector{key});
+  }
+  CHECK_THAT(Failure(parse("zebra")), Has("openssl rand") && !Has("zebra"));
+  CHECK_THAT(Failure(parse("\n")), Has("one line of text"));
+  CHECK_THAT(Failure(parse(key + "\n" + key)), Has("one line of text"));
+}
+
 TEST_CASE("A cgroup's quota of one CPU, at any level and in either version, leaves one") {
   const ScratchFolder root;
   const size_t unconfined = UsableCpus(root.path());

@@ -184,6 +184,32 @@ TEST_CASE("Neither a compiler's complaint nor a worker that never began counts a
   }
 }
 
+TEST_CASE("A held job takes no worker, keeps its place, and can be joined, supplied or dropped") {
+  Bench bench(3);
+  const auto hold = [&](const char* name) {
+    const Scheduler::JobId id = *bench.scheduler.Find(Sha256Of(name));
+    bench.scheduler.Hold(id);
+    return id;
+  };
+  const uint64_t first = bench.Ask("x");
+  const uint64_t leaves = bench.Ask("y");
+  bench.Ask("z");
+  const auto x = hold("x"), y = hold("y"), z = hold("z");
+  const uint64_t joins = bench.Ask("x", "b");
+  CHECK(bench.RunAll().empty());
+  CHECK(bench.scheduler.queued() == 0);
+  CHECK_FALSE(bench.Served(bench.Ask("one too many")));
+
+  bench.scheduler.Supply(x, MakeBlob("module"), v1::SERVED_FROM_REMOTE);
+  for (const uint64_t call : {first, joins})
+    CHECK(bench.Heard(call).from == v1::SERVED_FROM_REMOTE);
+  bench.scheduler.Cancel(leaves, absl::CancelledError());
+  CHECK_FALSE(bench.scheduler.Has(y));
+  bench.Ask("later");
+  bench.scheduler.Resume(z, bench.scheduler.Look(z).job);
+  CHECK(bench.RunAll() == "z later");
+}
+
 TEST_CASE("Whatever happens, each caller hears once and equal jobs never run together") {
   CHECK(rc::check([](const std::vector<std::tuple<uint8_t, uint8_t, uint8_t>>& steps) {
     Bench bench(4);
