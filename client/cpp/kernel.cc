@@ -4,6 +4,8 @@
 #include <bit>
 
 #include "client/cpp/plan_check.h"
+#include "client/cpp/tuning/key.h"
+#include "client/cpp/tuning/records.h"
 #include "proto/support/target.h"
 
 namespace kcd::client {
@@ -92,7 +94,7 @@ Kernel::Kernel(std::string bytes, v1::Artifact artifact, Compiler compiler)
     : bytes_(std::move(bytes)),
       first_(std::make_shared<const Launcher>(std::move(artifact))),
       compiler_(std::move(compiler)),
-      variants_{first_} {}
+      variants_{{"", {first_}}} {}
 
 absl::StatusOr<std::unique_ptr<Kernel>> Kernel::Compile(v1::CompileKernelRequest request,
                                                         Compiler compiler, const Hooks& hooks) {
@@ -102,6 +104,7 @@ absl::StatusOr<std::unique_ptr<Kernel>> Kernel::Compile(v1::CompileKernelRequest
   KCD_ASSIGN_OR_RETURN(auto kernel, Load(std::move(bytes), std::move(compiler)));
   kernel->any_target_ = any_target;
   kernel->no_cache_ = request.call().no_cache();
+  kernel->tuning_epoch_ = TuningEpoch();
   return kernel;
 }
 
@@ -110,14 +113,18 @@ absl::StatusOr<std::unique_ptr<Kernel>> Kernel::Load(std::string bytes, Compiler
   return std::make_unique<Kernel>(std::move(bytes), std::move(artifact), std::move(compiler));
 }
 
-absl::StatusOr<std::shared_ptr<const Binding>> Kernel::Bind(int ordinal, const Operands& operands,
-                                                            const Hooks& hooks) {
+absl::StatusOr<const Device*> Kernel::DeviceAt(int ordinal) const {
   if (for_host() && ordinal != kCurrentDevice) {
     return InvalidArgument(
         "the kernel was compiled for the host, not for cuda:{}; pass device -1 and host memory",
         ordinal);
   }
-  KCD_ASSIGN_OR_RETURN(const Device* device, for_host() ? &HostDevice() : FindDevice(ordinal));
+  return for_host() ? &HostDevice() : FindDevice(ordinal);
+}
+
+absl::StatusOr<std::shared_ptr<const Binding>> Kernel::Bind(int ordinal, const Operands& operands,
+                                                            const Hooks& hooks) {
+  KCD_ASSIGN_OR_RETURN(const Device* device, DeviceAt(ordinal));
   std::string key = KeyOf(*device, operands);
   {
     const std::scoped_lock lock(mutex_);
@@ -137,11 +144,40 @@ absl::StatusOr<std::shared_ptr<const Binding>> Kernel::Bind(int ordinal, const O
 absl::StatusOr<std::shared_ptr<const Binding>> Kernel::BindAnew(const Device& device,
                                                                 const Operands& operands,
                                                                 const Hooks& hooks) {
+  if (TuningEpoch() == 0 || WhyNotTuned()) return BindIn("", device, operands, hooks);
+
+  const ShapeClass shapes(TuningKey(device, operands), ModelOf(device));
+  std::string configuration;
   std::unique_lock lock(mutex_);
-  const std::vector<std::shared_ptr<const Launcher>> variants = variants_;
+  if (const auto found = followed_.find(shapes); found != followed_.end()) {
+    configuration = found->second;
+  } else if (const auto record = UseTuningRecord(shapes.first, shapes.second, tuning_epoch_)) {
+    configuration = record->configuration();
+  }
+  const bool refused = refused_.contains(shapes);
+  lock.unlock();
+  if (configuration.empty()) return BindIn("", device, operands, hooks);
+
+  auto binding = refused ? TryKnownVariants(configuration, device, operands)
+                         : BindIn(configuration, device, operands, hooks);
+  if (binding.ok() || absl::IsCancelled(binding.status())) return binding;
+  binding = BindIn("", device, operands, hooks);
+  // Otherwise the operands were at fault.
+  if (binding.ok()) {
+    lock.lock();
+    refused_.insert(shapes);
+  }
+  return binding;
+}
+
+absl::StatusOr<std::shared_ptr<const Binding>> Kernel::TryKnownVariants(
+    const std::string& configuration, const Device& device, const Operands& operands) {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::shared_ptr<const Launcher>> variants = variants_[configuration];
   lock.unlock();
 
-  std::string reason = fmt::format("cuda:{} is another kind of GPU", device.ordinal);
+  absl::Status reason =
+      absl::AbortedError(fmt::format("cuda:{} is another kind of GPU", device.ordinal));
   for (const auto& variant : variants) {
     if (absl::Status suits = variant->CheckDevice(device); !suits.ok()) {
       if (any_target_) continue;
@@ -149,34 +185,62 @@ absl::StatusOr<std::shared_ptr<const Binding>> Kernel::BindAnew(const Device& de
     }
     auto binding = TryVariant(variant, device, operands);
     if (!absl::IsAborted(binding.status())) return binding;
-    reason = Message(binding.status());
+    reason = binding.status();
   }
+  return reason;
+}
 
-  auto variant = CompileVariant(device, operands, hooks);
+absl::StatusOr<std::shared_ptr<const Binding>> Kernel::BindIn(const std::string& configuration,
+                                                              const Device& device,
+                                                              const Operands& operands,
+                                                              const Hooks& hooks) {
+  auto binding = TryKnownVariants(configuration, device, operands);
+  if (!absl::IsAborted(binding.status())) return binding;
+
+  auto variant = CompileVariant(configuration, device, operands, hooks);
   if (absl::IsUnavailable(variant.status())) {
-    return At(fmt::format("another variant is needed ({})", reason), variant.status());
+    return At(fmt::format("another variant is needed ({})", Message(binding.status())),
+              variant.status());
   }
   KCD_RETURN_IF_ERROR(variant.status());
-  auto binding = TryVariant(*variant, device, operands);
+  binding = TryVariant(*variant, device, operands);
   if (absl::IsAborted(binding.status())) {
     return FailedPrecondition("no variant of the kernel serves these operands: {}",
                               Message(binding.status()));
   }
   if (binding.ok()) {
-    lock.lock();
-    variants_.push_back(*std::move(variant));
+    const std::scoped_lock lock(mutex_);
+    variants_[configuration].push_back(*std::move(variant));
   }
   return binding;
 }
 
-absl::StatusOr<std::shared_ptr<const Launcher>> Kernel::CompileVariant(const Device& device,
-                                                                       const Operands& operands,
-                                                                       const Hooks& hooks) const {
-  KCD_ASSIGN_OR_RETURN(auto request, RequestFor(artifact(), operands, device.sm_count));
+absl::StatusOr<v1::CompileKernelRequest> Kernel::RequestFor(const Device& device,
+                                                            const Operands& operands) const {
+  KCD_ASSIGN_OR_RETURN(auto request, client::RequestFor(artifact(), operands, device.sm_count));
   if (!for_host()) AimAt(device, request);
   if (!any_target_) request.set_target(artifact().target());
   request.mutable_call()->set_no_cache(no_cache_);
-  KCD_ASSIGN_OR_RETURN(const std::string bytes, compiler_(request, hooks));
+  return request;
+}
+
+absl::StatusOr<std::shared_ptr<const Launcher>> Kernel::CompileVariant(
+    const std::string& configuration, const Device& device, const Operands& operands,
+    const Hooks& hooks) const {
+  KCD_ASSIGN_OR_RETURN(auto request, RequestFor(device, operands));
+  if (!configuration.empty()) request.set_configuration(configuration);
+  absl::StatusOr<std::string> bytes = compiler_(request, hooks);
+  // The request's own was written for its example, and another variant may have other knobs.
+  if (configuration.empty() && request.has_configuration() &&
+      (absl::IsInvalidArgument(bytes.status()) || absl::IsNotFound(bytes.status()))) {
+    request.clear_configuration();
+    bytes = compiler_(request, hooks);
+  }
+  KCD_RETURN_IF_ERROR(bytes.status());
+  return OpenVariant(*bytes);
+}
+
+absl::StatusOr<std::shared_ptr<const Launcher>> Kernel::OpenVariant(std::string_view bytes) const {
   KCD_ASSIGN_OR_RETURN(v1::Artifact variant, DecodeAndCheck(bytes));
   if (!SameSignature(variant.plan(), artifact().plan()) ||
       ParseTarget(variant.target())->IsHost() != for_host()) {
@@ -184,6 +248,40 @@ absl::StatusOr<std::shared_ptr<const Launcher>> Kernel::CompileVariant(const Dev
         "the daemon's variant for these operands has another signature; compile the kernel again");
   }
   return std::make_shared<const Launcher>(std::move(variant));
+}
+
+absl::StatusOr<std::shared_ptr<const Binding>> Kernel::BindArtifact(
+    std::string_view bytes, const Device& device, const Operands& operands) const {
+  KCD_ASSIGN_OR_RETURN(const auto variant, OpenVariant(bytes));
+  return TryVariant(variant, device, operands);
+}
+
+const char* Kernel::WhyNotTuned() const {
+  if (ignores_tuning_) return "it was told to ignore tuning";
+  return client::WhyNotTuned(artifact().provenance().request());
+}
+
+void Kernel::IgnoreTuning() {
+  if (ignores_tuning_.exchange(true)) return;
+  const std::scoped_lock lock(mutex_);
+  bindings_.clear();
+}
+
+std::string Kernel::TuningKey(const Device& device, const Operands& operands) const {
+  const std::string target = any_target_ ? TargetForDevice(device.sm).Name() : artifact().target();
+  return client::TuningKey(artifact(), target, operands);
+}
+
+absl::Status Kernel::Follow(const v1::TuningRecord& record, const Device& device,
+                            const Operands& operands, const Hooks& hooks) {
+  KCD_RETURN_IF_ERROR(BindIn(record.configuration(), device, operands, hooks).status());
+  const ShapeClass shapes(record.key(), record.device());
+  const std::scoped_lock lock(mutex_);
+  const auto [followed, is_new] = followed_.try_emplace(shapes);
+  if (is_new || followed->second != record.configuration()) bindings_.clear();
+  followed->second = record.configuration();
+  refused_.erase(shapes);
+  return absl::OkStatus();
 }
 
 }  // namespace kcd::client

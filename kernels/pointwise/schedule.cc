@@ -20,14 +20,17 @@ constexpr int kMaxSlots = 8;
 constexpr int kLeastTiledSize = 16;
 constexpr int kSharedBytes = 48 << 10;
 
-int ChooseSlots(const Schedule& schedule, int most_elements) {
+int ChooseSlots(const Schedule& schedule, int most_elements, PlanBuilder& plan) {
   int bytes = 0;
   for (const Stream& stream : schedule.streams) {
     if (stream.written || stream.shared || stream.access == Access::kBroadcast) continue;
     bytes += schedule.width * ElementBytes(stream);
   }
   const int wanted = std::clamp(kBytesInFlight / std::max(bytes, 1), 1, kMaxSlots);
-  return std::min(wanted, most_elements / schedule.width);
+  const int most = most_elements / schedule.width;
+  std::vector<int64_t> values = {std::min(wanted, most)};
+  for (int slots = 1; slots <= std::min(most, kMaxSlots); slots *= 2) values.push_back(slots);
+  return plan.Choose("runs_per_thread", values);
 }
 
 }  // namespace
@@ -164,7 +167,7 @@ Schedule ChooseSchedule(std::span<const SymInt> sizes, std::span<const int> orde
   scheduler.ChooseWidth(most_elements);
   if (most_elements == kTileElements) scheduler.ChooseTiles(s.sizes.size());
   scheduler.ChooseAccesses();
-  s.slots = s.tiled ? kTileElements / s.width : ChooseSlots(s, most_elements);
+  s.slots = s.tiled ? kTileElements / s.width : ChooseSlots(s, most_elements, plan);
 
   s.steps = s.sizes;
   s.steps[0] = CeilDiv(s.sizes[0], s.tiled ? kTile : s.width);

@@ -43,18 +43,26 @@ int MostElements(const pointwise::Body& body) {
   return static_cast<int>(std::bit_floor(std::clamp<size_t>(by_code, 1, kMostElements)));
 }
 
-int MostSlots(const Schedule& s, int most_elements) {
+int MostSlots(const Schedule& s, int most_elements, PlanBuilder& plan) {
   int bytes = 0;
   for (const pointwise::Stream& stream : s.streams) {
     if (!stream.written) bytes = std::max(bytes, s.width * pointwise::ElementBytes(stream));
   }
   const int wanted = std::clamp(kBytesInFlight / std::max(bytes, 1), 1, kMostSlots);
-  return std::min(wanted, most_elements / s.width);
+  const int most = std::min(kMostSlots, most_elements / s.width);
+  const int usual = std::min(wanted, most);
+  return plan.Choose("most_runs_per_thread", {usual, std::max(usual / 2, 1), std::max(usual / 4, 1),
+                                              std::min(usual * 2, most)});
 }
 
-void ChooseTeam(Schedule& s, Scheduler& scheduler, int most_slots) {
+void ChooseTeam(Schedule& s, Scheduler& scheduler, int most_slots, PlanBuilder& plan) {
+  // A column form's block has up to this many runs side by side, and its other threads go down
+  // them.
   const int largest =
-      s.form == Form::kRow ? kLargestTeam : kThreads / Capacity(scheduler, s.breadth, kWarp);
+      s.form == Form::kRow
+          ? kLargestTeam
+          : kThreads / Capacity(scheduler, s.breadth,
+                                plan.Choose("runs_across", {kWarp, kWarp / 2, kWarp / 4}));
   const int capacity = Capacity(scheduler, s.depth, 2 * largest * most_slots);
   s.resident = capacity <= largest * most_slots;
   const int smallest = s.form == Form::kRow ? std::min(capacity, kSmallestTeam) : 1;
@@ -64,7 +72,8 @@ void ChooseTeam(Schedule& s, Scheduler& scheduler, int most_slots) {
 }
 
 // Keeps what several passes read in shared memory, if a block or a cluster has room for a row.
-void ChooseStash(Schedule& s, Scheduler& scheduler, const pointwise::Problem& problem, int sm) {
+void ChooseStash(Schedule& s, Scheduler& scheduler, const pointwise::Problem& problem,
+                 PlanBuilder& plan) {
   std::vector<int> reads(s.streams.size());
   for (int pass = 0; pass <= problem.body.Passes(); ++pass) {
     for (const size_t i :
@@ -75,13 +84,21 @@ void ChooseStash(Schedule& s, Scheduler& scheduler, const pointwise::Problem& pr
     }
   }
   if (s.stashed.empty()) return;
+  const int sm = plan.target().sm;
   const int largest = sm >= kFirstWithClusters ? kLargestCluster : 1;
   const int most_bytes = sm >= 80 ? kMostStashBytes : kStashBytes;
   if (!scheduler.Holds(CeilDiv(s.row_steps, largest) * s.StashBytesPerStep() <= most_bytes)) {
     s.stashed.clear();
     return;
   }
-  const int steps_of_block = std::max(kStashBytes / s.StashBytesPerStep(), 1);
+  // With none, the later passes read memory again, and may find the row in the L2 cache.
+  const int wanted_bytes =
+      plan.Choose("stash_kib", {kStashBytes >> 10, kStashBytes >> 11, most_bytes >> 10, 0}) << 10;
+  if (wanted_bytes == 0) {
+    s.stashed.clear();
+    return;
+  }
+  const int steps_of_block = std::max(wanted_bytes / s.StashBytesPerStep(), 1);
   s.parts = s.cluster = Capacity(scheduler, CeilDiv(s.row_steps, steps_of_block), largest);
   s.stash_steps = CeilDiv(s.row_steps, s.cluster);
 }
@@ -128,15 +145,19 @@ Schedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
     s.row_steps = s.depth;
     s.blocks = s.breadth;
   } else {
-    ChooseTeam(s, scheduler, MostSlots(s, most_elements));
+    ChooseTeam(s, scheduler, MostSlots(s, most_elements, plan), plan);
     s.row_steps = CeilDiv(s.depth, int64_t{s.team} * s.slots);
     s.blocks = CeilDiv(s.breadth, s.threads / s.team);
   }
   if (s.resident) return s;
 
-  if (by_row) ChooseStash(s, scheduler, problem, plan.target().sm);
+  if (by_row) ChooseStash(s, scheduler, problem, plan);
   if (s.stashed.empty()) {
-    const int blocks_per_sm = s.tiled ? 3 : 4;  // What their registers allow.
+    const int resident = s.tiled ? 3 : 4;  // What their registers allow.
+    // Where rows alone fill the GPU, no value would change the kernel.
+    const bool few_rows = s.blocks.example() <= int64_t{kSms} * resident;
+    const int blocks_per_sm =
+        few_rows ? plan.Choose("blocks_per_sm", {resident, resident / 2, resident * 2}) : resident;
     const SymInt parts =
         Min(int64_t{kSms} * blocks_per_sm / s.blocks, s.row_steps / kLeastStepsOfPart);
     s.split = !scheduler.Holds(parts <= 1);

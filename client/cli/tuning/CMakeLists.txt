@@ -1,1 +1,1 @@
-target_sources(kcdctl PRIVATE commands.cc)
+target_sources(kcdctl PRIVATE commands.cc tune.cc)

@@ -6,6 +6,9 @@
 
 namespace kcd::client {
 
+// After the first compile that reaches the daemon, and never again, gives the process that daemon's
+// tuning records (records.h). It changes no request: a Kernel follows a record when it is bound,
+// since only then are the device and the shapes known.
 absl::StatusOr<Compiler> WithTuning(Compiler inner, const std::shared_ptr<Connection>& connection);
 
 }  // namespace kcd::client

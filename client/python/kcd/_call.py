@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import numbers
 import struct
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from ._frameworks import Allocator, Framework, Shape
 from ._library import BIND_AGAIN, INTEGER, REAL, TENSOR, Error, Operand, library, must, take_error
 
 Argument = View | int | float
+
+_log = logging.getLogger("kcd.tuning")
 
 
 class BindAgain(Exception):
@@ -51,6 +55,38 @@ def _operand(name: str, argument: Argument) -> Operand:
     return operand
 
 
+def _bind(
+    kernel: ctypes.c_void_p, device: int, operands: Any, warn: Callable[[str], None]
+) -> ctypes.c_void_p:
+    kcd, binding = library(), ctypes.c_void_p()
+    try:
+        with _library.hooks(warn) as hooks:
+            must(
+                kcd.kcd_bind(kernel, device, operands, len(operands), hooks, ctypes.byref(binding))
+            )
+    except BaseException:
+        kcd.kcd_binding_free(binding)
+        raise
+    return binding
+
+
+def _tune(kernel: ctypes.c_void_p, device: int, operands: Any, stream: int) -> Error | None:
+    """Gives any failure that leaves the kernel fit to run."""
+    kcd, timed, began = library(), ctypes.c_size_t(), time.monotonic()
+    try:
+        with _library.hooks(_library.warn_user) as hooks:
+            arguments = kernel, device, operands, len(operands), stream, hooks
+            must(kcd.kcd_tune(_library.client(), *arguments, ctypes.byref(timed)))
+    except Error as error:
+        if error.code in ("FAULT", "CANCELLED"):
+            raise
+        return error
+    if timed.value:
+        seconds = time.monotonic() - began
+        _log.info("kcd: timed %d configurations in %.2f s", timed.value, seconds)
+    return None
+
+
 class Call:
     """Immutable once made, so threads may share it."""
 
@@ -63,18 +99,25 @@ class Call:
         framework: Framework,
         device: int,
         warn: Callable[[str], None],
+        tune: bool = False,
     ) -> None:
         kcd = library()
         operands = [_operand(name, argument) for name, argument in arguments.items()]
-        binding = ctypes.c_void_p()
-        with _library.hooks(warn) as hooks:
-            array = (Operand * len(operands))(*operands)
-            must(kcd.kcd_bind(kernel, device, array, len(array), hooks, ctypes.byref(binding)))
-            self._free, self._binding = kcd.kcd_binding_free, binding
+        array = (Operand * len(operands))(*operands)
+        self._stream = framework.stream_getter(device)
+        if framework.is_deterministic():
+            kcd.kcd_kernel_ignore_tuning(kernel)
+        failure = _tune(kernel, device, array, self._stream()) if tune else None
+        # If the operands were at fault, this says so.
+        binding = _bind(kernel, device, array, warn)
+        self._free, self._binding = kcd.kcd_binding_free, binding
+        if failure:
+            _library.warn_user(f"kcd cannot tune this kernel, so it runs untuned: {failure}")
+        if configuration := kcd.kcd_binding_configuration(binding):
+            _log.info("kcd: runs a kernel as %s", configuration.decode())
 
         self._launch = kcd.kcd_launch
         self._framework = framework
-        self._stream = framework.stream_getter(device)
         size = kcd.kcd_binding_workspace_bytes(binding)
         self._workspace = framework.workspace(size, device) if size else None
 

@@ -51,6 +51,10 @@ class Framework:
     def mark_changed(self, tensor: Any) -> None:
         """Tells the library that a tensor of the caller's was written."""
 
+    def is_deterministic(self) -> bool:
+        """Whether the library has been told that every run must give the same bits."""
+        return False
+
     def recogniser(self, example: dict[str, Any]) -> Recogniser | None:
         """A quicker way than READERS to know operands like these again, if there is one."""
         return None
@@ -123,6 +127,9 @@ class Torch(Framework):
 
     def recogniser(self, example: dict[str, Any]) -> Recogniser | None:
         return _torch_shortcuts.recogniser(self._torch, example)
+
+    def is_deterministic(self) -> bool:
+        return bool(self._torch.are_deterministic_algorithms_enabled())
 
     def mark_changed(self, tensor: Any) -> None:
         # Autograd then refuses to use the old value in a backward pass.

@@ -28,8 +28,11 @@ class Kernel:
 
     __module__ = "kcd"
 
-    def __init__(self, handle: ctypes.c_void_p, warn: Callable[[str], None] = warn_user) -> None:
+    def __init__(
+        self, handle: ctypes.c_void_p, warn: Callable[[str], None] = warn_user, tune: bool = False
+    ) -> None:
         self._warn = warn
+        self._tune = tune
         self._handle = handle
         self._free = library().kcd_kernel_free
         self._on_host = library().kcd_kernel_target(handle).startswith(b"host")
@@ -41,7 +44,7 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copying the handle would free it twice.
-        return _from_artifact, (self.artifact,)
+        return _from_artifact, (self.artifact, self._tune)
 
     @property
     def artifact(self) -> bytes:
@@ -88,7 +91,7 @@ class Kernel:
             name: framework.view(name, operands[name], stream) if number is None else number
             for name, number in scalars.items()
         }
-        call = Call(self._handle, arguments, framework, device, self._warn)
+        call = Call(self._handle, arguments, framework, device, self._warn, self._tune)
         if call.missing:
             example = next(iter(tensors.values()), None)
             outputs = {each[0]: empty_beside(example, *each) for each in call.missing}
@@ -131,21 +134,21 @@ def _plain(value: Any, path: str) -> Any:
     )
 
 
-def _from_request(text: bytes, warn: Callable[[str], None] = warn_user) -> Kernel:
+def _from_request(text: bytes, warn: Callable[[str], None], tune: bool) -> Kernel:
     handle = ctypes.c_void_p()
     with _library.hooks(warn) as hooks:
         must(library().kcd_compile(_library.client(), text, len(text), hooks, ctypes.byref(handle)))
-        return Kernel(handle, warn)
+        return Kernel(handle, warn, tune)
 
 
-def _from_artifact(artifact: bytes) -> Kernel:
+def _from_artifact(artifact: bytes, tune: bool = False) -> Kernel:
     handle = ctypes.c_void_p()
     must(library().kcd_load(_library.client(), artifact, len(artifact), ctypes.byref(handle)))
-    return Kernel(handle)
+    return Kernel(handle, tune=tune)
 
 
 def compiler_for(
-    request: Mapping[str, Any], warn: Callable[[str], None] = warn_user
+    request: Mapping[str, Any], warn: Callable[[str], None] = warn_user, tune: bool = False
 ) -> Callable[[], Kernel]:
     """What compiles the request as it is now, on any thread."""
     if not isinstance(request, Mapping):
@@ -154,7 +157,7 @@ def compiler_for(
 
     def run() -> Kernel:
         try:
-            return _from_request(text, warn)
+            return _from_request(text, warn, tune)
         except Error as error:
             # The user never saw the JSON, so a place in it would mislead.
             raise Error(re.sub(r"^line 1, column \d+: ", "", str(error)), error.code) from None
@@ -162,30 +165,31 @@ def compiler_for(
     return run
 
 
-def compile(request: Mapping[str, Any]) -> Kernel:
+def compile(request: Mapping[str, Any], *, tune: bool = False) -> Kernel:
     """Compiles a CompileKernelRequest, given as a dict in protobuf's JSON mapping.
 
     Without a "target" it is for the current GPU; "host" is this CPU. A daemon is started if none
-    is running.
+    is running. With `tune`, the first call on each class of shape times the kernel's
+    configurations, unless that was done before, and keeps the fastest.
     """
-    return compiler_for(request)()
+    return compiler_for(request, tune=tune)()
 
 
-def compile_async(request: Mapping[str, Any]) -> Future[Kernel]:
+def compile_async(request: Mapping[str, Any], *, tune: bool = False) -> Future[Kernel]:
     """As `compile`, but returns at once, so that many kernels can compile side by side.
 
     Python exits without waiting for those that are unfinished.
     """
-    return _background.submit(compiler_for(request))
+    return _background.submit(compiler_for(request, tune=tune))
 
 
-def load(path: str | os.PathLike[str]) -> Kernel:
+def load(path: str | os.PathLike[str], *, tune: bool = False) -> Kernel:
     """Reads an artifact file, or compiles a .json or .textproto request file."""
     contents = Path(path).read_bytes()
     try:
         if contents.startswith(_ARTIFACT_MAGIC) or Path(path).suffix == ".kcd":
-            return _from_artifact(contents)
-        return _from_request(contents)
+            return _from_artifact(contents, tune)
+        return _from_request(contents, warn_user, tune)
     except Error as error:
         raise Error(f"{os.fspath(path)}: {error}", error.code) from None
 

@@ -1,4 +1,4 @@
-"""libkcd through ctypes. The declarations mirror kcd/kcd.h."""
+"""libkcd through ctypes. The declarations mirror kcd/kcd.h and kcd/tuning.h."""
 
 from __future__ import annotations
 
@@ -98,6 +98,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kcd_launch": (c_void_p, c_void_p, c_char_p, c_void_p, c_void_p),
     "kcd_binding_free": (None, c_void_p),
     "kcd_check": (c_void_p,),
+    "kcd_tune": (c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_size_t, *[c_void_p] * 3),
+    "kcd_kernel_ignore_tuning": (None, c_void_p),
+    "kcd_binding_configuration": (c_char_p, c_void_p),
 }
 
 

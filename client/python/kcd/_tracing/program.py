@@ -131,7 +131,9 @@ class Variant:
             job = compiler_for(self._request(family, operands), lambda _: None)
             self._started[key] = _background.submit(job)
 
-    def compile(self, key: Hashable, family: Family, operands: Mapping[str, Any]) -> Kernel:
+    def compile(
+        self, key: Hashable, family: Family, operands: Mapping[str, Any], tune: bool = False
+    ) -> Kernel:
         future = self._started.pop(key, None)
         if future and not wait([future], _library.PATIENCE).done:
             _library.say_still_compiling()
@@ -146,6 +148,7 @@ class Variant:
                 raise Error(self.program.reworded(str(error)), error.code) from None
         if len(self.kernels) >= _MOST_REMEMBERED:
             self.kernels.clear()
+        kernel._tune = tune
         self.kernels[key] = kernel
         return kernel
 

@@ -16,6 +16,8 @@ from .._tracing.trace import Traced
 
 _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 
+_is_deterministic = torch.are_deterministic_algorithms_enabled
+
 
 class Options(NamedTuple):
     scale: float | None
@@ -28,6 +30,7 @@ class Options(NamedTuple):
     batch_invariant: bool
     # The slots of the captured tensors that get a gradient, or None if there is no backward pass.
     learned: tuple[int, ...] | None = None
+    tune: bool = False
 
 
 class Passes(Protocol):
@@ -51,6 +54,7 @@ class _Request(NamedTuple):
     head_dims: tuple[int, int]
     tf32: bool
     backward: bool = False
+    # A forward pass's request is the same either way, but its kernel then ignores tuning.
     deterministic: bool = False
 
     def fields(self, texts: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
@@ -73,7 +77,7 @@ class _Request(NamedTuple):
         return {"attention": fields | {"allow_tf32": self.tf32}}
 
     def for_backward(self) -> _Request:
-        return _Request(*self[:4], True, torch.are_deterministic_algorithms_enabled())
+        return _Request(*self[:4], True, self.deterministic)
 
 
 class Kernels:
@@ -89,7 +93,8 @@ class Kernels:
         """The fields of the forward _Request, whose tuple is quicker to make, and the operands."""
         dtype = inputs[0].dtype
         tf32 = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        key = self.options, dtype, (inputs[0].size(3), inputs[2].size(3)), tf32, False, False
+        head_dims = inputs[0].size(3), inputs[2].size(3)
+        key = self.options, dtype, head_dims, tf32, False, _is_deterministic()
         return key, dict(zip(self._names, inputs, strict=True), **self._scalars)
 
     def forward(self, inputs: Sequence[Tensor], **outputs: Tensor) -> Sequence[Tensor]:
@@ -101,7 +106,7 @@ class Kernels:
             if self.options.learned is not None:
                 backward = request.for_backward()
                 variant.start(backward, backward.fields, operands)
-            kernel = variant.compile(request, request.fields, operands)
+            kernel = variant.compile(request, request.fields, operands, self.options.tune)
         results = kernel(**operands, **outputs)
         return results if type(results) is tuple else (results,)
 
@@ -113,7 +118,9 @@ class Kernels:
         if request.deterministic and self.options.learned:
             self._refuse_determinism(self.options.learned[0])
         variant = self._variant
-        kernel = variant.kernels.get(request) or variant.compile(request, request.fields, operands)
+        kernel = variant.kernels.get(request)
+        if kernel is None:
+            kernel = variant.compile(request, request.fields, operands, self.options.tune)
         operands.update(zip(("out", "lse", "grad_out", "grad_lse"), results, strict=False))
         # That of out.sum() is one number, expanded. The fastest kernels need real rows.
         if operands["grad_out"].stride(3) != 1 or 0 in operands["grad_out"].stride():
@@ -167,7 +174,7 @@ def attend(
         learned = [s for s in _slots_in(traced.texts[1]) if traced.tensors[s].requires_grad]
         query, key, value = tensors[:3]
         if learned or query.requires_grad or key.requires_grad or value.requires_grad:
-            passes = make_passes(traced, Options(*options[:-1], tuple(learned)))
+            passes = make_passes(traced, Options(*options[:-2], tuple(learned), options.tune))
             return _Attend.apply(passes, *inputs)  # type: ignore[no-any-return,no-untyped-call]
     return make_passes(traced, options).forward(inputs)  # type: ignore[no-any-return]
 

@@ -193,6 +193,14 @@ def attend_in_graph(
     return _attention(*tensors[:3], score_mod, mask, options.scale, tuple(options)[1:])
 
 
+def ask_for_tuning(graph: torch.fx.Graph) -> None:
+    """Of every attention in one of Dynamo's graphs, PyTorch's or kcd's."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention):
+        node.update_arg(6, {**node.args[6], "tune": True})
+    for node in graph.find_nodes(op="call_function", target=_attention):
+        node.update_arg(6, (*node.args[6][:-1], True))
+
+
 def build_lists_in_graph(anchor: Tensor, mask_mod: Any, shape: Any, block: Any) -> Any:
     return _block_lists(anchor, anchor, anchor, _same_score, (*shape, mask_mod), None, block)
 

@@ -70,6 +70,10 @@ def _is_pinned(options: Mapping[str, Any]) -> bool:
     return any(named) or options.get("BACKEND") == "TRITON"
 
 
+def _wants_tuning(options: Mapping[str, Any]) -> bool:
+    return bool(options.get("tune") or options.get("TUNE"))
+
+
 def flex_attention(
     query: Tensor,
     key: Tensor,
@@ -85,7 +89,8 @@ def flex_attention(
 ) -> Any:
     """As torch.nn.attention.flex_attention.flex_attention, but always one fused kernel.
 
-    Gives out, or (out, lse) with `return_lse`, or (out, AuxOutput) with `return_aux`.
+    Gives out, or (out, lse) with `return_lse`, or (out, AuxOutput) with `return_aux`. With
+    `kernel_options={"tune": True}`, each pass is tuned at its first call on a class of shape.
     """
     _check_shapes(query, key, value, enable_gqa)
     if return_lse and return_aux is not None:
@@ -110,6 +115,8 @@ def flex_attention(
         bool(lse),
         bool(max_scores),
         kernel_options is not None and _is_pinned(kernel_options),
+        None,
+        kernel_options is not None and _wants_tuning(kernel_options),
     )
     tensors = (query, key, value, *lists)
     if torch.compiler.is_compiling():

@@ -1,0 +1,35 @@
+#include "client/cpp/c_api.h"
+
+#include <algorithm>
+
+#include "client/cpp/tuning/tuner.h"
+#include "kcd/tuning.h"
+
+kcd_error* kcd_tune(kcd_client* client, kcd_kernel* kernel, int32_t device,
+                    const kcd_operand* operands, size_t count, void* stream, const kcd_hooks* hooks,
+                    size_t* timed) {
+  using namespace kcd::client;  // NOLINT(google-build-using-namespace)
+  return Guarded([&]() -> absl::Status {
+    if (timed) *timed = 0;
+    KCD_RETURN_IF_ERROR(NotNull("kcd_tune", {client, kernel}));
+    Kernel& tuned = *kernel->kernel;
+    KCD_ASSIGN_OR_RETURN(const Hooks callbacks, ReadHooks(hooks));
+    KCD_ASSIGN_OR_RETURN(const Operands given,
+                         ReadOperands(tuned.artifact().plan(), operands, count));
+    KCD_ASSIGN_OR_RETURN(const TuneReport report, Tune(client->connection, tuned, device, given,
+                                                       {.stream = stream}, callbacks));
+    if (!report.stored.ok() && callbacks.warn) {
+      callbacks.warn(fmt::format("the kernel is tuned for this process only: {}",
+                                 kcd::Message(report.stored)));
+    }
+    const auto was_timed = [](const TuneReport::Candidate& each) { return each.seconds > 0; };
+    if (timed) *timed = std::ranges::count_if(report.candidates, was_timed);
+    return absl::OkStatus();
+  });
+}
+
+void kcd_kernel_ignore_tuning(kcd_kernel* kernel) { kernel->kernel->IgnoreTuning(); }
+
+const char* kcd_binding_configuration(const kcd_binding* binding) {
+  return binding->binding->artifact().provenance().request().configuration().c_str();
+}
