@@ -50,11 +50,9 @@ TEST_CASE("Neither drift nor luck lets a slower entrant or a slight gain displac
 }
 
 v1::CompileKernelRequest Softmax(const std::string& shape) {
-  return *ParseRequest(fmt::format(
-      R"(target: "sm_90a" tensors {{ name: "x" dtype: "float32" shape: {} }}
-         reduction {{ code: "e = exp(x - amax(x)); out = e / sum(e)" outputs: "out" dims: 1 }
-})",
-      shape));
+  return *ParseRequest(
+      R"(target: "sm_90a" tensors { name: "x" dtype: "float32" shape: )" + shape +
+      R"(} reduction { code: "out = x / sum(x - amax(x)) * 2" outputs: "out" dims: 1 })");
 }
 
 TEST_CASE("Candidates start with the default, are bounded, and are all different kernels") {
