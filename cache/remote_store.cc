@@ -328,7 +328,12 @@ void RemoteStore::OnWritten(const std::shared_ptr<Write>& write,
   const absl::Status status =
       At("cannot write", replies.ok() ? Refusal(replies->front()) : replies.status());
   Note(kWriting, status);
-  if (!status.ok()) Count(&Counts::errors);
+  if (status.ok()) {
+    // What was rejected is made again, so this may have replaced it.
+    Note(kEntries, status);
+  } else {
+    Count(&Counts::errors);
+  }
   if (!replies.ok() && !write->done && ++write->attempts < kWriteAttempts) {
     unsent_.push_back(write);
   } else {

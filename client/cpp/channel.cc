@@ -64,6 +64,12 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsCredentials() {
   return grpc::SslCredentials({*roots, own->key, own->chain});
 }
 
+// A balancer hashes it, so requests that share modules meet on one daemon.
+void AddRoute(const std::string& address, const v1::CompileKernelRequest& request,
+              grpc::ClientContext& context) {
+  if (!address.starts_with("unix:")) context.AddMetadata("kcd-route", Hex(RequestDigest(request)));
+}
+
 // `start` takes a context and a queue, and returns the call's reader.
 template <class Response, class Start>
 absl::StatusOr<Response> Call(const Start& start, bool limited, const Hooks& hooks) {
@@ -195,10 +201,7 @@ absl::StatusOr<v1::CompileKernelResponse> Channel::Compile(const v1::CompileKern
   v1::CompileService::Stub stub(channel_);
   return Call<v1::CompileKernelResponse>(
       [&](auto* context, auto* queue) {
-        // A balancer hashes it, so requests that share modules meet on one daemon.
-        if (!address_.starts_with("unix:")) {
-          context->AddMetadata("kcd-route", Hex(RequestDigest(request)));
-        }
+        AddRoute(address_, request, *context);
         return stub.AsyncCompileKernel(context, request, queue);
       },
       /*limited=*/false, hooks);
@@ -254,6 +257,7 @@ absl::StatusOr<v1::CompileCandidatesResponse> Channel::CompileCandidates(
   v1::TuningService::Stub stub(channel_);
   return Call<v1::CompileCandidatesResponse>(
       [&](auto* context, auto* queue) {
+        AddRoute(address_, request.request(), *context);
         return stub.AsyncCompileCandidates(context, request, queue);
       },
       /*limited=*/false, hooks);

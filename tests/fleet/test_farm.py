@@ -12,7 +12,7 @@ import pytest
 from tests.client.user import finish
 from tests.fleet.servers import Balancer
 from tests.support.daemon import WITHOUT_LANDLOCK, kernel, source, wait_for
-from tests.support.stock_client import Client, served_from
+from tests.support.stock_client import Client, mock_daemon, served_from
 
 
 @pytest.fixture
@@ -132,6 +132,23 @@ def test_no_request_fails_when_one_of_three_daemons_goes_under_load(
         )
     )
     assert results(again, "sha256") == answers[0]
+
+
+def test_an_answer_that_breaks_off_is_asked_for_again_but_not_for_ever(user, daemon):
+    answer = daemon.compile(kernel()).SerializeToString()
+    routes = []
+
+    def third_time(_, context):
+        routes.append(dict(context.invocation_metadata())["kcd-route"])
+        if len(routes) != 3:
+            context.abort(grpc.StatusCode.INTERNAL, "the stream was reset")
+        return answer
+
+    with mock_daemon(third_time) as address:
+        command = ("--address", address, "compile", user.write("k.json", kernel()))
+        user.kcdctl(*command)
+        assert "the stream was reset" in user.refusal(*command)
+    assert routes == routes[:1] * 8
 
 
 def test_a_client_with_a_certificate_gets_native_code_but_is_no_operator(start_member, user, pki):

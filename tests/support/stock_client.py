@@ -4,10 +4,12 @@ The messages live in a private pool, because generated modules would be named `k
 Python package, and because tests hold several versions of the schema at once.
 """
 
+import contextlib
 import hashlib
 import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -93,6 +95,20 @@ class Client:
 
     def call(self, method, request=b""):
         return self.channel.unary_unary(f"/{method}")(request, timeout=PATIENCE)
+
+
+@contextlib.contextmanager
+def mock_daemon(compile_kernel):
+    """The address of a server that answers CompileKernel with `compile_kernel(bytes, context)`."""
+    methods = {"CompileKernel": grpc.unary_unary_rpc_method_handler(compile_kernel)}
+    service = grpc.method_handlers_generic_handler("kcd.v1.CompileService", methods)
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        yield address
+    finally:
+        server.stop(0).wait()
 
 
 def served_from(response):
