@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "base/locations.h"
 #include "base/text.h"
@@ -29,6 +30,8 @@ constexpr auto kFirstContactLimit = 1s;
 constexpr auto kRestartLimit = 30s;
 // A long compile gets several tries too, but one that brings down every daemon must end.
 constexpr int kMinAttempts = 5;
+// A farm that is in trouble must not also get a handshake for each call that it refuses.
+constexpr auto kShortestTlsConnection = 1s;
 
 // Pauses for longer, the longer something has been failing.
 absl::Status BackOff(Clock::duration waited, const Hooks& hooks) {
@@ -119,25 +122,50 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(ConnectionOptions
 }
 
 template <class Connect>
-Connection::Answer Connection::Send(Route& route, const Connect& connect,
-                                    const v1::CompileKernelRequest& request, const Hooks& hooks) {
+absl::StatusOr<std::shared_ptr<Channel>> Connection::Open(Route& route, const Connect& connect,
+                                                          const Hooks& hooks) {
   std::unique_lock lock(route.mutex);
-  std::shared_ptr<Channel> channel = route.channel;
-  lock.unlock();
-  if (!channel) {
-    // Outside the lock, so that each waiting thread can be interrupted.
-    KCD_ASSIGN_OR_RETURN(channel, connect());
-    route.ever_connected = true;
-    lock.lock();
-    route.channel = channel;
+  while (!route.channel && route.connecting.valid()) {
+    const auto other = route.connecting;
+    // A hook may compile.
+    const bool nested = route.connector == std::this_thread::get_id();
     lock.unlock();
+    if (nested) return connect();
+    while (other.wait_for(Hooks::kPollInterval) != std::future_status::ready) {
+      KCD_RETURN_IF_ERROR(hooks.Poll());
+    }
+    // That thread's interruption is not this one's.
+    if (!absl::IsCancelled(other.get().status())) return other.get();
+    lock.lock();
   }
+  if (route.channel) return route.channel;
+
+  std::promise<absl::StatusOr<std::shared_ptr<Channel>>> result;
+  route.connecting = result.get_future();
+  route.connector = std::this_thread::get_id();
+  lock.unlock();
+  absl::StatusOr<std::shared_ptr<Channel>> channel = absl::CancelledError();
+  const absl::Cleanup tell = [&] {
+    const std::scoped_lock again(route.mutex);
+    route.connecting = {};
+    route.channel = channel.value_or(nullptr);
+    route.connected_at = Clock::now();
+    if (channel.ok()) route.ever_connected = true;
+    result.set_value(channel);
+  };
+  channel = connect();
+  return absl::StatusOr(channel);
+}
+
+Connection::Answer Connection::Send(Route& route, const std::shared_ptr<Channel>& channel,
+                                    const v1::CompileKernelRequest& request, const Hooks& hooks) {
   Answer answer = channel->Compile(request, hooks);
   if (answer.ok()) last_used_ = &route;
   if (absl::IsUnavailable(answer.status())) {
-    lock.lock();
-    if (route.channel == channel) route.channel = nullptr;
-    lock.unlock();
+    const std::scoped_lock lock(route.mutex);
+    const bool too_soon = channel->address().starts_with(kTlsScheme) &&
+                          Clock::now() - route.connected_at < kShortestTlsConnection;
+    if (route.channel == channel && !too_soon) route.channel = nullptr;
   }
   return answer;
 }
@@ -146,7 +174,8 @@ std::optional<Connection::Answer> Connection::AskSystemService(
     const v1::CompileKernelRequest& request, const Hooks& hooks) {
   if (!options_.address.empty() || options_.system_socket.empty()) return std::nullopt;
   const auto connect = [&] { return Channel::Connect(SystemAddress(), hooks); };
-  Answer answer = Send(system_, connect, request, hooks);
+  const auto opened = Open(system_, connect, hooks);
+  Answer answer = opened.ok() ? Send(system_, *opened, request, hooks) : opened.status();
   if (answer.ok() || absl::IsCancelled(answer.status())) return answer;
   // Another version may refuse what this one knows to be valid.
   if (absl::IsInvalidArgument(answer.status())) {
@@ -180,22 +209,18 @@ absl::StatusOr<std::shared_ptr<Channel>> Connection::ConnectMain(const Hooks& ho
 Connection::Answer Connection::AskUntilAnswered(const v1::CompileKernelRequest& request,
                                                 const Hooks& hooks) {
   std::optional<Clock::time_point> first_failure;
+  int breaks = 0;
   for (int attempt = 1;; ++attempt) {
     if (std::optional<Answer> answer = AskSystemService(request, hooks)) return *std::move(answer);
-    bool connected = true;
-    const auto connect = [&] {
-      auto channel = ConnectMain(hooks);
-      connected = channel.ok();
-      return channel;
-    };
-    Answer answer = Send(main_, connect, request, hooks);
+    KCD_ASSIGN_OR_RETURN(const auto channel,
+                         Open(main_, [&] { return ConnectMain(hooks); }, hooks));
+    Answer answer = Send(main_, channel, request, hooks);
     const absl::Status& status = answer.status();
     // A balancer that loses a daemon in the middle of an answer can only break off the stream.
-    const bool broken_off = attempt < kMinAttempts && !options_.address.empty() &&
-                            !options_.address.starts_with("unix:") &&
-                            (absl::IsInternal(status) || absl::IsUnknown(status));
-    if (!connected ||
-        !(absl::IsUnavailable(status) || absl::IsResourceExhausted(status) || broken_off)) {
+    const bool broken_off = !channel->address().starts_with("unix:") &&
+                            (absl::IsInternal(status) || absl::IsUnknown(status)) &&
+                            ++breaks < kMinAttempts;
+    if (!absl::IsUnavailable(status) && !absl::IsResourceExhausted(status) && !broken_off) {
       return answer;
     }
     first_failure = first_failure.value_or(Clock::now());

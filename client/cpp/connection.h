@@ -3,11 +3,14 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <filesystem>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
 
 #include "base/status.h"
 #include "client/cpp/channel.h"
@@ -58,15 +61,23 @@ class Connection {
   struct Route {
     std::mutex mutex;
     std::shared_ptr<Channel> channel;
+    std::chrono::steady_clock::time_point connected_at;
+    // Valid while a thread connects. The others wait for it, so that a process makes one
+    // connection.
+    std::shared_future<absl::StatusOr<std::shared_ptr<Channel>>> connecting;
+    std::thread::id connector;
     std::atomic<bool> ever_connected = false;
   };
 
   using Answer = absl::StatusOr<v1::CompileKernelResponse>;
 
-  // Sends the call once, after calling `connect` if the route has no channel.
+  // The route's channel, after calling `connect` if it has none.
   template <class Connect>
-  Answer Send(Route& route, const Connect& connect, const v1::CompileKernelRequest& request,
-              const Hooks& hooks);
+  static absl::StatusOr<std::shared_ptr<Channel>> Open(Route& route, const Connect& connect,
+                                                       const Hooks& hooks);
+
+  Answer Send(Route& route, const std::shared_ptr<Channel>& channel,
+              const v1::CompileKernelRequest& request, const Hooks& hooks);
 
   std::string SystemAddress() const { return "unix:" + options_.system_socket.string(); }
   absl::StatusOr<std::shared_ptr<Channel>> ConnectMain(const Hooks& hooks) const;

@@ -214,7 +214,7 @@ class Balancer(Process):
             changes = {
                 "bind :7433": f"bind fd@{listener.fileno()}",
                 # A test may not be allowed so many descriptors.
-                "maxconn 8000": "maxconn 100",
+                "maxconn 8000": "maxconn 400",
                 "/etc/haproxy/kcd": str(certificates),
                 **{f"10.0.0.{n}:7433": address for n, address in enumerate(daemons, 1)},
             }

@@ -5,13 +5,14 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import grpc
 import pytest
 
 from tests.client.user import finish
 from tests.fleet.servers import Balancer
-from tests.support.daemon import WITHOUT_LANDLOCK, kernel, source, wait_for
+from tests.support.daemon import PATIENCE, WITHOUT_LANDLOCK, kernel, source, wait_for
 from tests.support.stock_client import Client, mock_daemon, served_from
 
 
@@ -132,6 +133,30 @@ def test_no_request_fails_when_one_of_three_daemons_goes_under_load(
         )
     )
     assert results(again, "sha256") == answers[0]
+
+
+def test_a_client_waits_quietly_for_a_farm_that_has_no_daemon(farm, user, start_member, pki):
+    for daemon in farm.daemons:
+        daemon.kill()
+    client = user.start_kcdctl("compile", "--json", *write_kernels(user, range(40)))
+    wait_for(lambda: "no server available" in farm.log)
+    assert "no daemon of the farm answers" in user.refusal("status", status=3)
+    start_member(pki.farm_ca, port=farm.daemons[0].tcp.split(":")[1])
+    out, err = client.communicate(timeout=PATIENCE)
+    assert (len(results(out, "sha256")), err) == (40, "")
+
+
+def test_the_threads_of_a_client_share_one_connection(start_member, user, pki, stand_in):
+    daemon = start_member()
+    join(user, pki, daemon.tcp)
+    stand_in.order("wait")
+    client = user.start_kcdctl("compile", *write_kernels(user, range(20)))
+    wait_for(lambda: len(daemon.status().jobs) == 20)
+    port = f":{int(daemon.tcp.split(':')[1]):04X}"
+    sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    assert sum(row[1].endswith(port) and row[3] == "01" for row in sockets) == 1
+    stand_in.order("succeed")
+    finish(client)
 
 
 def test_an_answer_that_breaks_off_is_asked_for_again_but_not_for_ever(user, daemon):
