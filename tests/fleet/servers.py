@@ -167,7 +167,7 @@ class BadNetwork:
 
 
 class Authority:
-    """Issues certificates with the commands that docs/fleet.md gives."""
+    """Issues certificates."""
 
     _NEW = ("req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes")
 

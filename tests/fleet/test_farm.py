@@ -12,7 +12,7 @@ import pytest
 
 from tests.client.user import finish
 from tests.fleet.servers import Balancer
-from tests.support.daemon import PATIENCE, WITHOUT_LANDLOCK, kernel, source, wait_for
+from tests.support.daemon import PATIENCE, SOURCE_DIR, WITHOUT_LANDLOCK, kernel, source, wait_for
 from tests.support.stock_client import Client, mock_daemon, served_from
 
 
@@ -94,6 +94,18 @@ def test_so_does_the_balancer_and_a_client_cannot_go_round_it(farm, schema, pki)
     assert_only_a_valid_certificate_gets_in(schema, farm.address, pki)
     assert not is_served(schema, farm.daemons[0].tcp, pki, pki.client)
     assert sum(daemon.status().requests for daemon in farm.daemons) == 1
+
+
+def test_the_manuals_commands_make_a_farm_that_works(start_member, user, short_dir):
+    manual = (SOURCE_DIR / "docs/fleet.md").read_text()
+    (script,) = [block for block in manual.split("```") if block.startswith("sh\nnew()")]
+    script = script.removeprefix("sh").replace("DNS:farm.example", "IP:127.0.0.1")
+    finish(user.start("bash", "-e", "-c", script))
+    daemon = start_member(short_dir / "farm-ca.pem", short_dir / "kcd1.pem")
+    with Balancer(short_dir, short_dir, [daemon.tcp] * 3) as balancer:
+        user.env.update(KCD_SERVER_CA="farm-ca.pem", KCD_CLIENT_CERT="alice.pem")
+        user.kcdctl("--address", f"tls:{balancer.address}", "compile", *write_kernels(user, [0]))
+    assert daemon.status().compiles == 1
 
 
 def test_requests_that_share_modules_meet_on_one_daemon(farm, user):

@@ -119,6 +119,21 @@ def test_a_redis_that_takes_no_writes_is_still_read(
     assert (remote(host).writes, remote(host).problem) == (1, "")
 
 
+def test_a_daemon_connects_anew_once_its_server_has_become_a_replica(start_host, redis):
+    host = start_host(redis.url)
+    publish(host, kernel(0))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        redis("REPLICAOF", *closed.getsockname())
+        publish(host, kernel(1))
+        assert "READONLY" in remote(host).problem
+        # This command's own.
+        wait_for(lambda: redis.counter("connected_clients") == 1)
+        redis("REPLICAOF", "NO", "ONE")
+    publish(host, kernel(2))
+    assert (len(redis.keys("entry")), remote(host).problem) == (2, "")
+
+
 def test_a_redis_that_restarts_under_load_is_used_again(start_host, redis, assert_right):
     hosts = [start_host(redis.url) for _ in range(2)]
     for turn in range(3):
