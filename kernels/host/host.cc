@@ -60,7 +60,12 @@ Schedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
       scheduler.Holds(stream.strides[0] <= 1 || s.sizes[0] <= 1);
   }
   s.vectorised = problem.body.Instructions() <= kMostVectorisedInstructions;
-  s.run = std::min(ChooseRun(problem.body), s.tiled ? kWidestStrip : kLongestRun);
+  const int longest = s.tiled ? kWidestStrip : kLongestRun;
+  const int run = std::min(ChooseRun(problem.body), longest);
+  s.run =
+      plan.Choose("run_width", {run, std::max(run / 2, kShortestRun), std::min(run * 2, longest)});
+  const int elements_of_block =
+      plan.Choose("block_elements", {kElementsOfBlock, kElementsOfBlock / 4, kElementsOfBlock * 4});
 
   s.inner_count = s.by_row ? length : rows;
   const SymInt runs = s.tiled ? CeilDiv(s.sizes[0], s.run) *
@@ -70,10 +75,10 @@ Schedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
   s.row_steps = s.by_row ? runs : length;
 
   const SymInt elements_of_group = s.by_row ? length : length * Min(rows, s.run);
-  SymInt most_parts = elements_of_group / kElementsOfBlock;
+  SymInt most_parts = elements_of_group / elements_of_block;
   if (!s.by_row) most_parts = Min(most_parts, length / kLeastColumnSteps);
   s.parts = Max(Min(kTasksWanted / s.groups, most_parts), 1);
-  s.tasks_per_block = Max(kElementsOfBlock / Max(elements_of_group, 1), 1);
+  s.tasks_per_block = Max(elements_of_block / Max(elements_of_group, 1), 1);
   return s;
 }
 

@@ -9,11 +9,11 @@ import traceback
 
 import torch
 
-from tests.bench import attention, calls, decode, fused, latency, masks, models, turns
+from tests.bench import attention, calls, decode, fused, latency, masks, models, tuning, turns
 from tests.bench.measure import Report
 
 # These time compiles, so nothing else may run even while they prepare.
-SOLITARY = (latency, masks, models)
+SOLITARY = (tuning, latency, masks, models)
 SUITES = {
     name: suite
     for suite in (attention, decode, fused, calls, *SOLITARY)

@@ -304,7 +304,7 @@ def test_a_group_that_cannot_be_compiled_runs_in_pytorch_with_one_warning():
         ({"options": {"strict": True}}, "cannot compile the group of aten.add.Tensor"),
         ({"options": {"strcit": True}}, "no option 'strcit'; did you mean 'strict'"),
         ({"options": {"strict": "no"}}, "pass True or False"),
-        ({"options": None, "mode": "max-autotune"}, "no mode 'max-autotune'"),
+        ({"options": None, "mode": "reduce-overhead"}, "no mode 'reduce-overhead'"),
     ],
 )
 def test_strictness_and_bad_options_are_errors(settings, words):

@@ -23,16 +23,19 @@ def backend(
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    from .._compiled import ask_for_tuning
     from .attention import redirect_attention
     from .decompositions import DECOMPOSITIONS
     from .program import compile_pass
     from .torchbind import spread_tuples
 
-    if mode is not None:
-        raise Error(f"the kcd backend has no mode {mode!r}; leave `mode` out")
-    report = Report(read_options(options or {}))
+    if mode not in (None, "max-autotune", "max-autotune-no-cudagraphs"):
+        raise Error(f"the kcd backend has no mode {mode!r}; leave it out, or use 'max-autotune'")
+    report = Report(read_options(options or {}), tune=mode is not None)
     for graph in module.modules():
         if isinstance(graph, GraphModule):
+            if report.tune:
+                ask_for_tuning(graph.graph)
             redirect_attention(graph, report)
             spread_tuples(graph)
             graph.recompile()

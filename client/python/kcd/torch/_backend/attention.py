@@ -51,7 +51,15 @@ def _replacement(report: Report, lse: bool, max_scores: bool) -> Callable[..., A
         if tuple(mask[-3:-1]) != (_flex._WHOLE, _flex._WHOLE):
             block = _flex._block_size(mask[-3:-1])
             lists = [each.int() for each in mask[2:6] if each is not None]
-        options = (block, len(lists), lse, max_scores, _flex._is_pinned(kernel_options))
+        options = (
+            block,
+            len(lists),
+            lse,
+            max_scores,
+            _flex._is_pinned(kernel_options),
+            None,
+            _flex._wants_tuning(kernel_options),
+        )
         out, *rows = _compiled._attention(
             query, key, value, score_mod, (*lists, mask[-1]), scale, options, *captures
         )

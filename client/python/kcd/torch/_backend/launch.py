@@ -216,7 +216,8 @@ class _Sized:
         ]
         names = [*self._written, *dict(plan.numbers), *dict(plan.sizes)]
         arguments = dict(zip(names, [*views, *values[len(views) :]], strict=True))
-        return Call(self._kernel._handle, arguments, self._framework, self._device, lambda _: None)
+        handle, tune = self._kernel._handle, self._kernel._tune
+        return Call(handle, arguments, self._framework, self._device, lambda _: None, tune)
 
 
 def launcher(plan: Plan, kernel: Kernel) -> Callable[..., list[Tensor]]:

@@ -57,7 +57,7 @@ def compile_pass(report: Report, name: str, module: GraphModule, _: Any) -> Call
         launches = _launches(schedule)
         for launch in launches:
             if launch.plan not in kernels:
-                job = compiler_for(launch.plan.request(lowering.hints), lambda _: None)
+                job = compiler_for(launch.plan.request(lowering.hints), lambda _: None, report.tune)
                 kernels[launch.plan] = _background.submit(job)
         if wait(kernels.values(), _library.PATIENCE).not_done:
             _library.say_still_compiling()

@@ -32,6 +32,7 @@ class Report:
     """Of one of Dynamo's graphs, with both its passes."""
 
     options: dict[str, Any]
+    tune: bool = False
     kernels: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     left: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     _warned: bool = False
