@@ -1,4 +1,5 @@
 add_library(kcd_base STATIC
+  certificates.cc
   file.cc
   locations.cc
   sha256.cc

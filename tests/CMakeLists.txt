@@ -26,6 +26,6 @@ function(kcd_add_test name)
   catch_discover_tests(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT "RC_PARAMS=seed=1")
 endfunction()
 
-foreach(part base proto kernels cache daemon client tuning fuzz)
+foreach(part base proto kernels cache daemon client bundle tuning fuzz)
   add_subdirectory(${part})
 endforeach()

@@ -11,6 +11,10 @@
 #include "client/cpp/kernel.h"
 #include "kcd/kcd.h"
 
+namespace kcd::client::repro {
+class Recorder;
+}
+
 struct kcd_error {
   int32_t code;
   std::string message;
@@ -19,15 +23,19 @@ struct kcd_error {
 struct kcd_client {
   std::shared_ptr<kcd::client::Connection> connection;
   kcd::client::Compiler compiler;
+  // Here and below: null unless launches are watched.
+  std::shared_ptr<kcd::client::repro::Recorder> recorder;
 };
 
 struct kcd_kernel {
   std::unique_ptr<kcd::client::Kernel> kernel;
+  std::shared_ptr<kcd::client::repro::Recorder> recorder;
 };
 
 struct kcd_binding {
   std::shared_ptr<const kcd::client::Binding> binding;
   std::vector<kcd::client::Word> words;
+  std::shared_ptr<kcd::client::repro::Recorder> recorder;
 };
 
 namespace kcd::client {

@@ -62,7 +62,7 @@ Child::~Child() {
 
 bool Child::HasExited() {
   // An error means that the host program has reaped it, or ignores SIGCHLD.
-  if (pid_ != 0 && waitpid(pid_, nullptr, WNOHANG) != 0) pid_ = 0;
+  if (pid_ != 0 && waitpid(pid_, &wait_status_, WNOHANG) != 0) pid_ = 0;
   return pid_ == 0;
 }
 

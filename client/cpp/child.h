@@ -25,11 +25,14 @@ class Child {
   ~Child();
 
   bool HasExited();
+  // As waitpid gives it, once HasExited. It is 0 if the host program took that first.
+  int wait_status() const { return wait_status_; }
 
  private:
   explicit Child(pid_t pid) : pid_(pid) {}
 
   pid_t pid_;
+  int wait_status_ = 0;
 };
 
 }  // namespace kcd::client

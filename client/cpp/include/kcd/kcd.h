@@ -28,6 +28,7 @@ enum kcd_code {
   KCD_CANCELLED = 1,            // kcd_hooks.interrupted said so
   KCD_INVALID_ARGUMENT = 3,     // the request or an operand is wrong
   KCD_DEADLINE_EXCEEDED = 4,    // the compile took too long
+  KCD_NOT_FOUND = 5,            // the kernel is not in the bundle (kcd/bundle.h)
   KCD_RESOURCE_EXHAUSTED = 8,   // memory, or the daemon's queue
   KCD_FAILED_PRECONDITION = 9,  // the GPU, the driver or a version does not suit
   KCD_BIND_AGAIN = 10,          // see kcd_launch

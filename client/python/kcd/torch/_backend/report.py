@@ -39,7 +39,8 @@ class Report:
 
     def failed(self, what: str, error: Error) -> str:
         """Warns or raises, and gives the reason for running `what` in PyTorch."""
-        if self.options["strict"]:
+        # A process that runs from a bundle alone must learn that the bundle is incomplete.
+        if self.options["strict"] or error.code == "NOT_FOUND":
             raise Error(f"kcd cannot compile {what}: {error}", error.code) from None
         if not self._warned:
             self._warned = True
