@@ -3,7 +3,6 @@ pkg_check_modules(HIREDIS REQUIRED IMPORTED_TARGET hiredis)
 find_package(Boost 1.81 REQUIRED CONFIG)
 find_package(OpenSSL REQUIRED COMPONENTS SSL)
 
-
 add_library(kcd_cache STATIC
   disk_store.cc
   entry.cc

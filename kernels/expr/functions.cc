@@ -164,8 +164,12 @@ X Cast(const Call& c) {
   if (!c.args[1].text) return c.Refuse("needs a dtype, as in cast(x, float32)");
   const absl::StatusOr<DType> dtype = ParseDType(*c.args[1].text);
   const X x = c[0];
-  return x.With(dtype.ok() ? c.builder.Cast(x.value, *dtype)
-                           : c.builder.Fail(Message(dtype.status())));
+  if (!dtype.ok()) return x.With(c.builder.Fail(Message(dtype.status())));
+  const bool is_16_bit = *dtype == DType::kFloat16 || *dtype == DType::kBFloat16;
+  const bool late = c.Choice(2, "now", "late") == 2 && is_16_bit;
+  Value cast = c.builder.Cast(x.value, late ? DType::kFloat32 : *dtype);
+  cast.dtype = *dtype;
+  return x.With(cast);
 }
 
 X PythonFloat(const Call& c) {
@@ -216,7 +220,7 @@ void AddArithmetic(Table& t) {
   t["square"] = {{"input"}, 1, [](const Call& c) { return Do(kPow, c[0], c[0].Int(2)); }};
   t["reciprocal"] = {{"input"}, 1, [](const Call& c) { return c[0].Int(1) / c[0]; }};
   t["frac"] = {{"input"}, 1, [](const Call& c) { return c[0] - Do(kTrunc, c[0]); }};
-  t["cast"] = {{"input", "dtype"}, 2, Cast};
+  t["cast"] = {{"input", "dtype", "rounding"}, 2, Cast};
   t["float"] = {{"text"}, 1, PythonFloat};
   t["lerp"] = Formula({"input", "end", "weight"}, 3, [](const Call& c) {
     const X span = c[1] - c[0];

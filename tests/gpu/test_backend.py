@@ -233,7 +233,7 @@ def test_autocast_and_checkpointing_are_followed():
 def test_a_product_with_odd_rows_gets_aligned_ones(monkeypatch, biased):
     monkeypatch.setattr(alignment, "_DEVICES", (DEVICE,))
     monkeypatch.setattr(alignment, "_SHORTEST_SIDE", 8)
-    target, strides = torch.arange(16, device=DEVICE), []
+    target, strides, sizes = torch.arange(16, device=DEVICE), [], set()
 
     def function(x, weight, bias):
         logits = F.linear(x, weight, bias if biased else None)
@@ -244,6 +244,7 @@ def test_a_product_with_odd_rows_gets_aligned_ones(monkeypatch, biased):
             result = operator(*args, **kwargs or {})
             if "mm." in str(operator):
                 strides.extend(max(each.stride()) for each in (*args[-2:], result))
+                sizes.update(size for each in args[-2:] for size in each.shape)
             return result
 
     shapes = (2, 8, 24), (37, 24), (37,)
@@ -253,6 +254,19 @@ def test_a_product_with_odd_rows_gets_aligned_ones(monkeypatch, biased):
     with Watch():
         loss.backward()
     assert sorted(set(strides)) == [24, 40]
+    assert sizes == {5, 16, 24, 32}
+
+
+def test_a_log_softmax_is_rounded_only_where_it_is_stored_or_compared():
+    def function(x, weights):
+        logs = x.log_softmax(1)
+        return (logs * weights).sum(1), logs == logs.amax(1, True)
+
+    x, weights = randn(2, 512, 3, dtype=torch.bfloat16) * 9
+    total, is_best = compiled(function)(x, weights)
+    exact = function(x.double(), weights.double())[0]
+    torch.testing.assert_close(total, exact.bfloat16())
+    assert torch.equal(is_best, x == x.amax(1, True))
 
 
 @needs_gpu

@@ -1,7 +1,7 @@
 """Starts each row of a large 16-bit matrix product's operands and result on 16 bytes.
 
-cuBLAS has only slow kernels for other rows, such as those of GPT-2's 50,257 logits. Only strides
-change. The copies that this takes mostly vanish into the kernels before and after the product.
+cuBLAS has only slow kernels for other rows, such as those of GPT-2's 50,257 logits. The copies
+that this takes mostly vanish into the kernels before and after the product.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from .values import PADDED
 
 aten = torch.ops.aten
 
-_WRITING = {aten.mm.default: aten.mm.out, aten.addmm.default: aten.addmm.out}
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
 _DEVICES = ("cuda",)
 _ELEMENTS = 8
 # With a shorter side, a product costs little more than a copy of its operands.
@@ -29,20 +29,45 @@ def align_products(graph: Graph) -> None:
     for node in list(graph.nodes):
         if may_write(node):
             copies.clear()
-        if node.target not in _WRITING:
+        if node.target not in _PRODUCTS or node.kwargs:
             continue
         operands: Any = node.args[-2:]
         if not all(_is_large(each.meta.get("val")) for each in (node, *operands)):
             continue
         with graph.inserting_before(node):
-            node.args = (*node.args[:-2], *(_aligned(each, copies) for each in operands))
-            if _is_odd(node):
-                room = _room_for(node)
-                result = _add(
-                    graph, _WRITING[node.target], room, *node.args, **node.kwargs, out=room
-                )
-                node.target, node.args = aten.clone.default, (result,)
-                node.kwargs = {"memory_format": torch.contiguous_format}
+            aligned = tuple(_aligned(each, copies) for each in operands)
+            if aligned == operands and not _is_odd(node):
+                continue
+            room = _room_for(node)
+            result = _add(graph, aligned_product, room, room, *aligned, *node.args[:-2])
+        if _is_odd(node):
+            node.target, node.args = aten.clone.default, (result,)
+            node.kwargs = {"memory_format": torch.contiguous_format}
+        else:
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
+
+
+def aligned_product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """cuBLAS also wants each row to end on 16 bytes, so the odd ends are a product of their own."""
+    bias = None if bias is None else bias.expand_as(out)
+    for rows in _parts(a.shape[0], a.stride(0) == 1):
+        for columns in _parts(b.shape[1], True):
+            part = out[rows, columns]
+            start = None if bias is None else bias[rows, columns]
+            # The short sum comes first, since it alone is rounded twice.
+            for terms in _parts(a.shape[1], True):
+                if start is None:
+                    torch.mm(a[rows, terms], b[terms, columns], out=part)
+                else:
+                    torch.addmm(start, a[rows, terms], b[terms, columns], out=part)
+                start = part
+    return out
+
+
+def _parts(size: int, must_align: bool) -> list[slice]:
+    end = size - size % _ELEMENTS
+    return [slice(end, size), slice(end)] if must_align and end < size else [slice(size)]
 
 
 def _is_large(matrix: Any) -> bool:

@@ -32,7 +32,9 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     wide = _widened(x.contiguous())
     shifted = wide - wide.amax(dim, keepdim=True)
     out = shifted - shifted.exp().sum(dim, keepdim=True).log()
-    return out if half_to_float else out.to(x.dtype)
+    if half_to_float or out.dtype == x.dtype:
+        return out
+    return torch.ops.prims.convert_element_type(out, x.dtype)
 
 
 def _log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..._tracing.trace import dtype_name
 from .sizes import Size, Sizes, contiguous, quotient
 from .values import Builder, Kind, Unsupported, View, cast_text, literal
 
@@ -68,6 +69,8 @@ def _formula(text: str, b: Builder, *args: Any) -> View:
 
 
 def _same(name: str, b: Builder, *args: Any) -> View:
+    if name == "abs" and b.dtype == torch.bool:
+        return b.result("{0}", *args)
     if name in ("add", "sub") and type(args[2]) is int and args[2] == 1:
         args = args[:2]
     if name in ("add", "sub", "mul", "div") and len(args) == 2:
@@ -132,7 +135,15 @@ def _gelu_backward(b: Builder, grad: View, x: View, approximate: str) -> View:
     return b.compute(f"{{0}} * ({slope})", grad, x, gate, scale)
 
 
-@_rule("clone _to_copy convert_element_type lift_fresh_copy")
+@_rule("convert_element_type")
+def _convert(b: Builder, x: View, _: Any) -> View:
+    """Only a decomposition has this. What it narrows is a result like any other, not a cast."""
+    if x.dtype == b.wide != b.dtype:
+        return b.result(f'cast({{0}}, {dtype_name(b.dtype)}, rounding="late")', x)
+    return _copy(b, x)
+
+
+@_rule("clone _to_copy lift_fresh_copy")
 def _copy(b: Builder, x: View, *_: Any) -> View:
     return b.result("{0}" if x.dtype == b.dtype else cast_text("{0}", b.dtype), x)
 
