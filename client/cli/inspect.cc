@@ -6,10 +6,12 @@
 #include "base/file.h"
 #include "base/sha256.h"
 #include "base/text.h"
+#include "client/cli/bundle/commands.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cpp/operands.h"
 #include "client/cpp/plan_check.h"
+#include "proto/support/bundle_file.h"
 #include "proto/support/target.h"
 
 namespace kcd::cli {
@@ -215,6 +217,11 @@ absl::Status Dump(const v1::Artifact& artifact, const fs::path& folder) {
 
 absl::Status Inspect(const InspectOptions& options) {
   KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(options.file, kMaxArtifactBytes));
+  if (LooksLikeBundle(bytes)) {
+    const absl::StatusOr<v1::Bundle> bundle = DecodeBundle(bytes);
+    KCD_RETURN_IF_ERROR(At(Printable(options.file), bundle.status()));
+    return InspectBundle(*bundle, options);
+  }
   absl::StatusOr<v1::Artifact> artifact = client::DecodeAndCheck(bytes);
   KCD_RETURN_IF_ERROR(At(Printable(options.file), artifact.status()));
   if (!options.dump.empty()) KCD_RETURN_IF_ERROR(Dump(*artifact, options.dump));

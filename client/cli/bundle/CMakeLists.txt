@@ -1,1 +1,1 @@
-target_sources(kcdctl PRIVATE commands.cc)
+target_sources(kcdctl PRIVATE commands.cc export.cc import.cc inspect.cc)

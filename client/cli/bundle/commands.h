@@ -1,0 +1,33 @@
+// `kcdctl bundle`, and `kcdctl inspect` of a bundle. docs/bundles.md says what each does.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/cli/commands.h"
+#include "kcd/v1/bundle.pb.h"
+
+namespace kcd::cli {
+
+struct ExportOptions {
+  std::string file;
+  // Requests, artifacts and bundles. With none, the daemon's cache.
+  std::vector<std::string> inputs;
+  std::vector<std::string> targets;
+};
+
+struct ImportOptions {
+  std::string file;
+  bool trust_host_code = false;
+  bool publish = false;
+};
+
+absl::Status ExportBundle(client::Connection& connection, const ExportOptions& options);
+absl::Status ImportBundle(const client::Connection& connection, const ImportOptions& options);
+absl::Status InspectBundle(const v1::Bundle& bundle, const InspectOptions& options);
+
+// "3 artifacts and 1 tuning record".
+std::string Contents(size_t artifacts, size_t tuning_records);
+
+}  // namespace kcd::cli

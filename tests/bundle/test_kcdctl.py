@@ -1,0 +1,203 @@
+"""kcdctl bundle, between real daemons."""
+
+import hashlib
+import json
+import shutil
+import struct
+
+import pytest
+
+from tests.support.daemon import SOURCE_DIR, example, kernel, source
+from tests.support.stock_client import refusal, served_from
+
+STORED = SOURCE_DIR / "tests/stored"
+EMPTY_KERNEL = "__global__ void f() {}\n"
+
+
+def untargeted(request):
+    return {name: value for name, value in request.items() if name != "target"}
+
+
+def sized(request, *shape):
+    return request | {"tensors": [tensor | {"shape": shape} for tensor in request["tensors"]]}
+
+
+def artifacts_in(user, name):
+    return [
+        entry["artifact"] for entry in json.loads(user.kcdctl("inspect", "--json", name))["entries"]
+    ]
+
+
+def targets_in(user, name):
+    return sorted(artifact["target"] for artifact in artifacts_in(user, name))
+
+
+def bundle(user, daemon, *arguments):
+    return user.kcdctl("--address", daemon.address, "bundle", *arguments)
+
+
+def test_an_imported_cache_serves_the_same_requests_with_no_compile(user, start_daemon):
+    first = start_daemon("--prefetch", user.folder / user.write("ahead.json", kernel(1)))
+    first.wait_for_prefetch()
+    long_source = source(EMPTY_KERNEL + "// filler\n" * 5000)
+    requests = [kernel(), kernel(target="sm_80"), kernel(target="host"), long_source]
+    requests += [example("causal.json"), sized(kernel(), 4096)]
+    artifacts = [first.compile(request).artifact for request in requests]
+    first.compile(kernel(2, call={"no_cache": True}))
+    first.stop()
+    restarted = start_daemon()
+    assert bundle(user, restarted, "export", "all.kcdb").startswith("all.kcdb: 6 artifacts and 0")
+    assert restarted.status().compiles == 0
+
+    other = start_daemon("--cache-dir", user.folder / "other")
+    refused = user.refusal("--address", other.address, "bundle", "import", "all.kcdb")
+    assert "all.kcdb: the bundle holds native code" in refused
+    assert other.status().disk_cache.entries == 0
+    for _ in range(2):
+        imported = bundle(user, other, "import", "all.kcdb", "--trust-host-code")
+        assert imported.startswith("all.kcdb: imported 6 artifacts")
+    other.stop()
+    other = start_daemon("--cache-dir", user.folder / "other")
+    assert [other.compile(request).artifact for request in requests] == artifacts
+    assert served_from(other.compile(kernel(1))) == "disk"
+    assert other.status().compiles == 0
+
+    bundle(user, other, "export", "again.kcdb")
+    assert (user.folder / "again.kcdb").read_bytes() == (user.folder / "all.kcdb").read_bytes()
+    user.kcdctl("--address", other.address, "cache", "prune", "--max-size", 0)
+    refused = user.refusal("--address", other.address, "bundle", "export", "again.kcdb")
+    assert "there is no kernel to export" in refused
+    assert served_from(other.compile(kernel())) == "compiled"
+
+
+def test_an_import_serves_after_the_compiler_has_changed(user, start_daemon, stand_in, schema):
+    first = start_daemon()
+    made = schema.artifact(first.compile(kernel()))
+    bundle(user, first, "export", "old.kcdb")
+
+    other = start_daemon("--cache-dir", user.folder / "other", *stand_in.flags)
+    bundle(user, other, "import", "old.kcdb")
+    served = schema.artifact(other.compile(sized(kernel(), 96)))
+    assert served.modules == made.modules
+    assert served.provenance.request.tensors[0].shape == [96]
+    assert other.status().compiles == 0
+
+    unaligned = kernel()
+    unaligned["tensors"][0]["alignment"] = 4
+    for request in (unaligned, kernel(target="sm_80"), kernel(call={"no_cache": True})):
+        assert served_from(other.compile(request)) == "compiled"
+
+
+def test_only_an_operator_may_export_or_import(user, start_daemon):
+    daemon = start_daemon("--listen", "127.0.0.1:0")
+    address = daemon.log.split(" listens on ")[1].split()[0]
+    for arguments in (["export", "out.kcdb"], ["import", STORED / "kernels-1.kcdb"]):
+        refused = user.refusal("--address", address, "bundle", *arguments)
+        assert "only the daemon's own user or root, through a unix socket" in refused
+    assert not list(daemon.cache_dir.glob("[mrt]*-v1/*/*"))
+
+
+def test_the_daemon_stores_no_module_under_a_key_that_is_not_its_own(
+    start_daemon, short_dir, schema
+):
+    first = start_daemon()
+    artifact, victim = (schema.artifact(first.compile(kernel(n))) for n in (0, 1))
+    artifact.modules[0].key = victim.modules[0].key
+    message = artifact.SerializeToString()
+    checksum = hashlib.sha256(message).digest()
+    file = struct.pack("<8sIQ32s", b"\x89KCD\r\n\x1a\n", 1, len(message), checksum) + message
+
+    def call(*files):
+        # Any message whose first field is bytes has this form.
+        fields = (schema.CompileKernelResponse(artifact=each).SerializeToString() for each in files)
+        other.client.call("kcd.v1.BundleService/ImportArtifacts", b"".join(fields))
+
+    other = start_daemon("--cache-dir", short_dir / "other")
+    assert "cut short" in refusal("DATA_LOSS", call, file, file[:-1])
+    assert other.status().disk_cache.entries == 0
+    call(file)
+    assert schema.artifact(other.compile(kernel(1))) == victim
+
+
+def test_an_import_that_the_cache_cannot_hold_says_so(user, start_daemon):
+    (user.folder / "file").touch()
+    daemon = start_daemon("--cache-dir", user.folder / "file")
+    refused = user.refusal(
+        "--address", daemon.address, "bundle", "import", STORED / "kernels-1.kcdb"
+    )
+    assert "the daemon's cache cannot store it" in refused
+
+
+def test_a_bundle_is_built_and_rebuilt_for_other_targets_with_no_gpu(user):
+    files = [
+        user.write("a.json", untargeted(kernel())),
+        user.write("b.json", source(EMPTY_KERNEL)),
+    ]
+    assert "a.json: the request names no target" in user.refusal(
+        "bundle", "export", "x.kcdb", *files
+    )
+    user.kcdctl("bundle", "export", "x.kcdb", *files, "--target", "9.0", "--target", "host_x86_64")
+    assert targets_in(user, "x.kcdb") == ["host_x86_64", "sm_90a", "sm_90a"]
+    user.kcdctl("bundle", "export", "--target", "sm_80", "--target", "sm_89", "y.kcdb", "x.kcdb")
+    assert targets_in(user, "y.kcdb") == ["host_x86_64", "sm_80", "sm_80", "sm_89", "sm_89"]
+
+    user.kill_own_daemons()
+    user.kcdctl("bundle", "export", "x.kcdb", "x.kcdb", "y.kcdb", STORED / "attention-1.kcd")
+    assert len(targets_in(user, "x.kcdb")) == 8
+    user.plug_in_gpus()
+    user.env |= {"KCD_BUNDLE": "x.kcdb", "KCD_BUNDLE_ONLY": 1, "KCD_TRUST_HOST_CODE": 1}
+    assert user.kcdctl("run", "a.json").startswith("out: float32 [1024]")
+    assert user.own_daemons() == []
+
+
+def test_an_export_that_fails_leaves_its_files_alone(user):
+    good, bad = user.write("good.json", kernel()), user.write("bad.json", source("oops"))
+    (user.folder / "x.kcdb").write_text("old")
+    assert "bad.json, for sm_90a" in user.refusal("bundle", "export", "x.kcdb", good, bad)
+    assert "--target: unknown target" in user.refusal(
+        "bundle", "export", "x.kcdb", "--target", "h100"
+    )
+    assert "x.kcdb: this is not a kcd bundle" in user.refusal(
+        "bundle", "export", "y.kcdb", "x.kcdb"
+    )
+    assert (user.folder / "x.kcdb").read_text() == "old"
+    assert "name it first" in user.refusal("bundle", "export", good, bad)
+    assert json.loads((user.folder / good).read_text()) == kernel()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "expected"),
+    [
+        (lambda good: good[: len(good) // 2], "is cut short"),
+        (lambda good: good[:-5] + b"\0\1\2\3\4", "is damaged"),
+        (lambda good: good[:8] + b"\2" + good[9:], "has format version 2"),
+    ],
+)
+def test_a_bad_bundle_is_refused_before_any_daemon_hears_of_it(user, spoil, expected):
+    (user.folder / "bad.kcdb").write_bytes(spoil((STORED / "kernels-1.kcdb").read_bytes()))
+    for command in (["bundle", "import"], ["bundle", "export", "x"], ["inspect", "--dump", "x"]):
+        assert f"bad.kcdb: the bundle {expected}" in user.refusal(*command, "bad.kcdb")
+    assert [path.name for path in user.folder.iterdir()] == ["bad.kcdb"]
+
+
+def test_no_name_inside_a_bundle_places_a_file(user):
+    names = ["../../escaped.h", str(user.folder / "absolute.h")]
+    request = source(
+        EMPTY_KERNEL, name="../../source.cu", headers=[{"name": each} for each in names]
+    )
+    user.kcdctl("bundle", "export", "x.kcdb", user.write("x.json", request))
+    user.kcdctl("bundle", "import", "x.kcdb")
+    user.kcdctl("inspect", "x.kcdb", "--dump", "a/b")
+    assert [path.name for path in (user.folder / "a").rglob("*")] == ["b", "0.kcd"]
+    assert not [*user.folder.rglob("*.h"), *user.folder.rglob("*.cu")]
+
+
+def test_the_stored_bundle_opens_and_serves_its_requests_with_no_daemon(user):
+    shutil.copy(STORED / "kernels-1.kcdb", user.folder)
+    assert user.kcdctl("inspect", "kernels-1.kcdb").startswith("a bundle of 2 artifacts")
+    user.plug_in_gpus()
+    user.env |= {"KCD_BUNDLE": "kernels-1.kcdb"}
+    for name, shape in {"causal.json": (1, 2, 512, 128), "swiglu.json": (8, 64)}.items():
+        request = user.write(name, sized(example(name), *shape))
+        assert user.kcdctl("run", request).startswith(f"out: bfloat16 {list(shape)}")
+    assert user.own_daemons() == []
