@@ -17,6 +17,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cpp/kernel.h"
+#include "client/cpp/repro/recorder.h"
 #include "proto/support/artifact_file.h"
 #include "proto/support/request_file.h"
 
@@ -40,6 +41,8 @@ struct Job {
   // Added to a request of CUDA source.
   v1::Source source;
   std::vector<fs::path> include_folders;
+  // Null if no repro is wanted.
+  std::shared_ptr<const client::repro::Recorder> recorder;
 };
 
 struct Outcome {
@@ -69,13 +72,18 @@ absl::Status Attempt(client::Connection& connection, const Job& job, Outcome& ou
     return InvalidArgument("{}: {}, or pass --target", place, Message(aimed));
   }
 
-  const Clock::time_point began = Clock::now();
-  const auto response = connection.Compile(
-      std::move(request),
-      {.warn = [&](const std::string& text) { outcome.warnings.push_back(text); }});
-  outcome.time = Clock::now() - began;
-  if (absl::IsUnavailable(response.status())) return response.status();
-  KCD_RETURN_IF_ERROR(At(place, response.status()));
+  const client::Hooks hooks{
+      .warn = [&](const std::string& text) { outcome.warnings.push_back(text); }};
+  absl::StatusOr<v1::CompileKernelResponse> response;
+  const auto compile = [&] {
+    const Clock::time_point began = Clock::now();
+    response = connection.Compile(request, hooks);
+    outcome.time = Clock::now() - began;
+    return response.status();
+  };
+  absl::Status status = job.recorder ? job.recorder->Compile(request, hooks, compile) : compile();
+  if (absl::IsUnavailable(status)) return status;
+  KCD_RETURN_IF_ERROR(At(place, status));
   const absl::StatusOr<v1::Artifact> artifact = DecodeArtifact(response->artifact());
   KCD_RETURN_IF_ERROR(At(place, artifact.status()));
 
@@ -190,10 +198,14 @@ absl::Status Compile(client::Connection& connection, const CompileOptions& optio
   source.set_ptx(options.ptx);
   const std::vector<fs::path> folders(options.include_folders.begin(),
                                       options.include_folders.end());
+  KCD_ASSIGN_OR_RETURN(const auto recorder, client::repro::Recorder::Create(connection));
   std::vector<Job> jobs;
   for (const std::string& file : options.files) {
-    jobs.push_back(
-        {.file = file, .target = options.target, .source = source, .include_folders = folders});
+    jobs.push_back({.file = file,
+                    .target = options.target,
+                    .source = source,
+                    .include_folders = folders,
+                    .recorder = recorder});
     jobs.back().call.set_no_cache(options.no_cache);
   }
   if (!options.output.empty()) KCD_RETURN_IF_ERROR(PlaceOutputs(options.output, jobs));
@@ -209,9 +221,9 @@ absl::Status Compile(client::Connection& connection, const CompileOptions& optio
                            {"served_from", outcome.served_from}}));
     } else {
       fmt::print(stream, "{}: {} in {:.1f} ms ({}, {}){}\n", Printable(job.file.native()),
-                 outcome.served_from == "disk" || outcome.served_from == "memory"
-                     ? "from " + outcome.served_from
-                     : outcome.served_from,
+                 outcome.served_from == "compiled" || outcome.served_from == "joined"
+                     ? outcome.served_from
+                     : "from " + outcome.served_from,
                  outcome.time.count(), Printable(outcome.target), FormatBytes(outcome.bytes),
                  job.output.empty() ? "" : " -> " + Printable(job.output.native()));
     }

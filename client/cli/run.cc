@@ -8,7 +8,7 @@ namespace kcd::cli {
 namespace {
 
 absl::Status LaunchAndReport(const Trial& trial) {
-  KCD_RETURN_IF_ERROR(trial.Launch());
+  KCD_RETURN_IF_ERROR(trial.launch_watched());
   const client::BoundPlan& bound = trial.binding.bound();
   for (int i = 0; i < bound.plan->tensors_size(); ++i) {
     const v1::TensorOperand& tensor = bound.plan->tensors(i);

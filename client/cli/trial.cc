@@ -8,6 +8,7 @@
 #include "client/cli/npy.h"
 #include "client/cli/output.h"
 #include "client/cpp/compilers.h"
+#include "client/cpp/repro/recorder.h"
 #include "proto/support/artifact_file.h"
 #include "proto/support/request_file.h"
 #include "proto/support/target.h"
@@ -139,7 +140,7 @@ class Inputs {
 };
 
 absl::Status Prepare(client::Kernel& kernel, const client::Device& device, Inputs& inputs,
-                     const client::Hooks& hooks,
+                     const client::Hooks& hooks, client::repro::Recorder& recorder,
                      const std::function<absl::Status(const Trial&)>& use) {
   DeviceMemory memory(device);
   KCD_ASSIGN_OR_RETURN(client::Operands operands, inputs.Upload(memory));
@@ -150,8 +151,15 @@ absl::Status Prepare(client::Kernel& kernel, const client::Device& device, Input
     KCD_ASSIGN_OR_RETURN(operands.words[i], memory.Allocate(bound.tensors[i].extent_bytes));
   }
   KCD_ASSIGN_OR_RETURN(const uint64_t workspace, memory.Allocate(bound.workspace_bytes));
-  return use({kernel.artifact(), *binding, memory, std::move(operands.words), workspace,
-              inputs.output_files()});
+  const auto launch_watched = [&]() -> absl::Status {
+    recorder.WarnIfUnchecked(*binding, hooks);
+    KCD_RETURN_IF_ERROR(recorder.WatchesLaunches()
+                            ? recorder.Launch(binding, operands.words, workspace, nullptr)
+                            : binding->Launch(operands.words, workspace, nullptr));
+    return client::WaitAndTakeFaults();
+  };
+  return use({kernel.artifact(), *binding, memory, operands.words, workspace, inputs.output_files(),
+              launch_watched});
 }
 
 }  // namespace
@@ -186,11 +194,13 @@ absl::Status WithTrial(const std::shared_ptr<client::Connection>& connection,
   client::Kernel& kernel = **opened;
   Inputs inputs(kernel.artifact());
   KCD_RETURN_IF_ERROR(inputs.Read(options));
-  if (kernel.for_host()) return Prepare(kernel, client::HostDevice(), inputs, hooks, use);
+  KCD_ASSIGN_OR_RETURN(const auto recorder, client::repro::Recorder::Create(*connection));
+  if (kernel.for_host())
+    return Prepare(kernel, client::HostDevice(), inputs, hooks, *recorder, use);
   KCD_ASSIGN_OR_RETURN(const client::Device* gpu, find_gpu());
   const client::ScopedContext scope(*gpu);
   KCD_RETURN_IF_ERROR(scope.status());
-  return Prepare(kernel, *gpu, inputs, hooks, use);
+  return Prepare(kernel, *gpu, inputs, hooks, *recorder, use);
 }
 
 }  // namespace kcd::cli

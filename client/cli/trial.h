@@ -21,6 +21,8 @@ struct Trial {
   uint64_t workspace = 0;
   // By the outputs' names.
   std::map<std::string, std::string> output_files;
+  // Launches once and waits, with repros as their level says.
+  std::function<absl::Status()> launch_watched;
 
   // That many times in a row, and then waits.
   absl::Status Launch(int64_t times = 1) const;

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "client/cpp/compilers.h"
+#include "client/cpp/repro/recorder.h"
 #include "proto/support/request_file.h"
 
 namespace kcd::client {
@@ -100,7 +101,9 @@ kcd_error* kcd_client_create(const kcd_client_options* options, kcd_client** cli
     if (given.nvrtc_fallback) settings.nvrtc_fallback = given.nvrtc_fallback;
     KCD_ASSIGN_OR_RETURN(auto connection, Connection::Create(std::move(settings)));
     KCD_ASSIGN_OR_RETURN(Compiler compiler, LayeredCompiler(connection));
-    *client = new kcd_client{std::move(connection), std::move(compiler)};
+    KCD_ASSIGN_OR_RETURN(auto recorder, repro::Recorder::Create(*connection));
+    if (!recorder->WatchesLaunches()) recorder = nullptr;
+    *client = new kcd_client{std::move(connection), std::move(compiler), std::move(recorder)};
     return absl::OkStatus();
   });
 }
@@ -115,7 +118,7 @@ kcd_error* kcd_compile(kcd_client* client, const char* request, size_t request_b
     KCD_ASSIGN_OR_RETURN(auto parsed, ParseRequest({request, request_bytes}));
     KCD_ASSIGN_OR_RETURN(auto made,
                          Kernel::Compile(std::move(parsed), client->compiler, callbacks));
-    *kernel = new kcd_kernel{std::move(made)};
+    *kernel = new kcd_kernel{std::move(made), client->recorder};
     return absl::OkStatus();
   });
 }
@@ -127,7 +130,7 @@ kcd_error* kcd_load(kcd_client* client, const void* artifact, size_t artifact_by
     KCD_ASSIGN_OR_RETURN(
         auto made,
         Kernel::Load({static_cast<const char*>(artifact), artifact_bytes}, client->compiler));
-    *kernel = new kcd_kernel{std::move(made)};
+    *kernel = new kcd_kernel{std::move(made), client->recorder};
     return absl::OkStatus();
   });
 }
@@ -151,7 +154,8 @@ kcd_error* kcd_bind(kcd_kernel* kernel, int32_t device, const kcd_operand* opera
     KCD_ASSIGN_OR_RETURN(Operands matched,
                          ReadOperands(kernel->kernel->artifact().plan(), operands, count));
     KCD_ASSIGN_OR_RETURN(auto made, kernel->kernel->Bind(device, matched, callbacks));
-    *binding = new kcd_binding{std::move(made), std::move(matched.words)};
+    if (kernel->recorder) kernel->recorder->WarnIfUnchecked(*made, callbacks);
+    *binding = new kcd_binding{std::move(made), std::move(matched.words), kernel->recorder};
     return absl::OkStatus();
   });
 }
@@ -185,7 +189,9 @@ kcd_error* kcd_launch(const kcd_binding* binding, const kcd_value* values, void*
     thread_local std::vector<Word> words;
     words.resize(binding->words.size());
     std::memcpy(words.data(), values, words.size() * sizeof(Word));
-    return binding->binding->Launch(words, std::bit_cast<uint64_t>(workspace), stream);
+    const auto address = std::bit_cast<uint64_t>(workspace);
+    return binding->recorder ? binding->recorder->Launch(binding->binding, words, address, stream)
+                             : binding->binding->Launch(words, address, stream);
   });
 }
 

@@ -1,1 +1,1 @@
-target_sources(kcd_client PRIVATE layer.cc)
+target_sources(kcd_client PRIVATE file.cc folder.cc helper.cc layer.cc recorder.cc settings.cc)

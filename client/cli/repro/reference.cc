@@ -1,0 +1,204 @@
+#include "client/cli/repro/reference.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "client/cpp/host_threads.h"
+#include "client/cpp/operands.h"
+#include "kernels/expr/interpreter.h"
+
+namespace kcd::cli {
+namespace {
+
+using client::repro::Failure;
+using expr::Number;
+using expr::Op;
+
+// Decoding a 16-bit float would take most of attention's time.
+template <DType kDType>
+double Decode(const char* element) {
+  static const std::vector<float> table = [] {
+    std::vector<float> all(1 << 16);
+    for (uint32_t bits = 0; bits < all.size(); ++bits) {
+      all[bits] = static_cast<float>(expr::ReadElement(&bits, kDType).f);
+    }
+    return all;
+  }();
+  uint16_t bits = 0;
+  std::memcpy(&bits, element, sizeof bits);
+  return table[bits];
+}
+
+std::string Spell(Number value, DType dtype) {
+  if (dtype == DType::kFloat64) return fmt::format("{}", value.f);
+  return IsFloat(dtype) ? fmt::format("{}", static_cast<float>(value.f)) : std::to_string(value.i);
+}
+
+std::string Spell(const Bounds& bounds, DType dtype) {
+  if (IsFloat(dtype) && bounds.low.f > bounds.high.f) return "nan";
+  const std::string low = Spell(bounds.low, dtype);
+  const std::string high = Spell(bounds.high, dtype);
+  return (low == high ? low : fmt::format("from {} to {}", low, high)) +
+         (bounds.nan ? ", or nan" : "");
+}
+
+}  // namespace
+
+int64_t View::Offset(std::span<const int64_t> coordinates) const {
+  int64_t offset = 0;
+  for (size_t back = 1; back <= std::min(coordinates.size(), layout.sizes.size()); ++back) {
+    const size_t dim = layout.sizes.size() - back;
+    if (layout.sizes[dim] > 1)
+      offset += coordinates[coordinates.size() - back] * layout.strides[dim];
+  }
+  return offset;
+}
+
+Number View::Load(int64_t offset) const {
+  if (static_cast<uint64_t>(offset) >= memory.size() / layout.element_bytes) return {};
+  const char* element = memory.data() + offset * layout.element_bytes;
+  if (dtype == DType::kFloat16) return {.f = Decode<DType::kFloat16>(element)};
+  if (dtype == DType::kBFloat16) return {.f = Decode<DType::kBFloat16>(element)};
+  return expr::ReadElement(element, dtype);
+}
+
+Formulas::Formulas(const Evidence& evidence)
+    : scope{.clamp_indices = evidence.request.clamp_indices()} {
+  for (const auto& [name, view] : evidence.inputs) {
+    const expr::TableLayout layout = {.empty = view.memory.empty()};
+    scope.tensors.push_back({.name = name,
+                             .operand = static_cast<int>(tensors.size()),
+                             .dtype = view.dtype,
+                             .rank = view.rank(),
+                             .layout = [layout] { return layout; }});
+    tensors.push_back(view);
+  }
+  for (const v1::Scalar& scalar : evidence.request.scalars()) {
+    const auto value = evidence.scalars.find(scalar.name());
+    const absl::StatusOr<DType> dtype = ParseDType(scalar.dtype());
+    if (value == evidence.scalars.end() || !dtype.ok()) continue;
+    scope.scalars.push_back({scalar.name(), static_cast<int>(scalars.size()), *dtype});
+    scalars.push_back(value->second);
+  }
+}
+
+Evaluator::Evaluator(const Formulas& formulas, std::span<const expr::NodeId> roots)
+    : formulas_(formulas), values_(formulas.graph.size()) {
+  for (const expr::NodeId id : formulas.graph.Reachable(roots)) {
+    const expr::Node& node = formulas.graph[id];
+    if (node.op == Op::kVariable) continue;
+    if (node.depends_on != 0) {
+      order_.push_back(id);
+    } else {
+      values_[id] = Evaluate(node);
+    }
+  }
+}
+
+void Evaluator::Run() {
+  for (const expr::NodeId id : order_) values_[id] = Evaluate(formulas_.graph[id]);
+}
+
+Bounds Evaluator::Evaluate(const expr::Node& node) const {
+  const expr::Graph& graph = formulas_.graph;
+  switch (node.op) {
+    case Op::kConstant:
+    case Op::kAddress:
+      return Bounds::Of(node.value);
+    case Op::kScalar:
+      return Bounds::Of(formulas_.scalars[node.operand]);
+    case Op::kSize:
+      return Bounds::Of({.i = formulas_.tensors[node.operand].layout.sizes[node.dim]});
+    case Op::kStride:
+      return Bounds::Of({.i = formulas_.tensors[node.operand].layout.strides[node.dim]});
+    case Op::kLoad: {
+      const Bounds& offset = values_[node.arg[1]];
+      if (offset.low.i != offset.high.i) return Bounds::Anything(node.dtype);
+      return Bounds::Of(formulas_.tensors[graph[node.arg[0]].operand].Load(offset.low.i));
+    }
+    case Op::kCast:
+      return CastBounds(values_[node.arg[0]], graph[node.arg[0]].dtype, node.dtype);
+    default: {
+      const std::span<const expr::NodeId> ids = node.args();
+      std::array<Bounds, 3> args;
+      for (size_t i = 0; i < ids.size(); ++i) args[i] = values_[ids[i]];
+      return ApplyToBounds(node.op, graph[ids.back()].dtype, {args.data(), ids.size()},
+                           ids.front() == ids.back(), formulas_.forms);
+    }
+  }
+}
+
+Tally::Tally(const Evidence& evidence) {
+  for (const auto& [name, view] : evidence.results) {
+    if (IsFloat(view.dtype) || !evidence.ignore_non_float) counts_[name].result = &view;
+  }
+}
+
+void Tally::Compare(const std::string& name, std::span<const int64_t> coordinates,
+                    const Bounds& right) {
+  const auto found = counts_.find(name);
+  if (found == counts_.end()) return;
+  Count& count = found->second;
+  count.checked.fetch_add(1, std::memory_order_relaxed);
+  if (right.Holds(count.result->At(coordinates), count.result->dtype)) return;
+  const std::scoped_lock lock(mutex_);
+  if (count.wrong++ == 0 || std::ranges::lexicographical_compare(coordinates, count.first)) {
+    count.first.assign(coordinates.begin(), coordinates.end());
+    count.right = right;
+  }
+}
+
+std::optional<Failure> Tally::Verdict() const {
+  for (const auto& [name, count] : counts_) {
+    if (count.wrong == 0) continue;
+    const DType dtype = count.result->dtype;
+    return client::repro::MakeFailure(
+        Failure::KIND_WRONG_RESULT,
+        fmt::format("`{0}` differs from the float64 reference; {1} of the {2} elements checked are "
+                    "wrong: {0}{3} is {4}, and should be {5}",
+                    name, count.wrong, count.checked.load(), client::FormatSizes(count.first),
+                    Spell(count.result->At(count.first), dtype), Spell(count.right, dtype)));
+  }
+  return std::nullopt;
+}
+
+void Sample(int64_t count, int64_t most, const std::function<void(int64_t, int64_t)>& visit) {
+  const int64_t wanted = std::min(count, most);
+  const int64_t parts = std::min<int64_t>(wanted, 256);
+  if (parts <= 0) return;
+  const auto share = [&](int64_t total, int64_t part) {
+    return total / parts * part + std::min(part, total % parts);
+  };
+  client::ForEachInParallel(parts, [&](uint32_t part) {
+    int64_t begin = share(count, part);
+    const int64_t length = share(wanted, part + 1) - share(wanted, part);
+    const int64_t room = share(count, part + 1) - begin - length;
+    if (part + 1 == parts) {
+      begin += room;
+    } else if (part > 0) {
+      begin += static_cast<int64_t>(std::mt19937_64(part)() % (room + 1));
+    }
+    visit(begin, begin + length);
+  });
+}
+
+void Unravel(int64_t number, std::span<const int64_t> sizes, std::span<int64_t> coordinates) {
+  for (size_t dim = sizes.size(); dim-- > 0; number /= sizes[dim]) {
+    coordinates[dim] = number % sizes[dim];
+  }
+}
+
+absl::StatusOr<std::optional<Failure>> CheckResults(const Evidence& evidence) {
+  Tally tally(evidence);
+  if (evidence.request.has_pointwise() || evidence.request.has_reduction()) {
+    KCD_RETURN_IF_ERROR(CheckFused(evidence, tally));
+  } else if (evidence.request.has_attention()) {
+    KCD_RETURN_IF_ERROR(CheckAttention(evidence, tally));
+  }
+  return tally.Verdict();
+}
+
+}  // namespace kcd::cli

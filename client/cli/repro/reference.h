@@ -1,0 +1,113 @@
+// Holds what a launch wrote against a float64 reference. docs/repros.md has the tolerances.
+
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "client/cli/repro/bounds.h"
+#include "client/cpp/layout.h"
+#include "client/cpp/repro/file.h"
+#include "kernels/expr/compiler.h"
+
+namespace kcd::cli {
+
+// A tensor in host memory that it does not own.
+struct View {
+  DType dtype = DType::kFloat32;
+  client::Layout layout;
+  std::string_view memory;
+
+  int rank() const { return static_cast<int>(layout.sizes.size()); }
+  // Broadcasting: coordinates count from the last dimension, and any suits a size of 1.
+  int64_t Offset(std::span<const int64_t> coordinates) const;
+  // 0 outside the memory, where only a damaged repro leads.
+  expr::Number Load(int64_t offset) const;
+  expr::Number At(std::span<const int64_t> coordinates) const { return Load(Offset(coordinates)); }
+};
+
+// A launch that has ended. A tensor that was changed in place is in both maps.
+struct Evidence {
+  v1::CompileKernelRequest request;
+  std::map<std::string, View> inputs;
+  std::map<std::string, expr::Number> scalars;
+  std::map<std::string, View> results;
+  bool ignore_non_float = false;
+};
+
+// Nothing if all that was checked is right, or the kernel is of a kind that has no reference.
+absl::StatusOr<std::optional<client::repro::Failure>> CheckResults(const Evidence& evidence);
+
+// The rest is what the references of each kind of kernel share.
+
+// A graph whose scope has a launch's inputs and scalars.
+struct Formulas {
+  explicit Formulas(const Evidence& evidence);
+
+  expr::Graph graph;
+  expr::Scope scope;
+  // By Node::operand.
+  std::vector<View> tensors;
+  std::vector<expr::Number> scalars;
+  Forms forms = Forms::kNone;
+};
+
+// For one thread.
+class Evaluator {
+ public:
+  Evaluator(const Formulas& formulas, std::span<const expr::NodeId> roots);
+
+  // Set each variable through this before Run, and read the roots after it.
+  Bounds& operator[](expr::NodeId id) { return values_[id]; }
+  void Run();
+  size_t steps() const { return order_.size(); }
+
+ private:
+  Bounds Evaluate(const expr::Node& node) const;
+
+  const Formulas& formulas_;
+  std::vector<expr::NodeId> order_;
+  std::vector<Bounds> values_;
+};
+
+// Counts the elements that are out of bounds. Any thread may use it.
+class Tally {
+ public:
+  explicit Tally(const Evidence& evidence);
+
+  // It passes over a name that is not among the results, or is to be ignored.
+  void Compare(const std::string& name, std::span<const int64_t> coordinates, const Bounds& right);
+  // About the first output, by name, that is wrong.
+  std::optional<client::repro::Failure> Verdict() const;
+
+ private:
+  struct Count {
+    const View* result = nullptr;
+    std::atomic<int64_t> checked = 0;
+    int64_t wrong = 0;
+    std::vector<int64_t> first;
+    Bounds right;
+  };
+
+  std::map<std::string, Count> counts_;
+  std::mutex mutex_;
+};
+
+// Calls `visit` from several threads, with ranges of the numbers below `count`: all of them if
+// there are at most `most`, and else about that many, which are the same at each call and have both
+// ends.
+void Sample(int64_t count, int64_t most, const std::function<void(int64_t, int64_t)>& visit);
+
+// The coordinates of the element with this number in a contiguous tensor.
+void Unravel(int64_t number, std::span<const int64_t> sizes, std::span<int64_t> coordinates);
+
+absl::Status CheckFused(const Evidence& evidence, Tally& tally);
+absl::Status CheckAttention(const Evidence& evidence, Tally& tally);
+
+}  // namespace kcd::cli

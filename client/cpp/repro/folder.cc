@@ -1,0 +1,98 @@
+#include "client/cpp/repro/folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "base/file.h"
+#include "base/sha256.h"
+#include "base/units.h"
+
+namespace kcd::client::repro {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kDigits = 16;
+// Each write lists the folder.
+constexpr size_t kMostFiles = 1000;
+
+struct Stored {
+  bool failed = false;
+  fs::file_time_type time;
+  uint64_t bytes = 0;
+  fs::path path;
+
+  auto operator<=>(const Stored&) const = default;
+};
+
+bool IsOurs(const fs::path& path) {
+  const std::string stem = path.stem();
+  const size_t dash = stem.find_last_not_of("0123456789abcdef");
+  return path.extension() == ".repro" && dash != stem.npos && stem[dash] == '-' &&
+         stem.size() - dash == kDigits + 1;
+}
+
+void MakeRoom(const fs::path& file, uint64_t room) {
+  std::vector<Stored> files;
+  uint64_t total = 0;
+  std::error_code error;
+  for (fs::directory_iterator it(file.parent_path(), error); !error && it != fs::end(it);
+       it.increment(error)) {
+    if (!IsOurs(*it) || it->path() == file) continue;
+    std::error_code gone;
+    Stored stored{!it->path().filename().native().starts_with("before"), it->last_write_time(gone),
+                  it->file_size(gone), *it};
+    if (gone) continue;
+    total += stored.bytes;
+    files.push_back(std::move(stored));
+  }
+  std::ranges::sort(files);
+  for (size_t i = 0; i < files.size() && (total > room || files.size() - i >= kMostFiles); ++i) {
+    fs::remove(files[i].path, error);
+    total -= files[i].bytes;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<fs::path> Keep(const Settings& settings, std::string_view occasion, Repro repro) {
+  const fs::path& folder = settings.folder;
+  if (folder.empty()) return FailedPrecondition("there is no home folder; set KCD_REPRO_DIR");
+  // Base64 adds a third, and a smaller repro may follow.
+  repro.LimitInputs(std::min<uint64_t>(settings.folder_bytes, kMaxFileBytes) / 3 * 2);
+  const std::string text = Encode(repro);
+  if (text.size() > settings.folder_bytes) {
+    return FailedPrecondition(
+        "it has {} bytes, and the folder may hold {}; raise KCD_REPRO_DIR_SIZE", text.size(),
+        FormatSize(settings.folder_bytes));
+  }
+  // A repro holds the user's code and data.
+  std::error_code seen_below;
+  fs::create_directories((folder / "").parent_path().parent_path(), seen_below);
+  if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST)
+    return ErrnoStatus(errno, folder.native());
+  const UniqueFd lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!lock) return ErrnoStatus(errno, folder.native());
+  while (flock(lock.get(), LOCK_EX) != 0 && errno == EINTR) {
+  }
+  // Closing would not unlock it while a process forked meanwhile has the descriptor.
+  const absl::Cleanup unlock = [&] { flock(lock.get(), LOCK_UN); };
+
+  const fs::path file =
+      folder / fmt::format("{}-{}.repro", occasion, Hex(Sha256Of(text)).substr(0, kDigits));
+  MakeRoom(file, settings.folder_bytes - text.size());
+  KCD_RETURN_IF_ERROR(WriteFileAtomically(file, text));
+  std::error_code optional;
+  const fs::path latest = folder / "latest.repro";
+  if (fs::is_symlink(latest, optional)) fs::remove(latest, optional);
+  fs::create_symlink(file.filename(), latest, optional);
+  return file;
+}
+
+}  // namespace kcd::client::repro

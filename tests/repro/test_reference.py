@@ -1,0 +1,141 @@
+"""The reference raises no alarm at a right result, and misses no wrong one."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.client.arrays import Foreign
+from tests.repro.support import checking, fused, relabelled
+
+
+@pytest.fixture
+def kcd(package, tmp_path):
+    with checking(tmp_path):
+        yield package
+
+
+AWKWARD = [0.0, -0.0, 1, -1, 0.5, 3, 37, 148, 1e-40, 1e-20, 88.7, -104, 1e30, 3e38, np.inf, np.nan]
+HARD = """
+near = exp(x) * exp(-x)
+a = (near == 1) + floor(near) + sign(near - 1) + cast(near * 256, uint8)
+b = tan(near * pi / 2) + sin(near * pi / 2) + 1 / (near - 1) + sqrt(near - 1) + acos(near)
+c = (x + 1e4 - 1e4) * y + near * 6 % 3 + x // y + div(x, y, rounding_mode="trunc") + fmod(x, y)
+d = x ** y + atan2(near - 1, y) + copysign(1, minimum(x, y)) + hypot(x, y) + (-near) ** 2.0
+e = gelu(x) + mish(y) + logaddexp(x, y) + erfc(x) * sinh(y) + cast(x, float16) + log1p(x)
+"""
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_steps_poles_and_cancellations_raise_no_alarm(kcd, tmp_path, dtype):
+    values = np.concatenate(
+        [AWKWARD, np.negative(AWKWARD), np.random.default_rng(1).normal(size=60)]
+    )
+    with np.errstate(over="ignore"):
+        x, y = (each.astype(dtype) for each in np.meshgrid(values, values))
+    kcd.compile(fused(HARD, "abcde", shape=x.shape, dtype=dtype, names="xy"))(x=x, y=y)
+    assert len(list(tmp_path.glob("before-launch-*"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "dims"),
+    [
+        ("x * 1.0000010 + 0 * y", "x * 1.0000000 + 0 * y", None),
+        ("gelu(x, 'none') * y", "gelu(x, 'tanh') * y", None),
+        ("round(x * 0 + 2.5) + y", "ceil (x * 0 + 2.5) + y", None),
+        ("y[index(0), -1] + x", "y[index(0), -2] + x", None),
+        ("sum(x * (index(1) < 9999))", "sum(x * (index(1) < 4999))", [1]),
+        ("var(x, correction=1) + y", "var(x, correction=0) + y", [0]),
+        ("exp(x) / sum(exp(x + 0.000))", "exp(x) / sum(exp(x + 0.001))", [-1]),
+        ("argmax(x > 1) + 0 * amin(y)", "argmax(x > 2) + 0 * amin(y)", []),
+        ("prod(1 + x / 100)", "prod(1 + x / 101)", [0]),
+    ],
+)
+def test_a_small_mistake_is_caught(kcd, tmp_path, right, wrong, dims):
+    x, y = np.random.default_rng(2).normal(size=(2, 8, 5000)).astype(np.float32)
+    operands = {"x": x, "y": y} if "y" in right else {"x": x}
+    kernel = kcd.compile(fused(f"out = {right}", dims=dims, shape=x.shape, names=operands))
+    kernel(**operands)
+    (tmp_path / "k.kcd").write_bytes(relabelled(kernel.artifact, right, wrong))
+    with pytest.raises(kcd.Error, match="`out` differs from the float64 reference"):
+        kcd.load(tmp_path / "k.kcd")(**operands)
+
+
+def plain_attention(q, k, v, bias, grad_out, window=40, cap=5, slope_error=0, groups=(0, 0, 1, 1)):
+    """Both passes in float32, rounded to the tensors' dtype wherever a kernel rounds."""
+    dtype, (q, k, v, grad_out) = q.dtype, (x.astype(np.float32) for x in (q, k, v, grad_out))
+
+    def rounded(x):
+        return x.astype(dtype).astype(np.float32)
+
+    k, v, scale = k[:, groups], v[:, groups], np.float32(q.shape[3] ** -0.5)
+    distance = np.arange(q.shape[2])[:, None] - np.arange(k.shape[2])
+    capped = np.tanh(q @ k.mT * scale / cap)
+    scores = np.where((distance >= 0) & (distance < window), cap * capped + bias, -np.inf)
+    top = scores.max(-1, keepdims=True)
+    total = np.exp(scores - top).sum(-1, keepdims=True)
+    out, lse = rounded(rounded(np.exp(scores - top)) @ v / total), top + np.log(total)
+    weights, of_weights = np.exp(scores - lse), grad_out @ v.mT
+    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True))
+    from_out = weights * (of_weights - (grad_out * out).sum(-1, keepdims=True))
+    of_raw = rounded(from_out * (1 - capped**2 + np.float32(slope_error)))
+
+    def by_group(x):
+        return x.reshape(x.shape[0], 2, 2, *x.shape[2:]).sum(2).astype(dtype)
+
+    return {
+        "out": out.astype(dtype),
+        "lse": lse[..., 0],
+        "grad_query": (of_raw @ k * scale).astype(dtype),
+        "grad_key": by_group(of_raw.mT @ q * scale),
+        "grad_value": by_group(rounded(weights).mT @ grad_out),
+        "grad_bias": of_scores.sum((0, 1, 2)),
+    }
+
+
+def judge_attention(dtype):
+    """The stand-in's kernels do nothing, so what the outputs hold already is what is checked."""
+    import kcd
+
+    normal = np.random.default_rng(3).normal
+    q, grad_out = normal(size=(2, 1, 4, 60, 16)).astype(dtype)
+    k, v = normal(size=(2, 1, 2, 60, 16)).astype(dtype)
+    inputs = {"query": q, "key": k, "value": v, "bias": normal(size=60).astype(np.float32)}
+    tensors = [{"name": n, "dtype": str(x.dtype), "shape": x.shape} for n, x in inputs.items()]
+    mods = {
+        "score_mod": "5 * tanh(score / 5) + bias[kv_idx]",
+        "mask_mod": "0 <= q_idx - kv_idx < 40",
+    }
+    learning = {"backward": True, "captured_gradients": ["bias"]}
+    forward, backward, learner = (
+        kcd.compile({"tensors": tensors, "attention": mods | options})
+        for options in ({"return_lse": True}, {"backward": True}, learning)
+    )
+
+    def run(kernel, results):
+        names = ["out", "lse"]
+        if kernel is not forward:
+            names += ["grad_out", "grad_query", "grad_key", "grad_value"]
+        operands = inputs | {name: (results | {"grad_out": grad_out})[name] for name in names}
+        kernel(**{name: Foreign(np.ascontiguousarray(x)) for name, x in operands.items()})
+
+    right = plain_attention(*inputs.values(), grad_out)
+    run(forward, right)
+    run(backward, right)
+    # The plan itself clears a captured gradient.
+    with pytest.raises(kcd.Error, match=r"grad_bias\[0\] is 0, and should be") as caught:
+        run(learner, right)
+    low, high = map(float, re.search(r"from (\S+) to (\S+)", str(caught.value)).groups())
+    assert low < right.pop("grad_bias")[0] < high < low + 0.03 * abs(low)
+    for mistake in ({"window": 41}, {"cap": 6}, {"groups": (0, 1, 0, 1)}, {"slope_error": 0.1}):
+        wrong = plain_attention(*inputs.values(), grad_out, **mistake)
+        for name in ("grad_query", "grad_key") if "slope_error" in mistake else right:
+            with pytest.raises(kcd.Error, match=f"`{name}` differs"):
+                run(backward if "grad" in name else forward, right | {name: wrong[name]})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_attention_passes_with_a_kernels_roundings_and_fails_with_a_mistake(user, dtype):
+    user.plug_in_gpus()
+    user.env |= {"KCD_REPRO_LEVEL": 4, "KCD_REPRO_SHRINK_TIME": 0}
+    user.python(judge_attention, dtype)

@@ -1,0 +1,192 @@
+import os
+import re
+import socket
+
+import pytest
+
+from tests.repro.support import code_in, edited, files_in, fused
+from tests.support.daemon import SOURCE_DIR, source
+
+BAD = """// Ünï "q" \\ \t.
+#include "mine.h"
+__global__ void k(int* out) {
+  *out = kMine + oops;
+}
+"""
+SLOW = """
+template <int N> struct Sum { static constexpr int value = N; };
+template <int Depth, int N> __device__ int f(int x) {
+  if constexpr (Depth == 0) return x + Sum<N>::value;
+  else return f<Depth - 1, 2 * N>(x) * f<Depth - 1, 2 * N + 1>(x);
+}
+__global__ void k(int* out) { *out = f<10, 0>(*out); }
+"""
+
+
+@pytest.fixture
+def repro(user):
+    (user.folder / "mine.h").write_text("constexpr int kMine = 1;\n")
+    (user.folder / "bad.cu").write_text(BAD)
+    (file,) = files_in(user.refusal("compile", "bad.cu", "--target", "sm_90a"))
+    return file
+
+
+def test_a_failed_compile_leaves_one_readable_file_that_fails_alike_elsewhere(user, repro):
+    assert user.stored() == [repro]
+    text = repro.read_text()
+    assert '\n      "  *out = kMine + oops;\\n"\n' in text
+    assert "Ünï" in text
+    assert re.search(r'name: "nvrtc"\s+version: "1\d\.\d"\s+fingerprint: "\w+"', text)
+    assert re.search(r'name: "workers"\s+value: "2"', text)
+    for name in ("mine.h", "bad.cu"):
+        (user.folder / name).unlink()
+    user.move_to_another_machine()
+    message = user.refusal("replay", repro)
+    assert "it fails as it was recorded" in message
+    assert 'bad.cu(4): error: identifier "oops" is undefined' in message
+    assert user.stored() == [repro]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "error"),
+    [("KCD_COMPILE_TIMEOUT", "150ms", "time limit"), ("KCD_WORKER_MEMORY", "30M", "memory limit")],
+)
+def test_a_failure_that_needs_a_variable_replays_without_it(user, variable, value, error):
+    user.write("slow.json", source(SLOW))
+    user.env[variable] = value
+    message = user.refusal("compile", "slow.json")
+    assert error in message
+    user.move_to_another_machine()
+    # It compiles here, and is now in the cache.
+    user.kcdctl("compile", "slow.json")
+    message = user.refusal("replay", *files_in(message))
+    assert f"it fails as it was recorded: the compile passed the {error}" in message
+    assert len(user.own_daemons()) == 1
+
+
+def test_headers_that_a_variable_led_to_are_in_the_repro(user):
+    (user.folder / "include").mkdir()
+    (user.folder / "include/site.h").write_text('static_assert(sizeof(int) == 2, "too wide");\n')
+    user.write("k.json", source("#include <site.h>\n"))
+    user.env["KCD_CUDA_HEADERS"] = user.folder / "include"
+    (repro,) = files_in(user.refusal("compile", "k.json"))
+    (user.folder / "include/site.h").unlink()
+    user.move_to_another_machine()
+    assert "too wide" not in user.refusal("replay", "k.json")
+    assert re.search("it fails as it was recorded.*too wide", user.refusal("replay", repro))
+
+
+def test_the_compilers_own_variables_never_reach_a_compile(user):
+    user.write("gpu.json", source("#if __has_include(<trap.h>)\n#error\n#endif\n"))
+    user.write("cpu.json", fused("out = x + 1"))
+    hashes = user.kcdctl("compile", "gpu.json", "cpu.json", "--json")
+    user.move_to_another_machine()
+    for name in ("trap.h", "cstdint", "stdint.h"):
+        (user.folder / name).write_text("#error\n")
+    user.env |= dict.fromkeys(["CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX"], user.folder)
+    user.env |= dict.fromkeys(["NVRTC_APPEND_FLAGS", "NVCC_APPEND_FLAGS"], "--no-such-option")
+    assert user.kcdctl("compile", "gpu.json", "cpu.json", "--json") == hashes
+
+
+@pytest.fixture
+def closed():
+    """A port of this test's own, at which nothing answers."""
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        yield port
+
+
+def test_no_secret_is_recorded(user, closed):
+    user.env["KCD_REMOTE_CACHE"] = f"redis://me:swordfish@127.0.0.1:{closed.getsockname()[1]}"
+    user.env["CUDA_TOKEN"] = "swordfish"
+    user.write("k.json", source("oops"))
+    (repro,) = files_in(user.refusal("compile", "k.json"))
+    assert "swordfish" not in repro.read_text()
+
+
+def test_a_strangers_file_cannot_choose_a_program_a_path_or_a_higher_limit(user):
+    trap = user.folder / "trap"
+    trap.write_text(f"#!/bin/sh\ntouch {user.folder}/sprung\n")
+    trap.chmod(0o755)
+    settings = [
+        *(("environment", name, trap) for name in ("KCD_CXX", "LD_PRELOAD", "OMP_NUM_THREADS")),
+        ("environment", "KCD_TRUST_HOST_CODE", 1),
+        *(("daemon_settings", name, trap) for name in ("cxx", "nvrtc", "config")),
+        ("daemon_settings", "cache-dir", user.folder / "sprung"),
+        ("daemon_settings", "worker-memory", "900G"),
+        ("daemon_settings", "compile-timeout", "100s"),
+    ]
+    (user.folder / "k.repro").write_text(
+        "# kcd repro, format 1\n# checksum: edited\norigin {}\n"
+        'request { target: "host" tensors { name: "x" dtype: "float32" shape: 4 }\n'
+        '  pointwise { code: "out = -x" outputs: "out" } }\n'
+        + "".join(f'{field} {{ name: "{n}" value: "{v}" }}\n' for field, n, v in settings)
+        + "# attachment: ../sprung\n#|AAAA\n# end\n"
+    )
+    out, notes = user.start_kcdctl("replay", "k.repro").communicate()
+    assert "its results match the reference" in out
+    assert re.findall(r": with (.*), as it was", notes) == [
+        "a daemon of its own that has --compile-timeout=100s"
+    ]
+    assert "--worker-memory `900G`, which this daemon does not have" in notes
+    assert not list(user.folder.parent.glob("sprung")) + list(user.folder.rglob("sprung"))
+
+
+def test_a_cut_damaged_or_newer_file_is_refused_by_name_and_changes_nothing(user, repro):
+    text = repro.read_text()
+    cases = {
+        **{text[:length]: "damaged" for length in (0, 9, 30, 100, len(text) // 2, len(text) - 3)},
+        text.replace("oops", "oopz"): "its checksum does not match",
+        text.replace("# kcd", "# kcb"): "damaged",
+        text.replace("oops", "\0"): "damaged",
+        text.replace("format 1", "format 2"): "format `2`, and this kcd reads 1; upgrade kcd",
+        edited(text).replace("origin {", "origins {"): r"line \d+: .*origins",
+    }
+    user.kill_own_daemons()
+    for bad, complaint in cases.items():
+        (user.folder / "bad.repro").write_text(bad)
+        for command in (["replay"], ["minify", "-o", "small.repro"]):
+            assert re.match(
+                f"kcdctl: bad.repro: .*{complaint}", user.refusal(*command, "bad.repro")
+            )
+    assert not (user.folder / "small.repro").exists()
+    assert user.own_daemons() == []
+
+
+def test_a_file_that_was_mailed_or_pasted_reads_the_same(user, repro):
+    text = repro.read_text()
+    pasted = "\n" + "".join(f"    {line}  \n\n" for line in text.splitlines())
+    for content in (text.replace("\n", "\r\n").encode("utf-16"), pasted.encode("utf-8-sig")):
+        (user.folder / "saved.txt").write_bytes(content)
+        assert "it fails as it was recorded" in user.refusal("replay", "saved.txt")
+
+
+def test_an_edited_file_tells_whether_the_failure_is_gone_or_another(user, repro):
+    text = edited(repro.read_text())
+    repro.write_text(text.replace('+ oops;\\n"\n      "}', '+ 1;\\n"\n      "}'))
+    assert "the failure does not happen here: it compiles" in user.kcdctl("replay", repro)
+    repro.write_text(text.replace('+ oops;\\n"\n      "}', '+ ;\\n"\n      "}'))
+    assert "it fails, but not as it was recorded" in user.refusal("replay", repro)
+
+
+def test_a_plain_request_is_a_repro_too(user):
+    swiglu = SOURCE_DIR / "examples/swiglu.json"
+    assert "or pass --target" in user.refusal("replay", swiglu)
+    assert "it compiles, and was not launched" in user.kcdctl("replay", swiglu, "--target", "sm_80")
+    user.write("k.json", fused("out = x // (x - x)", dtype="int32"))
+    assert "an integer is divided by zero" in user.refusal("replay", "k.json")
+
+
+def test_the_stored_repro_opens_and_its_native_code_runs_only_on_trust(user):
+    """The file in tests/stored was written by an earlier version. It is never changed."""
+    stored = SOURCE_DIR / "tests/stored/wrong-result-1.repro"
+    assert "erf(" in code_in(stored)
+    if os.uname().machine != "x86_64":
+        pytest.skip("its code is for x86-64")
+    out, notes = user.start_kcdctl("replay", stored).communicate()
+    assert "the failure does not happen here" in out
+    assert "set KCD_TRUST_HOST_CODE=1" in notes
+    user.move_to_another_machine()
+    user.env["KCD_TRUST_HOST_CODE"] = 1
+    assert "it fails as it was recorded: `out` differs" in user.refusal("replay", stored)
+    assert user.own_daemons() == []
