@@ -112,7 +112,7 @@ class Oracle {
       return graph_.Variable(kY + static_cast<int>(folds_.size()),
                              kind >= Fold::kArgMax ? kInt64 : graph_[input].dtype);
     };
-    scope_.reducer = {fold, graph_.Int(kInt64, 0), given.reduced};
+    scope_.reducer = {fold, [] {}, graph_.Int(kInt64, 0), given.reduced};
     const expr::Program program = Must(expr::Parse({"code", given.code}));
     const auto assigned = Must(expr::Compiler(graph_, scope_).CompileAssignments(program));
     for (const std::string& name : given.outputs) {
