@@ -8,6 +8,8 @@ namespace {
 constexpr size_t kQueuedJobsDescribed = 100;
 // A kernel that does not compile, or cannot be shared, must not pass through a fleet host by host.
 constexpr int kMostHoldersAwaited = 2;
+// So that a live call's look-up stands behind no backlog.
+constexpr size_t kMostBackgroundFetches = RedisLink::kWindow / 2;
 
 std::string Detail(const Job& job) {
   return fmt::format("{} {}", job.target, Hex(job.key).substr(0, 12));
@@ -47,7 +49,8 @@ void Dispatcher::Compile(std::vector<Job> jobs, const Caller& caller, Done done)
     };
     jobs[i].queued_at = Clock::now();
     const Digest key = jobs[i].key;
-    const bool fetches = jobs[i].remote && caches_.remote.available() && !scheduler_.Find(key);
+    const bool remote = jobs[i].remote;
+    const bool fetches = remote && caches_.remote.available() && !scheduler_.Find(key);
     if (refuse_all_ || (refuse_background_ && caller.background)) {
       deliver({StoppingError()});
     } else if (Blob module = jobs[i].no_cache ? nullptr : caches_.memory.Get(jobs[i].key)) {
@@ -60,9 +63,13 @@ void Dispatcher::Compile(std::vector<Job> jobs, const Caller& caller, Done done)
       for (size_t rest = i; rest < jobs.size(); ++rest) gathering->deliveries[rest] = {*refusal};
       gathering->done(std::move(gathering->deliveries));
       return;
-    } else if (const std::optional<JobId> id = fetches ? scheduler_.Find(key) : std::nullopt) {
-      scheduler_.Hold(*id);
-      Fetch(*id, scheduler_.Look(*id).job);
+    } else if (const std::optional<JobId> id = remote ? scheduler_.Find(key) : std::nullopt) {
+      if (fetches) {
+        scheduler_.Hold(*id);
+        begun_[*id] = {"fetching"};
+        unfetched_.insert(*id);
+      }
+      if (!caller.background && unfetched_.erase(*id) > 0) Fetch(*id, scheduler_.Look(*id).job);
     }
     Pump();
   }
@@ -97,8 +104,9 @@ void Dispatcher::Describe(v1::GetStatusResponse& status) const {
   };
   size_t workerless = 0;
   for (const auto& [id, begun] : begun_) {
-    if (scheduler_.Has(id) && (begun.worker || ++workerless <= kQueuedJobsDescribed))
+    if (scheduler_.Has(id) && (begun.worker || ++workerless <= kQueuedJobsDescribed)) {
       add(id, begun);
+    }
   }
   for (const Turn& turn : cleared_) add(turn.id, {"queued", turn.job.queued_at});
   for (const JobId id : scheduler_.Front(kQueuedJobsDescribed)) {
@@ -108,16 +116,29 @@ void Dispatcher::Describe(v1::GetStatusResponse& status) const {
 
 // The job is held, so the scheduler drops it if its callers leave meanwhile.
 void Dispatcher::Fetch(JobId id, const Job& job) {
-  begun_[id] = {"fetching"};
+  ++fetching_;
+  begun_.try_emplace(id, Begun{"fetching"});
   caches_.remote.Fetch(job.key, [this, id, job](const RemoteCache::Answer& answer) {
+    --fetching_;
     EndPhase(id, job);
     if (answer.value) {
       Keep(id, job, answer.value, v1::SERVED_FROM_REMOTE);
     } else if (scheduler_.Has(id)) {
       scheduler_.Resume(id, job);
-      Pump();
     }
+    Pump();
   });
+}
+
+void Dispatcher::FetchInBackground() {
+  while (!unfetched_.empty() && fetching_ < kMostBackgroundFetches) {
+    const JobId id = unfetched_.extract(unfetched_.begin()).value();
+    if (scheduler_.Has(id)) {
+      Fetch(id, scheduler_.Look(id).job);
+    } else {
+      begun_.erase(id);
+    }
+  }
 }
 
 void Dispatcher::Claim(const Turn& turn) {
@@ -149,7 +170,17 @@ void Dispatcher::AwaitOtherHost(const Turn& turn, std::string holder) {
                               });
 }
 
+// A job that is claimed cannot be overtaken, so none in the background is claimed ahead.
+bool Dispatcher::HasRoomForNext(size_t idle) const {
+  const size_t taken = claiming_ + cleared_.size();
+  if (taken < idle) return true;
+  if (taken >= idle + caches_.remote.ClaimsAhead()) return false;
+  const std::vector<JobId> next = scheduler_.Front(1);
+  return !next.empty() && !scheduler_.Look(next[0]).background;
+}
+
 void Dispatcher::Pump() {
+  FetchInBackground();
   while (true) {
     const size_t idle = pool_.IdleWorkers();
     if (idle > 0 && !cleared_.empty()) {
@@ -158,8 +189,7 @@ void Dispatcher::Pump() {
       Start(turn);
       continue;
     }
-    if (claiming_ + cleared_.size() >= idle + caches_.remote.ClaimsAhead()) break;
-    auto next = scheduler_.Next();
+    auto next = HasRoomForNext(idle) ? scheduler_.Next() : std::nullopt;
     if (!next) break;
     Turn turn{next->first, std::move(next->second)};
     timeline_.Record("queue", turn.job.name, turn.job.queued_at, Detail(turn.job));

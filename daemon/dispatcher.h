@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "daemon/event_loop.h"
@@ -63,8 +64,10 @@ class Dispatcher {
   };
 
   void Fetch(JobId id, const Job& job);
+  void FetchInBackground();
   void Claim(const Turn& turn);
   void AwaitOtherHost(const Turn& turn, std::string holder);
+  bool HasRoomForNext(size_t idle) const;
   void Pump();
   void Start(const Turn& turn);
   void EndPhase(JobId id, const Job& job);
@@ -79,6 +82,9 @@ class Dispatcher {
   Metrics& metrics_;
   Scheduler scheduler_;
   std::map<JobId, Begun> begun_;
+  // Look-ups that are under way, and background jobs that wait for theirs, oldest first.
+  size_t fetching_ = 0;
+  std::set<JobId> unfetched_;
   // Jobs whose turn has come: those that await the answer to a claim, and those that await a
   // worker.
   size_t claiming_ = 0;

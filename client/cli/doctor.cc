@@ -4,7 +4,10 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstdio>
+#include <cstdlib>
+#include <thread>
 
 #include "base/locations.h"
 #include "base/text.h"
@@ -18,6 +21,20 @@ namespace kcd::cli {
 namespace {
 
 namespace fs = std::filesystem;
+
+// A compile is answered before it is written to the remote cache, which may yet refuse it.
+absl::StatusOr<v1::GetStatusResponse> StatusOnceWritten(const client::Channel& channel) {
+  const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  while (true) {
+    KCD_ASSIGN_OR_RETURN(v1::GetStatusResponse status, channel.GetStatus({}));
+    const v1::RemoteCacheStatus& remote = status.remote_cache();
+    if (remote.pending_writes() == 0 || !remote.problem().empty() ||
+        std::chrono::steady_clock::now() > limit) {
+      return status;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+}
 
 class Examination {
  public:
@@ -37,9 +54,9 @@ class Examination {
     CheckDaemon(*status);
     CheckDriver(&*status);
     CheckCompile(**channel, *status);
-    if (const auto after = (*channel)->GetStatus({}); after.ok()) {
+    if (const auto after = StatusOnceWritten(**channel); after.ok()) {
       CheckCache(after->disk_cache());
-      if (after->has_remote_cache()) CheckRemote(after->remote_cache());
+      CheckRemote(*after);
     }
     return !failed_;
   }
@@ -171,8 +188,15 @@ class Examination {
     }
   }
 
-  void CheckRemote(const v1::RemoteCacheStatus& remote) {
-    if (!remote.problem().empty()) {
+  void CheckRemote(const v1::GetStatusResponse& status) {
+    const v1::RemoteCacheStatus& remote = status.remote_cache();
+    if (!status.has_remote_cache()) {
+      if (const char* wanted = std::getenv("KCD_REMOTE_CACHE"); wanted && *wanted) {
+        Note("remote",
+             "this daemon was started without KCD_REMOTE_CACHE; run `kcdctl stop` if it is your "
+             "own, or else set remote-cache in its config file");
+      }
+    } else if (!remote.problem().empty()) {
       Fail("remote",
            fmt::format("{}: {}\nkernels are compiled here meanwhile; check that server and "
                        "the daemon's --remote-* settings",

@@ -1,4 +1,5 @@
-// All of the daemon's threads but gRPC's, whose locks ThreadSanitizer cannot see.
+// All of the daemon's threads but gRPC's, whose locks ThreadSanitizer cannot see. tests/fleet runs
+// this too, with KCD_REMOTE_CACHE.
 
 #include <array>
 #include <atomic>
@@ -100,6 +101,11 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
         v1::GetTraceResponse trace;
         timeline.Describe(trace);
         popular.Save();
+        if (RemoteStore* store = remote.store()) {
+          const Digest key = Sha256Of("table");
+          store->Put(key, MakeBlob("records"));
+          if (const Blob value = store->Get(key); value && *value != "records") ++wrong;
+        }
         wrong += static_cast<int>(CacheUpkeep(memory, disk).Verify([] { return false; }).damaged());
         loop.Post([&] { ++finished; });
       });
@@ -107,12 +113,14 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
     loop.RunUntil([&] {
       status.Clear();
       dispatcher.Describe(status);
+      remote.Describe(status);
       return finished == kClients;
     });
   }
   threads.Join();
   CHECK(wrong == 0);
-  CHECK(status.compiles() == kKernels);
+  CHECK(status.compiles() <= kKernels);
+  CHECK(status.compiles() + status.remote_cache().hits() >= kKernels);
 }
 
 }  // namespace

@@ -43,6 +43,10 @@ class Process:
     def log(self):
         return self._log.read_text()
 
+    def wait_until_it_says(self, text):
+        wait_for(lambda: text in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+
     def kill(self):
         self.process.kill()
         self.process.wait()
@@ -71,8 +75,7 @@ class Redis(Process):
     def start(self):
         command = [find_server("redis-server"), "--bind", "127.0.0.1", "--save", ""]
         self.run(self._socket.with_suffix(".log"), *command, *self._settings)
-        wait_for(lambda: "accept connections" in self.log or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log
+        self.wait_until_it_says("accept connections")
 
     def __call__(self, *words):
         """Runs a command."""
@@ -114,6 +117,9 @@ class BadNetwork:
         self.delay = 0
         # Gives what is passed on in place of each piece.
         self.rewrite = lambda piece: piece
+        # Replies are held back while it is clear.
+        self.flowing = threading.Event()
+        self.flowing.set()
         self._redis = redis
         self._sockets = [socket.create_server(("127.0.0.1", 0))]
         self.url = f"redis://127.0.0.1:{self._sockets[0].getsockname()[1]}"
@@ -158,9 +164,9 @@ class BadNetwork:
             late.put((time.monotonic() + self.delay, self.rewrite(piece)))
         late.put(None)
 
-    @staticmethod
-    def _pass_replies(late, near):
+    def _pass_replies(self, late, near):
         for due, piece in iter(late.get, None):
+            self.flowing.wait()
             time.sleep(max(0, due - time.monotonic()))
             near.sendall(piece)
         near.shutdown(socket.SHUT_RDWR)

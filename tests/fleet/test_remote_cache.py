@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.client.user import finish
 from tests.fleet.servers import Redis
-from tests.support.daemon import example, kernel, source, wait_for
+from tests.support.daemon import BUILD_DIR, example, kernel, source, wait_for
 from tests.support.stock_client import failure_kind, served_from
 
 
@@ -97,6 +98,39 @@ def test_a_job_in_one_hosts_queue_is_not_kept_from_another(start_host, redis, st
     assert [served_from(call.result()) for call in calls] == ["compiled"] * 6 + ["remote"]
 
 
+def test_a_live_look_up_goes_before_those_in_the_background(start_host, redis, network):
+    publish(start_host(redis.url), kernel(99))
+    host = start_host(network.url)
+    publish(host, kernel(100))
+    before = redis.counter("keyspace_hits")
+    network.flowing.clear()
+    calls = []
+    for number in range(100):
+        calls.append(host.client.submit(kernel(number, call={"background": True})))
+        wait_for(lambda: len(host.status().jobs) == len(calls))
+    live = host.client.submit(kernel(99))
+    # No answer has come back, and yet Redis is asked.
+    wait_for(lambda: redis.counter("keyspace_hits") > before)
+    network.flowing.set()
+    assert served_from(live.result()) == "remote"
+    assert [served_from(call.result()) for call in calls] == ["compiled"] * 99 + ["remote"]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_only_live_jobs_take_their_leases_early_from_a_distant_redis(
+    background, start_host, redis, network, stand_in
+):
+    network.delay = 0.1
+    host = start_host(network.url, "--workers=1")
+    publish(host, kernel(100))
+    stand_in.order("wait")
+    calls = [host.client.submit(kernel(n, call={"background": background})) for n in range(3)]
+    wait_for(lambda: phases(host) == ["compiling", "queued", "queued"])
+    assert len(redis.keys("lease")) == (1 if background else 3)
+    stand_in.order("succeed")
+    assert [served_from(call.result()) for call in calls] == ["compiled"] * 3
+
+
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lease_lasts_while_its_holder_lives_and_a_dead_one_only_delays(
     end, start_host, redis, stand_in
@@ -179,12 +213,11 @@ def test_prefixes_databases_read_only_hosts_and_no_cache_keep_apart(start_host, 
     assert [redis("TTL", name) for name in redis.keys("entry") if name != entry] == [-1]
 
 
-def test_the_documented_acl_is_enough_and_the_password_shows_nowhere(
+def test_the_password_comes_from_the_url_or_a_file_and_shows_nowhere(
     start_host, redis, user, short_dir
 ):
     password = "s3c/r@t:%zebra"
-    rights = ["~kcd:*", "+get", "+set", "+del", "+pexpire"]
-    redis("ACL", "SETUSER", "kcd", "on", f">{password}", *rights)
+    redis("ACL", "SETUSER", "kcd", "on", f">{password}", "~*", "+@all")
     (short_dir / "password").write_bytes(f"\ufeff{password}\r\n".encode())
     place = redis.url.removeprefix("redis://")
     in_url = start_host(f"redis://kcd:{password.replace('%', '%25')}@{place}")
@@ -285,3 +318,27 @@ def test_a_users_own_daemon_takes_the_url_from_the_environment_and_kcdctl_report
     doctor = user.start_kcdctl("doctor")
     assert "FAIL  remote" in doctor.communicate()[0]
     assert doctor.returncode == 1
+
+
+def test_doctor_waits_for_the_write_and_notes_a_variable_that_came_too_late(
+    start_host, start_daemon, redis, network, user, stand_in
+):
+    redis("CONFIG", "SET", "maxmemory", 1)
+    network.delay = 0.2
+    doctor = user.start_kcdctl("--address", start_host(network.url).address, "doctor")
+    assert "cannot write: it answers: OOM" in doctor.communicate()[0]
+
+    user.env["KCD_REMOTE_CACHE"] = redis.url
+    report = user.kcdctl("--address", start_daemon(*stand_in.flags).address, "doctor")
+    assert "started without KCD_REMOTE_CACHE" in report
+
+
+def test_the_threads_of_two_hosts_share_a_redis_that_restarts(redis, user):
+    """`scripts/stress threads` runs this under ThreadSanitizer."""
+    user.env["KCD_REMOTE_CACHE"] = redis.url
+    hosts = [user.start(BUILD_DIR / "tests/daemon_test", "[threads]") for _ in range(2)]
+    wait_for(lambda: redis("DBSIZE") > 0)
+    redis.kill()
+    redis.start()
+    for host in hosts:
+        finish(host)
