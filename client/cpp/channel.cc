@@ -54,8 +54,7 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsCredentials() {
   if (authorities.empty() || certificate.empty()) {
     return FailedPrecondition(
         "a tls: address needs KCD_SERVER_CA, the file of the farm's authority, and "
-        "KCD_CLIENT_CERT, "
-        "that of your certificate, with its key there or in KCD_CLIENT_KEY");
+        "KCD_CLIENT_CERT, that of your certificate, with its key there or in KCD_CLIENT_KEY");
   }
   const absl::StatusOr<std::string> roots = ReadTlsAuthorities(authorities);
   const absl::StatusOr<TlsIdentity> own = ReadTlsIdentity(certificate, variable("KCD_CLIENT_KEY"));
@@ -179,8 +178,10 @@ absl::StatusOr<std::shared_ptr<Channel>> Channel::Connect(const std::string& add
     const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
     if (state == GRPC_CHANNEL_READY) return std::make_shared<Channel>(address, std::move(channel));
     if (state == GRPC_CHANNEL_TRANSIENT_FAILURE) {
-      return absl::UnavailableError(tls ? WhyNoTls(Channel(address, std::move(channel)))
-                                        : "the connection failed");
+      if (tls) return absl::UnavailableError(WhyNoTls(Channel(address, std::move(channel))));
+      return absl::UnavailableError(address.starts_with("unix:")
+                                        ? "the connection failed"
+                                        : "the connection failed; for TLS, write tls:HOST:PORT");
     }
     if (Clock::now() > limit) return absl::UnavailableError("it does not answer");
     channel->WaitForStateChange(state, Clock::now() + Hooks::kPollInterval);

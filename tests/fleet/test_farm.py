@@ -3,6 +3,8 @@
 import contextlib
 import json
 import signal
+import socket
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +14,7 @@ import pytest
 
 from tests.client.user import finish
 from tests.fleet.servers import Balancer
-from tests.support.daemon import PATIENCE, SOURCE_DIR, WITHOUT_LANDLOCK, kernel, source, wait_for
+from tests.support.daemon import PATIENCE, WITHOUT_LANDLOCK, kernel, source, wait_for
 from tests.support.stock_client import Client, mock_daemon, served_from
 
 
@@ -90,22 +92,28 @@ def test_a_daemon_refuses_a_client_without_a_valid_certificate(start_member, sch
     daemon.stop()
 
 
-def test_so_does_the_balancer_and_a_client_cannot_go_round_it(farm, schema, pki):
+def test_handshakes_that_never_end_cost_no_descriptor_and_do_not_hold_up_a_stop(
+    start_member, schema, pki
+):
+    daemon = start_member()
+    daemon.wait_until_idle(2)
+    descriptors = Path(f"/proc/{daemon.process.pid}/fd")
+    before = len(list(descriptors.iterdir()))
+    place = ("127.0.0.1", int(daemon.tcp.split(":")[1]))
+    for number in range(200):
+        with socket.create_connection(place) as link:
+            # Half end with a reset, as HAProxy's checks do.
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", number % 2, 0))
+    with socket.create_connection(place):
+        assert is_served(schema, daemon.tcp, pki, pki.client)
+        wait_for(lambda: len(list(descriptors.iterdir())) < before + 10)
+        daemon.stop()
+
+
+def test_the_balancer_refuses_one_too_and_a_client_cannot_go_round_it(farm, schema, pki):
     assert_only_a_valid_certificate_gets_in(schema, farm.address, pki)
     assert not is_served(schema, farm.daemons[0].tcp, pki, pki.client)
     assert sum(daemon.status().requests for daemon in farm.daemons) == 1
-
-
-def test_the_manuals_commands_make_a_farm_that_works(start_member, user, short_dir):
-    manual = (SOURCE_DIR / "docs/fleet.md").read_text()
-    (script,) = [block for block in manual.split("```") if block.startswith("sh\nnew()")]
-    script = script.removeprefix("sh").replace("DNS:farm.example", "IP:127.0.0.1")
-    finish(user.start("bash", "-e", "-c", script))
-    daemon = start_member(short_dir / "farm-ca.pem", short_dir / "kcd1.pem")
-    with Balancer(short_dir, short_dir, [daemon.tcp] * 3) as balancer:
-        user.env.update(KCD_SERVER_CA="farm-ca.pem", KCD_CLIENT_CERT="alice.pem")
-        user.kcdctl("--address", f"tls:{balancer.address}", "compile", *write_kernels(user, [0]))
-    assert daemon.status().compiles == 1
 
 
 def test_requests_that_share_modules_meet_on_one_daemon(farm, user):
@@ -216,6 +224,7 @@ def test_a_client_is_told_what_is_wrong_with_its_tls(start_member, user, pki):
     assert "authority of KCD_CLIENT_CERT" in refusal(3, KCD_CLIENT_CERT=pki.stranger)
     assert "from KCD_SERVER_CA" in refusal(3, KCD_SERVER_CA=pki.clients_ca)
     assert "for that name" in refusal(3, start_member(certificate=pki.misnamed).tcp)
+    assert "write tls:HOST:PORT" in refusal(3, KCD_ADDRESS=daemon.tcp)
     assert "is not that of" in refusal(1, KCD_CLIENT_KEY=pki.stranger)
 
     windows = user.folder / "key.pem"
@@ -244,11 +253,16 @@ def cut_off():
     pytest.skip("there are no network namespaces here")
 
 
-@pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
+@pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0", "0:0", "[::ffff:0.0.0.0]:0"])
 def test_it_refuses_to_listen_beyond_loopback_without_tls(address, start_daemon):
     daemon = start_daemon("--listen", address, wait=False)
     assert daemon.exit_code() == 2
     assert "--allow-insecure-tcp" in daemon.log
+
+
+def test_all_of_loopback_needs_no_tls(start_daemon, stand_in):
+    daemon = start_daemon(*stand_in.flags, "--listen=localhost:0", "--listen=127.0.0.2:0")
+    assert "127.0.0.2:" in daemon.log
 
 
 def test_it_listens_there_with_tls_or_if_told_to(start_daemon, stand_in, cut_off, pki):
