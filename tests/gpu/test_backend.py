@@ -1,5 +1,6 @@
 """What torch.compile(backend="kcd") fuses, and that all else behaves as in eager."""
 
+import itertools
 import warnings
 
 import kcd.torch
@@ -8,6 +9,8 @@ import sympy
 import torch
 from kcd.torch._backend import alignment
 from kcd.torch._backend.sizes import quotient
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -115,6 +118,33 @@ def test_a_large_0_d_factor_does_not_overflow_float16():
     check(lambda x, factor: x * factor, x, factor, tolerance=1e-3)
 
 
+def test_a_16_bit_remainder_rounds_its_number_as_eager_does():
+    x = randn(9, dtype=torch.bfloat16) * 50
+    check(lambda x: (x % 6.283, x.fmod(0.1), torch.remainder(257, x)), x, tolerance=0)
+
+
+def test_a_prim_is_not_taken_for_the_aten_operator_of_its_name():
+    x, y = torch.tensor([[7, -7], [2, 2]], device=DEVICE)
+    check(lambda x, y: torch.ops.prims.add(torch.ops.prims.div(x, y), x) + 1, x, y)
+
+
+def pairwise_sum(x):
+    while len(x) > 1:
+        x = x[::2] + x[1::2]
+    return x
+
+
+def four_filters(x):
+    return torch.cat(
+        [sum(x[at + k][None] * x[-at - k] for k in range(20)) for at in (0, 20, 40, 60)]
+    )
+
+
+@pytest.mark.parametrize("function", [pairwise_sum, four_filters])
+def test_many_views_of_one_tensor_are_shared_out_among_kernels(function):
+    assert left(check(function, randn(512, dtype=torch.float64))) == set()
+
+
 def test_a_size_that_depends_on_data_is_left_to_pytorch():
     def function(x, count):
         return (x[x > 0] * 2).sum() + x * count.item()
@@ -146,6 +176,49 @@ def test_mutations_are_seen_in_eagers_order():
     actual, expected = compiled(function)(*mine), function(*theirs)
     assert_same((actual, mine), (expected, theirs))
     assert actual[1] is mine[0] and actual[2].data_ptr() == mine[2].data_ptr()
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_gradients_use_the_value_that_an_input_had_before_it_was_overwritten(learned):
+    def function(x, mean):
+        loss = ((mean[1] + 1) * x).sin().sum()
+        mean.lerp_(x.detach(), 0.5)
+        return loss
+
+    def two_steps(step):
+        torch.manual_seed(1)
+        x, start = randn(4, grad=True), randn(2, 4, grad=learned)
+        mean = start.clone()
+        (step(x, mean) + step(x, mean)).backward()
+        return x.grad, start.grad, mean
+
+    assert_same(two_steps(compiled(function)), two_steps(function))
+
+
+def test_an_input_that_both_passes_write_is_written_twice():
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, count):
+            context.count = count.add_(1)
+            return x * 2
+
+        @staticmethod
+        def backward(context, grad):
+            context.count.add_(10)
+            return grad * 2, None
+
+    count = torch.zeros(3, device=DEVICE)
+    compiled(lambda x, count: Counted.apply(x, count))(randn(3, grad=True), count).sum().backward()
+    assert count.tolist() == [11] * 3
+
+
+def test_a_gradient_may_be_lazily_zero_or_negated():
+    x = randn(1, grad=True)
+    fast = compiled(lambda x: x * 2)
+    assert torch.autograd.grad(fast(x).sgn(), x)[0].item() == 0
+    assert torch.autograd.grad(torch.complex(x.detach(), fast(x)).conj().imag, x)[0].item() == -2
+    negated = torch.full([1], 1j, device=DEVICE).conj().imag
+    assert torch.autograd.grad(fast(x), x, negated)[0].item() == -2
 
 
 def test_inputs_that_overlap_are_mutated_as_in_eager():
@@ -249,12 +322,50 @@ def test_a_product_with_odd_rows_gets_aligned_ones(monkeypatch, biased):
 
     shapes = (2, 8, 24), (37, 24), (37,)
     args = [randn(*shape, dtype=torch.bfloat16, grad=True) for shape in shapes]
-    check(function, *args, tolerance=3e-2)
+    products = {"aten.addmm.out" if biased else "aten.mm.out", "aten.mm.default"}
+    assert products == {
+        x for x in left(check(function, *args, tolerance=3e-2)) if "aten._" not in x
+    }
     loss = compiled(function)(*args)[1]
     with Watch():
         loss.backward()
     assert sorted(set(strides)) == [24, 40]
     assert sizes == {5, 16, 24, 32}
+
+
+@pytest.mark.parametrize("sizes", [(9, 11, 13), (16, 11, 16), (17, 16, 17)])
+def test_the_parts_of_an_aligned_product_add_up_exactly(sizes):
+    rows, terms, columns = sizes
+    shapes = (rows, terms), (terms, columns), (rows, columns)
+    a, b, full = (torch.randint(-3, 4, shape, device=DEVICE).half() for shape in shapes)
+    for x, y in itertools.product((a, a.t().contiguous().t()), (b, b.t().contiguous().t())):
+        for bias in (None, full, full[0], full[:, :1]):
+            room = torch.full((rows, 24), torch.nan, dtype=torch.half, device=DEVICE)
+            out = alignment.aligned_product(room[:, :columns], x, y, bias)
+            assert torch.equal(out, a @ b + (0 if bias is None else bias))
+            assert room[:, columns:].isnan().all()
+
+
+def test_cublas_is_given_gpt_2s_last_products_in_aligned_parts():
+    def head(x, weight):
+        logits = x @ weight.t()
+        grad = logits.softmax(1)
+        return logits, grad @ weight, grad.t() @ x
+
+    with FakeTensorMode(), torch.device("cuda"):
+        args = [torch.empty(rows, 768, dtype=torch.bfloat16) for rows in (8192, 50257)]
+        module = make_fx(head)(*args)
+        alignment.align_products(module.graph)
+        module.recompile()
+        traced = make_fx(module)(*args)
+        layouts = [[(x.shape, x.stride()) for x in each(*args)] for each in (module, head)]
+    assert layouts[0] == layouts[1]
+    products = [node for node in traced.graph.nodes if "mm." in str(node.target)]
+    matrices = [[x.meta["val"] for x in (*node.args[-2:], node)] for node in products]
+    large = [each for each in matrices if all(min(x.shape) > 1 for x in each)]
+    assert (len(large), len(matrices)) == (3, 6)
+    for x in itertools.chain(*large):
+        assert not any(each % 8 for each in (*x.shape, max(x.stride()), x.storage_offset()))
 
 
 def test_a_log_softmax_is_rounded_only_where_it_is_stored_or_compared():

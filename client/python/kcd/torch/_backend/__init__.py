@@ -21,11 +21,11 @@ def backend(
 ) -> Any:
     # Not at the top, so that importing kcd.torch does not import Dynamo.
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     from .._compiled import ask_for_tuning
     from .attention import redirect_attention
     from .decompositions import DECOMPOSITIONS
+    from .partition import partition
     from .program import compile_pass
     from .torchbind import spread_tuples
 
@@ -42,7 +42,7 @@ def backend(
     return aot_autograd(
         fw_compiler=functools.partial(compile_pass, report, "forward"),
         bw_compiler=functools.partial(compile_pass, report, "backward"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, example_inputs)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from .lowering import may_write
+from .report import KNOWN_AS
 from .values import PADDED
 
 aten = torch.ops.aten
@@ -40,6 +41,7 @@ def align_products(graph: Graph) -> None:
                 continue
             room = _room_for(node)
             result = _add(graph, aligned_product, room, room, *aligned, *node.args[:-2])
+        result.meta[KNOWN_AS] = node.target.overloadpacket.out if _is_odd(node) else node.target
         if _is_odd(node):
             node.target, node.args = aten.clone.default, (result,)
             node.kwargs = {"memory_format": torch.contiguous_format}

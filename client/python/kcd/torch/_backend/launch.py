@@ -135,12 +135,18 @@ class _OnHost(TorchOnHost):
     mark_changed = _OnGpu.mark_changed
 
 
+def _is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory is not its values. Autograd makes such gradients, and nothing guards it."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
 def _conform(tensor: Tensor, layout: Layout, device: torch.device) -> Tensor:
     """An operator's real strides can differ from those that it promised while it was traced."""
     dtype, sizes, strides = layout
     if (tensor.dtype, tensor.shape, tensor.device) == (dtype, sizes, device):
         triples = list(zip(sizes, strides, tensor.stride(), strict=True))
-        if 0 in sizes or all(size == 1 or promised == real for size, promised, real in triples):
+        as_promised = all(size == 1 or promised == real for size, promised, real in triples)
+        if 0 in sizes or (as_promised and not _is_lazy(tensor)):
             return tensor
         if all(size == 1 or promised for size, promised, _ in triples):
             return torch.empty_strided(sizes, strides, dtype=dtype, device=device).copy_(tensor)
@@ -182,7 +188,7 @@ class _Sized:
         device = plan.device
         tensors = [
             x
-            if (x.dtype, x.shape, x.stride()) == layout and x.device == device
+            if (x.dtype, x.shape, x.stride()) == layout and x.device == device and not _is_lazy(x)
             else _conform(x, layout, device)
             for x, layout in zip(args, self._inputs, strict=False)
         ]

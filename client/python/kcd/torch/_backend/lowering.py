@@ -30,7 +30,10 @@ _NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}
 def _name(node: Node) -> str:
     """That of one of PyTorch's own operators, or else empty."""
     target = node.target
-    own = isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
+    # Other prims have ATen's names, but neither its parameters nor its meaning.
+    own = isinstance(target, OpOverload) and (
+        target.namespace == "aten" or target is torch.ops.prims.convert_element_type.default
+    )
     return target._opname if own else ""  # type: ignore[union-attr]
 
 

@@ -71,6 +71,9 @@ def _formula(text: str, b: Builder, *args: Any) -> View:
 def _same(name: str, b: Builder, *args: Any) -> View:
     if name == "abs" and b.dtype == torch.bool:
         return b.result("{0}", *args)
+    if name in ("remainder", "fmod") and b.dtype != b.wide:
+        # Eager rounds a number to 16 bits too, and the quotient multiplies that difference.
+        return b.result(f"{name}({cast_text('{0}', b.dtype)}, {cast_text('{1}', b.dtype)})", *args)
     if name in ("add", "sub") and type(args[2]) is int and args[2] == 1:
         args = args[:2]
     if name in ("add", "sub", "mul", "div") and len(args) == 2:
@@ -137,7 +140,7 @@ def _gelu_backward(b: Builder, grad: View, x: View, approximate: str) -> View:
 
 @_rule("convert_element_type")
 def _convert(b: Builder, x: View, _: Any) -> View:
-    """Only a decomposition has this. What it narrows is a result like any other, not a cast."""
+    """Only PyTorch's and kcd's rewrites have this. What it narrows is a result, not a cast."""
     if x.dtype == b.wide != b.dtype:
         return b.result(f'cast({{0}}, {dtype_name(b.dtype)}, rounding="late")', x)
     return _copy(b, x)

@@ -17,7 +17,7 @@ from ..._kernel import Kernel, compiler_for
 from .alignment import align_products
 from .launch import Plan, launcher, plan_of
 from .lowering import Lowering
-from .report import Report
+from .report import KNOWN_AS, Report
 from .schedule import Schedule
 from .sizes import Size, evaluate, symbols_in
 from .values import Value
@@ -99,8 +99,9 @@ def compile_pass(report: Report, name: str, module: GraphModule, _: Any) -> Call
 
 
 def _operator_name(node: Node) -> str:
-    is_aten = isinstance(node.target, torch._ops.OpOverload)
-    return str(node.target) if is_aten else getattr(node.target, "__name__", str(node.target))
+    target = node.meta.get(KNOWN_AS, node.target)
+    is_aten = isinstance(target, torch._ops.OpOverload)
+    return str(target) if is_aten else getattr(target, "__name__", str(target))
 
 
 class _Writer:

@@ -12,6 +12,9 @@ from ..._library import Error, warn_user
 
 _DEFAULTS = {"strict": False}
 
+# In the meta of a node that kcd added, the operator that `explain` gives in its place.
+KNOWN_AS = "kcd_known_as"
+
 # While `explain` runs, the reports of the graphs that have been called.
 _called: contextvars.ContextVar[list[Report] | None] = contextvars.ContextVar("kcd", default=None)
 

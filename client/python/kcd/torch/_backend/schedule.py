@@ -25,6 +25,8 @@ _COSTLY = re.compile(r"\b(a?(sin|cos|tan)h?|exp|log|erf|sigmoid|silu|gelu)\w*\("
 _MOST_LINES = 250
 _MOST_OPERANDS = 40
 _MOST_FOLDS = 8
+# Past this many for one value, its arguments are stored. The daemon takes 128.
+_MOST_OPERANDS_ALONE = 120
 # How many of the latest kernels a value may join.
 _WINDOW = 8
 
@@ -100,7 +102,8 @@ class Schedule:
                 continue
             reads: set[Value] = set()
             operations, costly = 1, bool(_COSTLY.search(value.text))
-            for source in {view.value for view in value.views}:
+            # A source that is seen through two views is computed twice.
+            for source, *_ in set(value.views):
                 more = inline.get(source, (0, {source}, False))
                 operations, reads, costly = operations + more[0], reads | more[1], costly or more[2]
             count = self._count(value.sizes)
@@ -140,15 +143,23 @@ class Schedule:
                 {value: tuple((dim, 1) for dim in dims)},
             )
 
-    def _place(self, value: Value) -> None:
-        frames = list(self._frames(value))
+    def _alone(self, value: Value, frame: Frame) -> Body:
+        """A kernel for just this value. What that cannot compute on the way is placed first."""
         while True:
             try:
-                alone = Body.of(frames[0], self._homes)
-                break
+                body = Body.of(frame, self._homes)
             except OutOfReach as failure:
                 assert failure.value is not value
                 self._place(failure.value)
+                continue
+            inline = [x for x, *_ in value.views if x.computed and x not in self._homes]
+            if not inline or len(body.loads) + len(body.scalars) <= _MOST_OPERANDS_ALONE:
+                return body
+            self._place(inline[0])
+
+    def _place(self, value: Value) -> None:
+        frames = list(self._frames(value))
+        alone = self._alone(value, frames[0])
         along_rows = any(frames[0].folded[-1:])
         sources = set(alone.sources())
 
