@@ -7,7 +7,7 @@ set(built "$ENV{KCD_BUILD_DIR}")
 if(NOT built)
   find_package(PkgConfig)
   if(PKG_CONFIG_FOUND)
-    pkg_check_modules(NEEDED grpc++ protobuf libseccomp libsystemd)
+    pkg_check_modules(NEEDED grpc++ hiredis protobuf libseccomp libsystemd)
   endif()
   if(NOT NEEDED_FOUND)
     message(FATAL_ERROR "kcd is built from source here, and libraries that it needs are missing. "

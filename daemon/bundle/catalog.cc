@@ -37,6 +37,10 @@ Blob NoteOf(const v1::Artifact& artifact, const std::vector<std::string>& keys) 
   return MakeBlob(note.SerializeAsString());
 }
 
+std::string RequestOf(const v1::Artifact& artifact) {
+  return artifact.provenance().request().SerializeAsString();
+}
+
 bool SameBuild(const v1::Provenance& a, const v1::Provenance& b) {
   return a.kcd_version() == b.kcd_version() &&
          a.compiler().fingerprint() == b.compiler().fingerprint();
@@ -105,8 +109,12 @@ absl::Status Catalog::Import(const v1::ImportArtifactsRequest& request) {
 absl::Status Catalog::Store(const Digest& key, const std::vector<v1::Artifact>& artifacts) {
   BundleWriter writer;
   if (const auto earlier = DecodeBundle(cache_.Peek(key).value_or("")); earlier.ok()) {
-    for (const v1::BundleEntry& entry : earlier->entries())
+    std::set<std::string> replaced;
+    for (const v1::Artifact& artifact : artifacts) replaced.insert(RequestOf(artifact));
+    for (const v1::BundleEntry& entry : earlier->entries()) {
+      if (replaced.contains(RequestOf(entry.artifact()))) continue;
       writer.Add(*earlier, entry).IgnoreError();
+    }
   }
   for (const v1::Artifact& artifact : artifacts) KCD_RETURN_IF_ERROR(writer.Add(artifact));
   KCD_ASSIGN_OR_RETURN(std::string bytes, writer.Encode());

@@ -163,7 +163,7 @@ absl::Status RecordStore::Publish(Records records) const {
   return At("published on this host, and on others once the remote cache takes it", Exchange());
 }
 
-absl::Status RecordStore::Exchange() const {
+absl::Status RecordStore::Exchange(bool write_back) const {
   if (!remote_) return absl::OkStatus();
   const Blob theirs = remote_->Get(KeyOf(kPublished));
   absl::StatusOr<Records> records = theirs ? ParseTable(*theirs) : Records();
@@ -173,7 +173,7 @@ absl::Status RecordStore::Exchange() const {
   KCD_ASSIGN_OR_RETURN(const Records merged,
                        Update(kPublished, *std::move(records), /*fresh=*/false));
   std::string after = SerialiseTable(merged);
-  if (after == before) return absl::OkStatus();
+  if (after == before || !write_back) return absl::OkStatus();
   remote_->Put(KeyOf(kPublished), MakeBlob(std::move(after)));
   const std::string problem = remote_->Stats().problem;
   return problem.empty() ? absl::OkStatus() : absl::FailedPreconditionError(problem);

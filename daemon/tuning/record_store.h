@@ -42,8 +42,9 @@ class RecordStore {
   absl::Status Publish(Records records) const;
 
   // Gives this host and the remote cache each the published records that the other has. Of two for
-  // one key the later wins, so hosts that publish at once agree after their next exchange.
-  absl::Status Exchange() const;
+  // one key the later wins, so hosts that publish at once agree after their next exchange. A
+  // write can take far longer than a read, and without `write_back` there is none.
+  absl::Status Exchange(bool write_back = true) const;
 
  private:
   absl::StatusOr<Records> Read(const std::string& owner) const;

@@ -159,7 +159,7 @@ class Service final
       : builder_(builder), traffic_(traffic), store_(std::move(folder), remote) {
     if (!remote) return;
     // First on the thread that lists, so that a new host's first client gets what is published.
-    reading_.Post([this] { store_.Exchange().IgnoreError(); });
+    reading_.Post([this] { store_.Exchange(/*write_back=*/false).IgnoreError(); });
     exchanger_ = std::jthread([this](const std::stop_token& stop) { ExchangeRegularly(stop); });
   }
 

@@ -31,8 +31,9 @@ class Problem:
     def forward(self, attention):
         return attention(*self.inputs, block_mask=self.mask)
 
-    def backward(self, out):
-        return torch.autograd.grad(out, self.inputs, self.seed, retain_graph=True)
+    def backward(self, out, again=False):
+        # A pass that Inductor compiled may refuse to keep its graph.
+        return torch.autograd.grad(out, self.inputs, self.seed, retain_graph=again)
 
     def first(self, attention):
         """The milliseconds of both passes, if the last head of their results is right."""
@@ -93,7 +94,7 @@ def second_process():
         sides["default"], outs["default"] = flex_attention, problem.forward(flex_attention)
         passes = {
             "forward": {who: partial(problem.forward, each) for who, each in sides.items()},
-            "backward": {who: partial(problem.backward, out) for who, out in outs.items()},
+            "backward": {who: partial(problem.backward, out, True) for who, out in outs.items()},
         }
         return figures | {name: race(each, rounds=7) for name, each in passes.items()}
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+from tests.support import manual
 from tests.support.daemon import BUILD_DIR, SOURCE_DIR
 
 
@@ -41,13 +42,13 @@ def _train(device, compile_block):
     return results
 
 
-def _compiled(block, **options):
+def _compiled(block):
     import torch
 
     from tests.support.backend import register
 
     register()
-    return torch.compile(block, backend="kcd", fullgraph=True, options=options)
+    return torch.compile(block, backend="kcd", fullgraph=True)
 
 
 def _assert_near(actual, expected, share):
@@ -55,42 +56,53 @@ def _assert_near(actual, expected, share):
         assert (mine - theirs).float().norm() <= share * theirs.float().norm()
 
 
-def save(device):
+def _names_of_manual(device):
     import kcd
+    import torch
+
+    from tests.support.backend import register
+
+    register()
+    example = torch.ones(8, device=device, requires_grad=True)
+    return {"kcd": kcd, "torch": torch, "model": lambda x: x.tanh() * 2, "example": example}
+
+
+def save(device):
     import torch
 
     results = _train(device, _compiled)
     _assert_near(results, _train(device, lambda block: block), 0.03 if device == "cuda" else 1e-5)
     torch.save(results, "results.pt")
-    assert kcd.save_artifacts("model.kcdb") > 5
+    exec(manual.example("bundles.md", "save_artifacts"), _names_of_manual(device))
 
 
 def load(device):
-    import kcd
     import pytest
     import torch
 
-    kcd.load_artifacts("model.kcdb", only=True, trust_host_code=True)
+    exec(manual.example("bundles.md", "load_artifacts"), names := _names_of_manual(device))
+    torch.testing.assert_close(names["model"](names["example"]), names["example"].tanh() * 2)
     results, saved = _train(device, _compiled), torch.load("results.pt")
     # On a GPU, grad_query is summed in no fixed order.
     _assert_near(results, saved, 0.005 if device == "cuda" else 0)
     assert torch.equal(results[0], saved[0])
     with pytest.raises(Exception, match=r"(?s)pointwise kernel.*is not in the bundle .*model.kcdb"):
-        _compiled(lambda x: x.sin() + 1, strict=True)(torch.ones(8, device=device))
+        _compiled(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+
+
+def run(folder, *command, **variables):
+    paths = [SOURCE_DIR / "client/python", SOURCE_DIR, os.environ.get("PYTHONPATH", "")]
+    env = os.environ | {"PYTHONPATH": ":".join(map(str, paths))} | variables
+    ended = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "PyTorch runs it" not in ended.stderr
+    return ended.stdout
 
 
 def check_runs_from_its_bundle(device, folder):
     """Gives what `kcdctl inspect` says of the bundle. The caller provides the first a daemon."""
-
-    def run(*command, **variables):
-        paths = [SOURCE_DIR / "client/python", SOURCE_DIR, os.environ.get("PYTHONPATH", "")]
-        env = os.environ | {"PYTHONPATH": ":".join(map(str, paths))} | variables
-        ended = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-        assert ended.returncode == 0, ended.stderr
-        assert "PyTorch runs it" not in ended.stderr
-        return ended.stdout
-
     code = f"from tests.bundle import model; model.{{}}({device!r})"
-    run(sys.executable, "-c", code.format("save"))
-    run(sys.executable, "-c", code.format("load"), KCD_ADDRESS=f"unix:{folder}/no-daemon.sock")
-    return run(BUILD_DIR / "bin/kcdctl", "inspect", "model.kcdb")
+    run(folder, sys.executable, "-c", code.format("save"))
+    absent = {"KCD_ADDRESS": f"unix:{folder}/absent.sock", "KCD_NVRTC": f"{folder}/absent.so"}
+    run(folder, sys.executable, "-c", code.format("load"), KCD_TRUST_HOST_CODE="1", **absent)
+    return run(folder, BUILD_DIR / "bin/kcdctl", "inspect", "model.kcdb")

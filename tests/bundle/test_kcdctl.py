@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-import shutil
 import struct
 
 import pytest
 
+from tests.client.user import finish
+from tests.support import manual
 from tests.support.daemon import SOURCE_DIR, example, kernel, source
 from tests.support.stock_client import refusal, served_from
 
@@ -86,6 +87,17 @@ def test_an_import_serves_after_the_compiler_has_changed(user, start_daemon, sta
     unaligned["tensors"][0]["alignment"] = 4
     for request in (unaligned, kernel(target="sm_80"), kernel(call={"no_cache": True})):
         assert served_from(other.compile(request)) == "compiled"
+
+
+def test_a_later_import_replaces_an_earlier_ones_artifact(user, start_daemon, stand_in, schema):
+    daemon = start_daemon()
+    artifact = schema.artifact(daemon.compile(kernel()))
+    other = start_daemon("--cache-dir", user.folder / "other", *stand_in.flags)
+    for version in ("1", "2", "3", "1"):
+        artifact.provenance.kcd_version = version
+        user.kcdctl("bundle", "export", "x.kcdb", user.write_artifact("x.kcd", artifact))
+        bundle(user, other, "import", "x.kcdb")
+        assert schema.artifact(other.compile(kernel())) == artifact
 
 
 def test_only_an_operator_may_export_or_import(user, start_daemon):
@@ -180,24 +192,25 @@ def test_a_bad_bundle_is_refused_before_any_daemon_hears_of_it(user, spoil, expe
     assert [path.name for path in user.folder.iterdir()] == ["bad.kcdb"]
 
 
-def test_no_name_inside_a_bundle_places_a_file(user):
-    names = ["../../escaped.h", str(user.folder / "absolute.h")]
-    request = source(
-        EMPTY_KERNEL, name="../../source.cu", headers=[{"name": each} for each in names]
-    )
-    user.kcdctl("bundle", "export", "x.kcdb", user.write("x.json", request))
-    user.kcdctl("bundle", "import", "x.kcdb")
+def test_no_name_inside_a_bundle_places_a_file(user, daemon, schema):
+    artifact = schema.artifact(daemon.compile(source(EMPTY_KERNEL)))
+    inputs = artifact.modules[0].inputs
+    inputs.source.name = artifact.provenance.request.source.name = "../../escaped.cu"
+    for name in ("../../escaped.h", str(user.folder / "escaped.h")):
+        inputs.headers.add(name=name)
+    user.kcdctl("bundle", "export", "x.kcdb", user.write_artifact("x.kcd", artifact))
+    bundle(user, daemon, "import", "x.kcdb")
     user.kcdctl("inspect", "x.kcdb", "--dump", "a/b")
     assert [path.name for path in (user.folder / "a").rglob("*")] == ["b", "0.kcd"]
-    assert not [*user.folder.rglob("*.h"), *user.folder.rglob("*.cu")]
+    assert (user.folder / "a/b/0.kcd").read_bytes() == (user.folder / "x.kcd").read_bytes()
+    assert list(user.folder.rglob("escaped*")) == []
 
 
-def test_the_stored_bundle_opens_and_serves_its_requests_with_no_daemon(user):
-    shutil.copy(STORED / "kernels-1.kcdb", user.folder)
-    assert user.kcdctl("inspect", "kernels-1.kcdb").startswith("a bundle of 2 artifacts")
-    user.plug_in_gpus()
-    user.env |= {"KCD_BUNDLE": "kernels-1.kcdb"}
-    for name, shape in {"causal.json": (1, 2, 512, 128), "swiglu.json": (8, 64)}.items():
-        request = user.write(name, sized(example(name), *shape))
-        assert user.kcdctl("run", request).startswith(f"out: bfloat16 {list(shape)}")
-    assert user.own_daemons() == []
+def test_the_manuals_commands_build_and_join_bundles(user, bin_dir):
+    for number in (0, 1):
+        user.write(f"requests/{number}.json", untargeted(kernel(number)))
+    user.kcdctl("bundle", "export", "model.kcdb", user.write("a.json", kernel()))
+    user.env["PATH"] = f"{bin_dir}:{user.env['PATH']}"
+    finish(user.start("bash", "-ec", manual.example("bundles.md", "kcdctl bundle export")))
+    assert targets_in(user, "kernels.kcdb") == ["sm_80", "sm_80", "sm_90a", "sm_90a"]
+    assert targets_in(user, "both.kcdb") == ["sm_80", "sm_90a"]

@@ -46,6 +46,9 @@ def seeds(scratch):
     entry = (SOURCE_DIR / "tests/stored/cache-1.entry").read_bytes()
     yield "cache_entry", entry
     yield "cache_entry", entry[76:]
+    for file in (SOURCE_DIR / "tests/stored").glob("*.kcdb"):
+        yield "bundle", file.read_bytes()
+        yield "bundle", file.read_bytes()[52:]
 
 
 def main():

@@ -16,9 +16,11 @@ from tests.support.daemon import BUILD_DIR, SOURCE_DIR
 
 
 @pytest.fixture(scope="module")
-def apart():
+def apart(kcd):
+    """An environment with a daemon and records of its own."""
     with own_caches() as environment:
-        yield environment | {"KCD_WORKERS": "4"}
+        paths = [SOURCE_DIR / "client/python", SOURCE_DIR, environment.get("PYTHONPATH", "")]
+        yield environment | {"KCD_WORKERS": "4", "PYTHONPATH": ":".join(map(str, paths))}
 
 
 @pytest.fixture
@@ -77,15 +79,30 @@ def test_every_candidate_of_a_fused_kernel_is_right(torch, kcd, tune, name):
         assert torch.allclose(found, expected.double(), **tolerance), configuration
 
 
-@pytest.mark.parametrize("backward", [False, True])
+CAUSAL = "q_idx + 200 >= kv_idx"
+# Queries, head dim, dtype, mask, whether there are block lists, and options.
+ATTENTION = {
+    "dim 128": (500, 128, "bfloat16", CAUSAL, False, {}),
+    "dim 64": (500, 64, "bfloat16", CAUSAL, False, {}),
+    "dim 256": (500, 256, "float16", CAUSAL, False, {}),
+    "lists": (500, 128, "bfloat16", CAUSAL, True, {}),
+    "portable lists": (500, 64, "bfloat16", CAUSAL, True, {"portable": True}),
+    "float32": (500, 64, "float32", CAUSAL, False, {}),
+    "stored bits": (500, 64, "bfloat16", "q_idx % 3 != kv_idx % 5", False, {}),
+    "decoding": (1, 128, "bfloat16", "kv_idx >= 9", False, {}),
+}
+
+
 @pytest.mark.parametrize(
-    ("dim", "listed", "options"),
-    [(128, False, {}), (64, False, {}), (64, True, {"portable": True})],
+    ("name", "backward"),
+    [(name, False) for name in ATTENTION] + [(x, True) for x in ATTENTION if x != "decoding"],
 )
-def test_every_candidate_of_attention_is_right(torch, kcd, tune, dim, listed, options, backward):
+def test_every_candidate_of_attention_is_right(torch, kcd, tune, name, backward):
     from tests.gpu.attention_case import Blocks, Case
 
-    case = Case.random(500, 700, dim, mask_mod="q_idx + 200 >= kv_idx", options=options)
+    queries, dim, dtype, mask, listed, options = ATTENTION[name]
+    keys = 700 if queries > 1 else 9000
+    case = Case.random(queries, keys, dim, getattr(torch, dtype), mask_mod=mask, options=options)
     if listed:
         chosen = torch.rand(1, 1, 4, 6, device="cuda")
         case.blocks = Blocks((128, 128), chosen < 0.4, chosen > 0.7)

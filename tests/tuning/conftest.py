@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tests.client.conftest import user  # noqa: F401
-from tests.client.user import finish
+from tests.support.daemon import PATIENCE
 
 
 @pytest.fixture
@@ -13,7 +13,11 @@ def tuner(user, daemon):  # noqa: F811
     def run(function, *arguments):
         module = f"tests.tuning.{function.__module__.rpartition('.')[2]}"
         code = f"from {module} import {function.__name__} as it; it(*{arguments!r})"
-        return finish(user.start(sys.executable, "-W", "error", "-c", code))
+        process = user.start(sys.executable, "-W", "error", "-c", code)
+        # On a busy machine, PyTorch alone can outlast the usual patience.
+        out, err = process.communicate(timeout=10 * PATIENCE)
+        assert process.returncode == 0, err
+        return out
 
     user.plug_in_gpus()
     user.env["KCD_ADDRESS"] = daemon.address

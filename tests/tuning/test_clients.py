@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 
 import pytest
 
@@ -68,6 +69,81 @@ def test_a_running_process_keeps_the_choice_that_it_began_with(tuner, bin_dir):
     tuner.run(call, REQUEST, True)
     tuner.run(outlast_another_process, str(bin_dir / "kcdctl"))
     assert tuner.run(call) == "1 False"
+
+
+def tune_on_threads():
+    from concurrent.futures import ThreadPoolExecutor
+
+    import kcd
+
+    from tests.tuning.test_host import show_log
+
+    show_log()
+    gpu = Gpu()
+    kernels = [kcd.compile(REQUEST, tune=True) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda kernel: kernel(x=gpu.array()), kernels))
+
+
+def test_threads_that_meet_one_class_at_once_time_it_once_and_agree(tuner):
+    log = tuner.run(tune_on_threads)
+    assert (log.count(" timed "), log.count("runs a kernel as runs_per_thread=4")) == (1, 4)
+
+
+def tune_in_a_forked_process():
+    import os
+
+    import kcd
+
+    gpu, kernel = Gpu(), kcd.compile(REQUEST, tune=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        child = os.fork()
+    if child == 0:
+        with pytest.warns(UserWarning, match="runs untuned: a process that was forked"):
+            assert gpu.call(kernel) == (1, False)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_forked_process_says_that_it_cannot_tune_and_runs(tuner):
+    tuner.run(tune_in_a_forked_process)
+
+
+def tune_and_save():
+    import kcd
+
+    call(REQUEST, True)
+    assert kcd.save_artifacts("tuned.kcdb") == 2
+
+
+def tune_two_classes():
+    import kcd
+
+    gpu, kernel = Gpu(), kcd.compile(REQUEST, tune=True)
+    assert [gpu.call(kernel), gpu.call(kernel, 1 << 17)] == [(4, False), (1, False)]
+
+
+def test_a_bundle_carries_a_winner_and_alone_it_asks_no_daemon_to_tune_more(tuner):
+    tuner.run(tune_and_save)
+    del tuner.env["KCD_ADDRESS"]
+    tuner.env |= {"KCD_BUNDLE": "tuned.kcdb", "KCD_BUNDLE_ONLY": 1}
+    assert tuner.run(call) == "4 False"
+    tuner.run(tune_two_classes)
+    refused = tuner.refusal("tune", tuner.write("a.json", REQUEST), "--again")
+    assert "since this process runs from its bundles alone" in refused
+    assert tuner.own_daemons() == []
+
+
+def test_a_winner_moves_to_another_daemon_in_an_exported_cache(tuner, start_daemon):
+    tuner.run(call, REQUEST, True)
+    assert "and 1 tuning record " in tuner.kcdctl("bundle", "export", "all.kcdb")
+    other = start_daemon("--cache-dir", tuner.folder / "other")
+    tuner.env["KCD_ADDRESS"] = other.address
+    tuner.kcdctl("bundle", "import", "all.kcdb", "--publish")
+    assert [each["published"] for each in records(tuner)] == [True]
+    assert tuner.run(call) == "4 False"
+    assert other.status().compiles == 0
 
 
 def tune_in_a_capture():

@@ -83,6 +83,22 @@ def test_tuning_writes_to_none_of_the_callers_tensors(tuner):
     assert " timed " in tuner.run(tune_in_place)
 
 
+def tune_on_another_order():
+    import kcd
+
+    show_log()
+    x = np.arange(6 * 8 * 80, dtype=np.float32).reshape(6, 8, 80)[:, :7, :64]
+    request = request_for("out = x + 1")
+    request["tensors"][0] |= {"shape": x.shape, "strides": [640, 80, 1]}
+    for each in (x.transpose(1, 0, 2), x[:1, :1]):
+        kernel = kcd.compile(request, tune=True)
+        assert (kernel(x=each) == each + 1).all()
+
+
+def test_a_kernel_is_tuned_on_operands_in_another_order_than_its_example(tuner):
+    assert tuner.run(tune_on_another_order).count(" timed ") == 2
+
+
 def tune_with_a_bad_index():
     import kcd
 

@@ -1,12 +1,14 @@
 """TuningService through a stock client, and the records that earlier versions wrote."""
 
 import hashlib
+import json
 import os
 import shutil
 
 import pytest
 from google.protobuf import json_format
 
+from tests.support import manual
 from tests.support.daemon import SOURCE_DIR, kernel, wait_for
 from tests.support.stock_client import refusal
 from tests.tuning.support import call
@@ -55,6 +57,15 @@ def test_candidates_compile_side_by_side_and_equal_what_their_configurations_giv
     for other in others:
         assert other.artifact == daemon.compile(kernel(configuration=other.configuration)).artifact
     assert daemon.status().compiles == 1 + len(others) == 3
+
+
+def test_the_manuals_configuration_changes_the_kernel(daemon, schema):
+    request = json.loads(manual.example("tuning.md", '"configuration"')) | {"target": "sm_90a"}
+    chosen, default = (
+        schema.artifact(daemon.compile(request | changes))
+        for changes in ({}, {"configuration": ""})
+    )
+    assert chosen.modules[0].key != default.modules[0].key
 
 
 def test_a_wrong_call_is_refused_and_changes_nothing(daemon):

@@ -133,6 +133,12 @@ absl::StatusOr<Compiler> WithBundles(Compiler inner, const std::shared_ptr<Conne
   };
 }
 
+absl::StatusOr<bool> RunsFromBundlesAlone() {
+  KCD_RETURN_IF_ERROR(ReadEnvironment());
+  const std::scoped_lock lock(ThisProcess().mutex);
+  return ThisProcess().sources.only;
+}
+
 absl::StatusOr<size_t> LoadArtifacts(const fs::path& path, const LoadOptions& options) {
   std::vector<NamedBundle> bundles;
   KCD_ASSIGN_OR_RETURN(bundles.emplace_back(),

@@ -13,6 +13,9 @@ namespace kcd::client {
 // The process's first compile loads the bundles of KCD_BUNDLE, and reads KCD_BUNDLE_ONLY.
 absl::StatusOr<Compiler> WithBundles(Compiler inner, const std::shared_ptr<Connection>& connection);
 
+// Whether no daemon may be asked. It reads the environment as a compile does.
+absl::StatusOr<bool> RunsFromBundlesAlone();
+
 struct LoadOptions {
   bool only = false;
   bool trust_host_code = false;

@@ -9,11 +9,6 @@ namespace {
 
 template <class Send>
 auto Ask(Connection& connection, const Send& send) -> decltype(send(std::declval<Channel&>())) {
-  if (!MayUseGrpc()) {
-    return FailedPrecondition(
-        "a process that was forked after it used kcd cannot tune; tune in its parent, or start it "
-        "by spawning");
-  }
   decltype(send(std::declval<Channel&>())) answer = absl::UnavailableError("");
   if (const auto channel = connection.LastUsed()) answer = send(*channel);
   // A user's own daemon exits when it is idle.

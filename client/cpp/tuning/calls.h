@@ -1,5 +1,5 @@
 // The calls of tuning.proto, to the daemon that a connection compiles with, which they start if
-// need be. UNIMPLEMENTED means that the daemon is older than tuning.
+// need be. UNIMPLEMENTED means that the daemon is older than tuning. They need MayUseGrpc().
 
 #pragma once
 

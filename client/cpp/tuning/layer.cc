@@ -28,7 +28,8 @@ class RecordFetch {
   }
 
  private:
-  std::timed_mutex mutex_;
+  // A hook may compile.
+  std::recursive_timed_mutex mutex_;
   bool done_ = false;
 };
 

@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/text.h"
 #include "base/version.h"
+#include "client/cpp/bundle/layer.h"
 #include "client/cpp/tuning/calls.h"
 #include "client/cpp/tuning/comparer.h"
 #include "client/cpp/tuning/contest.h"
@@ -93,11 +94,7 @@ class Tuner {
     KCD_ASSIGN_OR_RETURN(Comparer comparer, comparing.get());
     KCD_RETURN_IF_ERROR(Load(candidates));
 
-    // Two contests at once would spoil each other's times.
-    static auto* const track = new std::timed_mutex;
-    std::unique_lock lock(*track, std::defer_lock);
-    while (!lock.try_lock_for(Hooks::kPollInterval)) KCD_RETURN_IF_ERROR(hooks_.Poll());
-    KCD_ASSIGN_OR_RETURN(const Scratch scratch, Scratch::For(untuned_.bound(), operands_, bench_));
+    KCD_ASSIGN_OR_RETURN(const Scratch scratch, Scratch::For(DefaultPlan(), operands_, bench_));
     KCD_RETURN_IF_ERROR(DropTheWrong(comparer, scratch));
     return Race(scratch);
   }
@@ -109,6 +106,10 @@ class Tuner {
     size_t index;
   };
 
+  // Unlike `untuned_` it was planned for these very operands, and so may order its outputs' strides
+  // otherwise.
+  const BoundPlan& DefaultPlan() const { return entrants_[0].binding->bound(); }
+
   absl::Status Load(const std::vector<v1::Candidate>& candidates) {
     uint64_t workspace_bytes = 0;
     for (const v1::Candidate& candidate : candidates) {
@@ -118,8 +119,9 @@ class Tuner {
                          ? kernel_.BindArtifact(candidate.artifact(), bench_.device(), operands_)
                          : absl::InternalError(Printable(candidate.failure()));
       const auto layout = &BoundPlan::Tensor::layout;
-      if (binding.ok() && !std::ranges::equal((*binding)->bound().tensors, untuned_.bound().tensors,
-                                              {}, layout, layout)) {
+      if (binding.ok() && index > 0 &&
+          !std::ranges::equal((*binding)->bound().tensors, DefaultPlan().tensors, {}, layout,
+                              layout)) {
         binding = FailedPrecondition("its outputs have another layout");
       }
       if (binding.ok()) {
@@ -136,7 +138,7 @@ class Tuner {
   }
 
   absl::Status DropTheWrong(Comparer& comparer, const Scratch& found) {
-    KCD_ASSIGN_OR_RETURN(const Scratch expected, Scratch::For(untuned_.bound(), operands_, bench_));
+    KCD_ASSIGN_OR_RETURN(const Scratch expected, Scratch::For(DefaultPlan(), operands_, bench_));
     KCD_RETURN_IF_ERROR(expected.Launch(*entrants_[0].binding, workspace_, /*spoil=*/true));
     KCD_RETURN_IF_ERROR(bench_.Wait());
     for (const Entrant& entrant : std::span(entrants_).subspan(1)) {
@@ -208,37 +210,53 @@ absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, K
                                 int ordinal, const Operands& operands, const TuneOptions& options,
                                 const Hooks& hooks) {
   if (const char* reason = kernel.WhyNotTuned()) return TuneReport{.skipped = reason};
+  // First, since it may load bundles, and so their records.
+  KCD_ASSIGN_OR_RETURN(const bool alone, RunsFromBundlesAlone());
   KCD_ASSIGN_OR_RETURN(const Device* device, kernel.DeviceAt(ordinal));
   const std::string key = kernel.TuningKey(*device, operands);
   const std::string& model = ModelOf(*device);
 
+  TuneReport report;
   // A record that no longer fits is as good as none.
-  const auto follow = [&](const v1::TuningRecord& record) -> absl::StatusOr<bool> {
-    const absl::Status fits = kernel.Follow(record, *device, operands, hooks);
+  const auto follow = [&](const std::optional<v1::TuningRecord>& record) -> absl::StatusOr<bool> {
+    if (options.again || !record) return false;
+    const absl::Status fits = kernel.Follow(*record, *device, operands, hooks);
+    if (fits.ok()) report.record = *record;
     return absl::IsCancelled(fits) ? absl::StatusOr<bool>(fits) : fits.ok();
   };
-  if (auto known = options.again ? std::nullopt : UseTuningRecord(key, model, TuningEpoch())) {
-    KCD_ASSIGN_OR_RETURN(const bool fits, follow(*known));
-    if (fits) return TuneReport{.record = *std::move(known)};
-  }
+  KCD_ASSIGN_OR_RETURN(bool followed, follow(UseTuningRecord(key, model, TuningEpoch())));
+  if (followed) return report;
+  if (alone) return TuneReport{.skipped = "this process runs from its bundles alone"};
 
   KCD_ASSIGN_OR_RETURN(const auto untuned, kernel.BindIn("", *device, operands, hooks));
   if (untuned->bound().steps.empty()) return TuneReport{.skipped = "the outputs are empty"};
   Workbench bench(*device, options.stream);
   KCD_ASSIGN_OR_RETURN(const bool capturing, bench.IsCapturing());
   if (capturing) return TuneReport{.skipped = "a CUDA graph is being captured"};
+  if (!MayUseGrpc()) {
+    return FailedPrecondition(
+        "a process that was forked after it used kcd cannot tune; tune in its parent, or start it "
+        "by spawning");
+  }
+
+  // Two contests at once would spoil each other's times, and could give one class two winners. It
+  // is recursive since a hook may tune.
+  static auto* const track = new std::recursive_timed_mutex;
+  std::unique_lock lock(*track, std::defer_lock);
+  while (!lock.try_lock_for(Hooks::kPollInterval)) KCD_RETURN_IF_ERROR(hooks.Poll());
+  KCD_ASSIGN_OR_RETURN(followed, follow(UseTuningRecord(key, model, TuningEpoch())));
+  if (followed) return report;
 
   // Another process, such as another rank of the same job, may have tuned it since this one began.
   KCD_ASSIGN_OR_RETURN(const auto records, ListTuningRecords(*connection, hooks));
   for (const v1::TuningRecord& record : records) {
-    if (options.again || record.key() != key || record.device() != model) continue;
-    KCD_ASSIGN_OR_RETURN(const bool fits, follow(record));
-    if (!fits) continue;
+    if (record.key() != key || record.device() != model) continue;
+    KCD_ASSIGN_OR_RETURN(followed, follow(record));
+    if (!followed) continue;
     AddTuningRecords({record}, Origin::kThisProcess);
-    return TuneReport{.record = record};
+    return report;
   }
 
-  TuneReport report;
   report.record.set_key(key);
   report.record.set_device(model);
   report.record.set_description(DescribeForRecord(kernel.artifact(), operands));
