@@ -198,7 +198,8 @@ absl::Status Compile(client::Connection& connection, const CompileOptions& optio
   source.set_ptx(options.ptx);
   const std::vector<fs::path> folders(options.include_folders.begin(),
                                       options.include_folders.end());
-  KCD_ASSIGN_OR_RETURN(const auto recorder, client::repro::Recorder::Create(connection));
+  const std::shared_ptr<client::Connection> borrowed(std::shared_ptr<void>(), &connection);
+  KCD_ASSIGN_OR_RETURN(const auto recorder, client::repro::Recorder::Create(borrowed));
   std::vector<Job> jobs;
   for (const std::string& file : options.files) {
     jobs.push_back({.file = file,

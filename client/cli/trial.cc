@@ -194,7 +194,7 @@ absl::Status WithTrial(const std::shared_ptr<client::Connection>& connection,
   client::Kernel& kernel = **opened;
   Inputs inputs(kernel.artifact());
   KCD_RETURN_IF_ERROR(inputs.Read(options));
-  KCD_ASSIGN_OR_RETURN(const auto recorder, client::repro::Recorder::Create(*connection));
+  KCD_ASSIGN_OR_RETURN(const auto recorder, client::repro::Recorder::Create(connection));
   if (kernel.for_host())
     return Prepare(kernel, client::HostDevice(), inputs, hooks, *recorder, use);
   KCD_ASSIGN_OR_RETURN(const client::Device* gpu, find_gpu());

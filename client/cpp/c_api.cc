@@ -101,7 +101,7 @@ kcd_error* kcd_client_create(const kcd_client_options* options, kcd_client** cli
     if (given.nvrtc_fallback) settings.nvrtc_fallback = given.nvrtc_fallback;
     KCD_ASSIGN_OR_RETURN(auto connection, Connection::Create(std::move(settings)));
     KCD_ASSIGN_OR_RETURN(Compiler compiler, LayeredCompiler(connection));
-    KCD_ASSIGN_OR_RETURN(auto recorder, repro::Recorder::Create(*connection));
+    KCD_ASSIGN_OR_RETURN(auto recorder, repro::Recorder::Create(connection));
     if (!recorder->WatchesLaunches()) recorder = nullptr;
     *client = new kcd_client{std::move(connection), std::move(compiler), std::move(recorder)};
     return absl::OkStatus();

@@ -60,6 +60,10 @@ Child::~Child() {
   }
 }
 
+void Child::KillGroup() {
+  if (!HasExited()) kill(-pid_, SIGKILL);
+}
+
 bool Child::HasExited() {
   // An error means that the host program has reaped it, or ignores SIGCHLD.
   if (pid_ != 0 && waitpid(pid_, &wait_status_, WNOHANG) != 0) pid_ = 0;

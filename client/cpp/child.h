@@ -24,6 +24,9 @@ class Child {
   Child(Child&& other) noexcept : pid_(std::exchange(other.pid_, 0)) {}
   ~Child();
 
+  // Kills it with all that it has started, but for what has left its process group.
+  void KillGroup();
+
   bool HasExited();
   // As waitpid gives it, once HasExited. It is 0 if the host program took that first.
   int wait_status() const { return wait_status_; }

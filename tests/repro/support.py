@@ -17,9 +17,10 @@ FAULTS = (
     r"s/bulk::Erf(/bulk::Tanh(/",
     r"s/bulk::Sinh(/__builtin_trap(); &/",
     r"s/bulk::Cosh(/bulk::Coshh(/",
-    r"s/0\.375f/0.375004f/",
     r"s/op::Floor(/[](float v) { return v > 500 ? v : op::Floor(v); }(/",
-    r"s/op::ShiftLeft(/op::ShiftRight(/",
+    r's/op::Ceil(/[](float v) { return v > 500 ? __builtin_nanf("") : op::Ceil(v); }(/',
+    r'1i extern "C" char* getenv(const char*) noexcept;',
+    r's/op::Trunc(/[](float v) { return getenv("OMP_NUM_THREADS") ? v : op::Trunc(v); }(/',
     r"s/fold::ArgMax/fold::ArgMin/g",
 )
 

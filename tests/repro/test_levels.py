@@ -1,5 +1,6 @@
 import ctypes
 import os
+import re
 import signal
 
 import numpy as np
@@ -65,6 +66,26 @@ def test_the_folder_keeps_to_its_size_and_spares_failures_and_other_files(user):
     assert (user.repros / "latest.repro").resolve() in user.stored("before-compile")
 
 
+def test_a_smaller_repro_never_takes_the_place_of_the_whole_one(user):
+    user.write("bad.json", source("oops"))
+    (whole,) = files_in(user.refusal("compile", "bad.json"))
+    user.env |= {"KCD_REPRO_LEVEL": 2, "KCD_REPRO_DIR_SIZE": whole.stat().st_size * 3 // 2}
+    message = user.refusal("compile", "bad.json")
+    assert "No smaller repro was written: it needs " in message
+    assert user.stored() == files_in(message)
+
+
+def test_what_a_dead_writer_left_is_removed(user):
+    user.repros.mkdir(parents=True)
+    old, new, mine = (user.repros / f".tmp-{name}" for name in ("a" * 16, "b" * 16, "mine"))
+    for file in (old, new, mine):
+        file.touch()
+        if file is not new:
+            os.utime(file, (0, 0))
+    user.refusal("compile", user.write("bad.json", source("oops")))
+    assert [file.exists() for file in (old, new, mine)] == [False, True, True]
+
+
 def launch_and_crash():
     import kcd
 
@@ -108,8 +129,34 @@ def test_level_4_checks_every_launch_and_keeps_its_inputs_and_its_artifact(user)
     assert code_in(small).count("floor(") == 1 and "y" not in code_in(small)
     assert "it fails as it was recorded" in user.refusal("replay", small)
     user.move_to_another_machine()
-    user.env["KCD_TRUST_HOST_CODE"] = 1
-    assert finding in user.refusal("replay", whole)
+    assert finding in user.refusal("replay", whole, "--trust-host-code")
+
+
+def go_wrong_in_one_of_many(code, dims):
+    import kcd
+
+    x = np.ones((900, 1500), np.float32).T
+    x[777, 333] = 1000.5
+    try:
+        kcd.compile(fused(code, dims=dims, shape=x.shape))(x=x)
+    except kcd.Error as error:
+        print(error)
+
+
+def test_level_4_samples_a_large_launch_but_finds_any_nan_and_can_check_it_all(user):
+    user.break_the_compiler()
+    user.env |= {"KCD_REPRO_LEVEL": 4, "KCD_REPRO_SHRINK_TIME": 0}
+    padding = " + x * 0" * 40
+    for code, dims, finding in (
+        ("out = ceil(x)" + padding, None, "out[777, 333] is nan"),
+        (f"out = sum(ceil(x){padding})", [0], "out[333] is nan"),
+    ):
+        message = user.python(go_wrong_in_one_of_many, code, dims)
+        assert finding in message.replace("-nan", "nan")
+        assert int(re.search(r"1 of the (\d+) ", message)[1]) < (900 if dims else 900 * 1500) / 2
+    user.env["KCD_REPRO_CHECK_ALL"] = 1
+    message = user.python(go_wrong_in_one_of_many, "out = floor(x) + x * 0", None)
+    assert "1 of the 1350000 elements checked are wrong: out[777, 333] is 1000.5" in message
 
 
 def test_level_4_can_ignore_outputs_that_are_not_floats(user):

@@ -1,13 +1,16 @@
 import ast
 import json
 import random
+import re
 import signal
 
 import pytest
 
 from tests.client.user import finish
 from tests.repro.support import code_in, files_in, fused, long_source
-from tests.support.daemon import source, wait_for
+from tests.support.daemon import is_running, source, wait_for
+
+EMPTY_REPRO = '# kcd repro, format 1\n# checksum: edited\nrequest { target: "host" }\n# end\n'
 
 
 def operations_in(code):
@@ -128,21 +131,25 @@ def test_what_does_not_fail_is_not_shrunk_and_no_file_is_touched(user):
     user.write("good.json", fused("out = x + 1"))
     (user.folder / "kept").write_text("mine")
     assert "does not fail here" in user.refusal("minify", "good.json", "-o", "kept")
-    assert "not exit with 0" in user.refusal("minify", "good.json", "-o", "kept", "--test", "false")
+    message = user.refusal("minify", "good.json", "-o", "kept", "--test", "./chek.sh")
+    assert re.search(r"it exits with 127\n.*chek.sh", message)
+    (user.folder / "k.cu.repro").write_text(EMPTY_REPRO)
+    assert "would replace the repro" in user.refusal("minify", "k.cu.repro", "-o", "k.cu")
     assert "would replace the repro" in user.refusal("minify", "good.json", "-o", "good.json")
     assert (user.folder / "kept").read_text() == "mine"
 
 
 def test_ctrl_c_leaves_the_best_so_far(user):
     (user.folder / "big.cu").write_text(long_source("oops;"))
-    test = "test $(wc -l <$1) -gt 150 || { touch waiting; exec sleep 60; }"
+    test = "test $(wc -l <$1) -gt 150 || { sleep 600 & echo $! >pid; touch waiting; wait; }"
     process = user.start_kcdctl(
-        "minify", "big.cu", "--target", "sm_90a", "-o", "small.cu", "--test", test
+        "minify", "big.cu", "--target", "sm_90a", "-o", "small.cu", "--test", test, "-j", "1"
     )
     wait_for((user.folder / "waiting").exists)
     process.send_signal(signal.SIGINT)
     assert "interrupted" in finish(process, 1)
     assert "oops;" in (user.folder / "small.cu").read_text()
+    wait_for(lambda: not is_running(int((user.folder / "pid").read_text())))
 
 
 def test_level_2_adds_a_smaller_repro_to_the_error(user):

@@ -22,6 +22,7 @@ a = (near == 1) + floor(near) + sign(near - 1) + cast(near * 256, uint8)
 b = tan(near * pi / 2) + sin(near * pi / 2) + 1 / (near - 1) + sqrt(near - 1) + acos(near)
 c = (x + 1e4 - 1e4) * y + near * 6 % 3 + x // y + div(x, y, rounding_mode="trunc") + fmod(x, y)
 d = x ** y + atan2(near - 1, y) + copysign(1, minimum(x, y)) + hypot(x, y) + (-near) ** 2.0
+f = copysign(2, x) + signbit(y) + copysign(4, x * y - x * y)
 e = gelu(x) + mish(y) + logaddexp(x, y) + erfc(x) * sinh(y) + cast(x, float16) + log1p(x)
 """
 
@@ -33,7 +34,7 @@ def test_steps_poles_and_cancellations_raise_no_alarm(kcd, tmp_path, dtype):
     )
     with np.errstate(over="ignore"):
         x, y = (each.astype(dtype) for each in np.meshgrid(values, values))
-    kcd.compile(fused(HARD, "abcde", shape=x.shape, dtype=dtype, names="xy"))(x=x, y=y)
+    kcd.compile(fused(HARD, "abcdef", shape=x.shape, dtype=dtype, names="xy"))(x=x, y=y)
     assert len(list(tmp_path.glob("before-launch-*"))) == 1
 
 
@@ -122,6 +123,12 @@ def judge_attention(dtype):
     right = plain_attention(*inputs.values(), grad_out)
     run(forward, right)
     run(backward, right)
+    # What lies between a tensor's elements does not excuse a NaN.
+    padded = np.full((1, 2, 64, 16), np.nan, dtype)
+    padded[:, :, :60] = v
+    with pytest.raises(kcd.Error, match="`out` differs"):
+        spoilt = {"value": padded[:, :, :60], "out": right["out"] * np.nan, "lse": right["lse"]}
+        forward(**{name: Foreign(x) for name, x in (inputs | spoilt).items()})
     # The plan itself clears a captured gradient.
     with pytest.raises(kcd.Error, match=r"grad_bias\[0\] is 0, and should be") as caught:
         run(learner, right)

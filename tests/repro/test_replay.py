@@ -64,10 +64,31 @@ def test_a_failure_that_needs_a_variable_replays_without_it(user, variable, valu
     assert len(user.own_daemons()) == 1
 
 
-def test_headers_that_a_variable_led_to_are_in_the_repro(user):
+def test_a_wrong_result_that_needs_a_variable_replays_without_it(user):
+    user.break_the_compiler()
+    user.write("k.json", fused("out = trunc(x)"))
+    user.env |= {"KCD_REPRO_LEVEL": 4, "KCD_REPRO_SHRINK_TIME": 0, "OMP_NUM_THREADS": 3}
+    (repro,) = files_in(user.refusal("run", "k.json"))
+    del user.env["OMP_NUM_THREADS"]
+    assert "its results match the reference" in user.kcdctl("replay", "k.json")
+    message = user.refusal("replay", repro)
+    assert "with OMP_NUM_THREADS=3, as it was recorded" in message
+    assert "it fails as it was recorded" in message
+
+
+def test_the_settings_are_those_of_the_daemon_that_compiled(user, start_daemon):
+    start_daemon("--cxx", "no-such-compiler", socket=user.env["KCD_SYSTEM_SOCKET"])
+    user.break_the_compiler()
+    (repro,) = files_in(user.refusal("compile", user.write("k.json", fused("out = cosh(x)"))))
+    assert re.search(rf'name: "cxx"\s+value: "{user.env["KCD_CXX"]}"', repro.read_text())
+
+
+@pytest.mark.parametrize("included", ["site.h", "mine.h"])
+def test_headers_that_a_variable_led_to_are_in_the_repro(user, included):
     (user.folder / "include").mkdir()
     (user.folder / "include/site.h").write_text('static_assert(sizeof(int) == 2, "too wide");\n')
-    user.write("k.json", source("#include <site.h>\n"))
+    headers = [{"name": "mine.h", "text": "#include <site.h>\n"}]
+    user.write("k.json", source(f"#include <{included}>\n", headers=headers))
     user.env["KCD_CUDA_HEADERS"] = user.folder / "include"
     (repro,) = files_in(user.refusal("compile", "k.json"))
     (user.folder / "include/site.h").unlink()
@@ -98,8 +119,12 @@ def closed():
 
 def test_no_secret_is_recorded(user, closed):
     user.env["KCD_REMOTE_CACHE"] = f"redis://me:swordfish@127.0.0.1:{closed.getsockname()[1]}"
-    user.env["CUDA_TOKEN"] = "swordfish"
-    user.write("k.json", source("oops"))
+    user.env |= dict.fromkeys(["CUDA_TOKEN", "KCD_TOKEN", "KCD_CLIENT_KEY"], "swordfish")
+    (user.folder / "secret").write_text("swordfish")
+    (user.folder / "include").mkdir()
+    user.env["KCD_CUDA_HEADERS"] = user.folder / "include"
+    headers = [{"name": "a.h", "text": "#include <../secret>\n"}]
+    user.write("k.json", source('#include "a.h"\n', headers=headers))
     (repro,) = files_in(user.refusal("compile", "k.json"))
     assert "swordfish" not in repro.read_text()
 
@@ -130,6 +155,16 @@ def test_a_strangers_file_cannot_choose_a_program_a_path_or_a_higher_limit(user)
     ]
     assert "--worker-memory `900G`, which this daemon does not have" in notes
     assert not list(user.folder.parent.glob("sprung")) + list(user.folder.rglob("sprung"))
+
+
+def test_a_file_that_would_take_all_memory_is_refused_at_once(user):
+    with (user.folder / "model.pt").open("w") as checkpoint:
+        checkpoint.truncate(8 << 30)
+    assert "model.pt: longer than the limit" in user.refusal("replay", "model.pt")
+    request = fused("out = x + y", names="xy", shape=(1, 100_000))
+    request["tensors"][1]["shape"] = [100_000, 1]
+    finding = user.kcdctl("replay", user.write("k.json", request))
+    assert "not launched: its outputs and workspace would pass the limit of 4 GiB" in finding
 
 
 def test_a_cut_damaged_or_newer_file_is_refused_by_name_and_changes_nothing(user, repro):
@@ -183,10 +218,12 @@ def test_the_stored_repro_opens_and_its_native_code_runs_only_on_trust(user):
     assert "erf(" in code_in(stored)
     if os.uname().machine != "x86_64":
         pytest.skip("its code is for x86-64")
+    # This is about a daemon or a bundle that the user chose, and not about strangers' files.
+    user.env["KCD_TRUST_HOST_CODE"] = 1
     out, notes = user.start_kcdctl("replay", stored).communicate()
     assert "the failure does not happen here" in out
-    assert "set KCD_TRUST_HOST_CODE=1" in notes
+    assert "pass --trust-host-code" in notes
     user.move_to_another_machine()
-    user.env["KCD_TRUST_HOST_CODE"] = 1
-    assert "it fails as it was recorded: `out` differs" in user.refusal("replay", stored)
+    message = user.refusal("replay", stored, "--trust-host-code")
+    assert "it fails as it was recorded: `out` differs" in message
     assert user.own_daemons() == []

@@ -67,10 +67,10 @@ class RowSum {
 };
 
 bool AllFinite(const View& view) {
-  for (int64_t i = std::ssize(view.memory) / view.layout.element_bytes; i-- > 0;) {
-    if (!std::isfinite(view.Load(i).f)) return false;
-  }
-  return true;
+  bool finite = true;
+  for (const bool nan : {true, false})
+    view.ForEachNonFinite(nan, [&](auto) { return finite = false; });
+  return finite;
 }
 
 class Checker {
@@ -98,7 +98,14 @@ class Checker {
   void ForRows(Position sizes, int64_t cost, void (Checker::*check)(Position, Scores&)) {
     const int64_t count = sizes[0] * sizes[1] * sizes[2];
     const int64_t most = std::max(kBudget / std::max<int64_t>(cost, 1), kFewestRows);
-    Sample(count, whole_ ? count : most, [&](int64_t begin, int64_t end) {
+    const auto row_of = [&](const std::string& result, std::span<const int64_t> at) -> int64_t {
+      const bool of_keys = result == "grad_key" || result == "grad_value";
+      const bool of_queries = !p_.request.backward() || result == "grad_query";
+      if (!(check == &Checker::CheckKeyGradients ? of_keys : of_queries) || at.size() < 3)
+        return -1;
+      return (at[0] * sizes[1] + at[1]) * sizes[2] + at[2];
+    };
+    Sample(p_.evidence, count, whole_ ? count : most, row_of, [&](int64_t begin, int64_t end) {
       Scores scores(p_);
       for (Position row; begin < end; ++begin) {
         Unravel(begin, sizes, row);
@@ -250,7 +257,7 @@ class Checker {
   Tally& tally_;
   const int64_t rows_ = p_.batch * p_.heads * p_.queries;
   // Whether every row is checked.
-  const bool whole_ = rows_ <= kBudget / std::max<int64_t>(p_.keys, 1);
+  const bool whole_ = p_.evidence.check_all || rows_ <= kBudget / std::max<int64_t>(p_.keys, 1);
   const bool finds_deltas_ =
       p_.Input("query").dtype == DType::kFloat32 || !p_.request.captured_gradients().empty();
   bool may_be_nan_ = false;

@@ -132,6 +132,11 @@ Bounds ApplyToFloats(Op op, DType dtype, const Bounds& a, const Bounds& b, bool 
     };
   };
   Bounds result = Hull(a, b, same, in(DType::kFloat64));
+  // A NaN may have either sign.
+  if (b.nan && (op == Op::kSignbit || op == Op::kCopysign)) {
+    result.Include(Hull(op == Op::kSignbit ? Bounds::Of({.f = -1}) : a, Bounds::Of({.f = -1}),
+                        false, in(DType::kFloat64)));
+  }
   const bool overlap = a.low.f <= b.high.f && b.low.f <= a.high.f;
   if (expr::GivesBool(op)) {
     if ((op == Op::kEq || op == Op::kNe) && overlap) result.Include(Number{.i = op == Op::kEq});

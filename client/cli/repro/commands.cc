@@ -14,7 +14,9 @@ void DeclareRepros(CLI::App& app, Actions& actions) {
     actions[name] = [options, run](const auto& connection) { return run(connection, *options); };
     return command;
   };
-  add("replay", "Repeat a failure", Replay);
+  add("replay", "Repeat a failure", Replay)
+      .add_flag("--trust-host-code", options->trust_host_code,
+                "Run the repro's own native code for a CPU");
   CLI::App& minify = add("minify", "Shrink a failure", Minify);
   minify
       .add_option("-o,--output", options->output,

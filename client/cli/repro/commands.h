@@ -13,6 +13,8 @@ namespace kcd::cli {
 struct ReproOptions {
   std::string file;
   std::string target;
+  // For `replay`.
+  bool trust_host_code = false;
   // The rest is for `minify`.
   std::string output;
   std::string test;

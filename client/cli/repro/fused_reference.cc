@@ -143,8 +143,10 @@ class Checker {
       if (on_gpu && expr::IsStorageOnly(result.dtype)) formulas_.forms = Forms::kQuotients;
     }
     const int64_t cost = std::max<int64_t>(Product(row_sizes_), 1) * graph_.size();
-    Sample(Product(kept_sizes_), std::max<int64_t>(kBudget / cost, 4),
-           [&](int64_t begin, int64_t end) { CheckRows(begin, end); });
+    Sample(
+        evidence_, Product(kept_sizes_), std::max<int64_t>(kBudget / cost, 4),
+        [&](const std::string&, std::span<const int64_t> at) { return RowAt(at); },
+        [&](int64_t begin, int64_t end) { CheckRows(begin, end); });
     return absl::OkStatus();
   }
 
@@ -202,6 +204,16 @@ class Checker {
                                .require_elements = [] {},
                                .count = graph_.Int(DType::kInt64, Product(row_sizes_)),
                                .dims = is_reduced_};
+  }
+
+  // The coordinates are a result's, which may lack the reduced dimensions.
+  int64_t RowAt(std::span<const int64_t> at) const {
+    int64_t row = 0;
+    for (size_t dim = 0, own = 0; dim < sizes_.size() && own < at.size(); ++dim) {
+      if (!is_reduced_[dim]) row = row * sizes_[dim] + at[own];
+      own += !is_reduced_[dim] || at.size() == sizes_.size();
+    }
+    return row;
   }
 
   void CheckRows(int64_t begin, int64_t end) const {

@@ -21,7 +21,8 @@ using client::repro::InputName;
 using client::repro::MakeFailure;
 using client::repro::ResultName;
 
-constexpr int64_t kMostRandomBytes = int64_t{4} << 30;
+// For the inputs that are made up, and again for the outputs and the workspace.
+constexpr int64_t kMostBytes = int64_t{4} << 30;
 
 absl::StatusOr<v1::Artifact> AttachedArtifact(const Repro& repro) {
   const std::string* bytes = repro.Find(client::repro::kArtifact);
@@ -59,6 +60,16 @@ absl::StatusOr<std::string_view> MemoryOf(const Repro& repro, const std::string&
   if (bytes && bytes->size() == tensor.extent_bytes) return *bytes;
   return DataLoss("the repro's {} does not have its tensor's {} bytes", Quoted(name),
                   tensor.extent_bytes);
+}
+
+absl::Status CheckOutputSizes(const client::BoundPlan& bound) {
+  auto bytes = static_cast<double>(bound.workspace_bytes);
+  for (int i = 0; i < bound.plan->tensors_size(); ++i) {
+    if (!client::IsAllocatable(bound.plan->tensors(i))) continue;
+    bytes += static_cast<double>(bound.tensors[i].extent_bytes);
+  }
+  if (bytes <= kMostBytes) return absl::OkStatus();
+  return FailedPrecondition("its outputs and workspace would pass the limit of 4 GiB");
 }
 
 absl::Status Place(const Repro& repro, const client::BoundPlan& bound, DeviceMemory& memory,
@@ -140,7 +151,7 @@ absl::Status MakeUpInputs(const v1::LaunchPlan& plan, Repro& repro) {
     KCD_ASSIGN_OR_RETURN(const client::Layout layout, LayoutOf(*tensor));
     const int64_t extent = *client::ExtentBytes(layout);
     if (kept && std::ssize(*kept) == extent) continue;
-    if (extent > kMostRandomBytes || (total += extent) > kMostRandomBytes) {
+    if (extent > kMostBytes || (total += extent) > kMostBytes) {
       return FailedPrecondition("its random inputs would pass the limit of 4 GiB");
     }
     std::seed_seq seed(name.begin(), name.end());
@@ -164,6 +175,7 @@ absl::StatusOr<std::optional<Failure>> LaunchHere(Repro& repro) {
   KCD_ASSIGN_OR_RETURN(client::Operands operands, OperandsOf(plan, repro.record));
   KCD_ASSIGN_OR_RETURN(const client::BoundPlan bound,
                        client::Bind(plan, operands, device->sm_count));
+  KCD_RETURN_IF_ERROR(CheckOutputSizes(bound));
   DeviceMemory memory(*device);
   KCD_RETURN_IF_ERROR(Place(repro, bound, memory, operands.words));
   alarm(kLaunchLimit);
@@ -195,7 +207,8 @@ absl::StatusOr<std::optional<Failure>> CheckAttachedResults(const Repro& repro) 
   // No tensor's layout depends on the GPU's size.
   KCD_ASSIGN_OR_RETURN(const client::BoundPlan bound, client::Bind(plan, operands, 1));
   Evidence evidence{.request = repro.record.request(),
-                    .ignore_non_float = repro.record.launch().ignore_non_float()};
+                    .ignore_non_float = repro.record.launch().ignore_non_float(),
+                    .check_all = repro.record.launch().check_all()};
   for (int i = 0; i < plan.tensors_size(); ++i) {
     const v1::TensorOperand& operand = plan.tensors(i);
     View view{*ParseDType(operand.dtype()), bound.tensors[i].layout};

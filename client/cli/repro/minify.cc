@@ -1,4 +1,6 @@
 #include <google/protobuf/util/json_util.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -9,6 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/locations.h"
 #include "base/text.h"
@@ -26,12 +29,16 @@ namespace fs = std::filesystem;
 
 std::atomic<bool> interrupted = false;
 
+std::string ExtensionOf(const fs::path& path) {
+  return absl::AsciiStrToLower(path.extension().string());
+}
+
 // Writes the repro in the format that the name asks for, and returns the name. A .cu file holds
 // only code, so a source that needs more goes to NAME.repro.
 absl::StatusOr<fs::path> Save(fs::path path, const Repro& repro) {
   v1::CompileKernelRequest request = repro.record.request();
   request.clear_call();
-  const std::string extension = absl::AsciiStrToLower(path.extension().string());
+  const std::string extension = ExtensionOf(path);
   v1::Source extras = request.source();
   extras.clear_code();
   extras.clear_name();
@@ -54,8 +61,23 @@ absl::StatusOr<fs::path> Save(fs::path path, const Repro& repro) {
   return path;
 }
 
-absl::StatusOr<bool> RunTest(const ReproOptions& options, const Repro& candidate,
-                             const client::Hooks& hooks) {
+// How a test ended, and the last that it printed.
+std::string Ending(int wait_status, const fs::path& log) {
+  constexpr size_t kLines = 5;
+  std::string text = WIFEXITED(wait_status)
+                         ? fmt::format("it exits with {}", WEXITSTATUS(wait_status))
+                         : fmt::format("it dies of signal {}", WTERMSIG(wait_status));
+  const std::string printed = ReadFile(log, size_t{1} << 20).value_or("");
+  const std::vector<std::string> lines = absl::StrSplit(printed, '\n', absl::SkipEmpty());
+  for (const std::string& line : std::span(lines).last(std::min(lines.size(), kLines))) {
+    text += "\n  " + Printable(line);
+  }
+  return text;
+}
+
+// As Search::test.
+absl::Status RunTest(const ReproOptions& options, const Repro& candidate,
+                     const client::Hooks& hooks) {
   KCD_ASSIGN_OR_RETURN(const fs::path parent, UserFolder());
   std::string folder = parent / "minify-XXXXXX";
   if (!mkdtemp(folder.data())) return ErrnoStatus(errno, folder);
@@ -65,15 +87,21 @@ absl::StatusOr<bool> RunTest(const ReproOptions& options, const Repro& candidate
   };
   KCD_ASSIGN_OR_RETURN(const fs::path file,
                        Save(folder / fs::path(options.output).filename(), candidate));
-  const bool placed = options.test.find("$1") != std::string::npos;
+  const UniqueFd log(memfd_create("kcd-test", MFD_CLOEXEC));
+  if (!log) return ErrnoStatus(errno, "cannot make a file in memory");
+  const bool placed =
+      options.test.find("$1") != std::string::npos || options.test.find("${1") != std::string::npos;
+  const std::string command =
+      std::string(absl::StripTrailingAsciiWhitespace(options.test)) + (placed ? "" : " \"$1\"");
   KCD_ASSIGN_OR_RETURN(
       client::Child test,
-      client::Child::Spawn({"/bin/sh", "-c", options.test + (placed ? "" : " \"$1\""), "sh", file},
-                           {-1, -1, -1}));
+      client::Child::Spawn({"/bin/sh", "-c", command, "sh", file}, {-1, log.get(), log.get()}));
+  const absl::Cleanup stop = [&] { test.KillGroup(); };
   for (; !test.HasExited(); std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
     KCD_RETURN_IF_ERROR(hooks.Poll());
   }
-  return test.wait_status() == 0;
+  if (test.wait_status() == 0) return absl::OkStatus();
+  return absl::AbortedError(Ending(test.wait_status(), fmt::format("/proc/self/fd/{}", log.get())));
 }
 
 std::string Counted(size_t count, std::string_view what) {
@@ -105,7 +133,10 @@ absl::Status Minify(const std::shared_ptr<client::Connection>& connection,
     search.time_limit = *limit;
   }
   KCD_ASSIGN_OR_RETURN(const Repro repro, OpenRepro(options.file, options.target));
-  if (std::error_code absent; fs::equivalent(options.file, options.output, absent)) {
+  std::error_code absent;
+  if (fs::equivalent(options.file, options.output, absent) ||
+      (ExtensionOf(options.output) == ".cu" &&
+       fs::equivalent(options.file, options.output + ".repro", absent))) {
     return InvalidArgument("-o {} would replace the repro; choose another name",
                            Printable(options.output));
   }
@@ -122,7 +153,6 @@ absl::Status Minify(const std::shared_ptr<client::Connection>& connection,
 
   // The file always holds the best so far, so that nothing is lost when this is stopped.
   const bool terminal = isatty(STDERR_FILENO) == 1;
-  std::error_code absent;
   const bool stream =
       fs::exists(options.output, absent) && !fs::is_regular_file(options.output, absent);
   fs::path written;

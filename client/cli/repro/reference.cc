@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <set>
+#include <utility>
 
 #include "client/cpp/host_threads.h"
 #include "client/cpp/operands.h"
@@ -45,6 +47,22 @@ std::string Spell(const Bounds& bounds, DType dtype) {
          (bounds.nan ? ", or nan" : "");
 }
 
+// Those with a NaN come first, since infinities are more often meant.
+std::set<int64_t> RowsThatAreNotFinite(const Evidence& evidence, int64_t most,
+                                       const RowOf& row_of) {
+  std::set<int64_t> rows;
+  for (const bool nan : {true, false}) {
+    for (const auto& result : evidence.results) {
+      result.second.ForEachNonFinite(nan, [&](std::span<const int64_t> at) {
+        const int64_t row = row_of(result.first, at);
+        if (row >= 0) rows.insert(row);
+        return row >= 0 && std::ssize(rows) < most;
+      });
+    }
+  }
+  return rows;
+}
+
 }  // namespace
 
 int64_t View::Offset(std::span<const int64_t> coordinates) const {
@@ -63,6 +81,29 @@ Number View::Load(int64_t offset) const {
   if (dtype == DType::kFloat16) return {.f = Decode<DType::kFloat16>(element)};
   if (dtype == DType::kBFloat16) return {.f = Decode<DType::kBFloat16>(element)};
   return expr::ReadElement(element, dtype);
+}
+
+void View::ForEachNonFinite(bool nan,
+                            const std::function<bool(std::span<const int64_t>)>& visit) const {
+  if (!IsFloat(dtype) || memory.empty()) return;
+  // The longest stride moves the slowest, so that memory is read in order.
+  std::vector<int> moving;
+  for (int dim = 0; dim < rank(); ++dim) {
+    if (layout.sizes[dim] > 1 && layout.strides[dim] > 0) moving.push_back(dim);
+  }
+  std::ranges::sort(moving, {}, [&](int dim) { return layout.strides[dim]; });
+  std::vector<int64_t> at(rank());
+  for (int64_t offset = 0;;) {
+    const double value = Load(offset).f;
+    if ((nan ? std::isnan(value) : std::isinf(value)) && !visit(at)) return;
+    auto dim = moving.begin();
+    for (; dim != moving.end() && at[*dim] + 1 == layout.sizes[*dim]; ++dim) {
+      offset -= std::exchange(at[*dim], 0) * layout.strides[*dim];
+    }
+    if (dim == moving.end()) return;
+    ++at[*dim];
+    offset += layout.strides[*dim];
+  }
 }
 
 Formulas::Formulas(const Evidence& evidence)
@@ -165,23 +206,35 @@ std::optional<Failure> Tally::Verdict() const {
   return std::nullopt;
 }
 
-void Sample(int64_t count, int64_t most, const std::function<void(int64_t, int64_t)>& visit) {
-  const int64_t wanted = std::min(count, most);
+void Sample(const Evidence& evidence, int64_t count, int64_t most, const RowOf& row_of,
+            const std::function<void(int64_t, int64_t)>& visit) {
+  const int64_t wanted = evidence.check_all ? count : std::min(count, most);
   const int64_t parts = std::min<int64_t>(wanted, 256);
   if (parts <= 0) return;
+  const std::set<int64_t> suspects =
+      wanted < count ? RowsThatAreNotFinite(evidence, most, row_of) : std::set<int64_t>();
   const auto share = [&](int64_t total, int64_t part) {
     return total / parts * part + std::min(part, total % parts);
   };
   client::ForEachInParallel(parts, [&](uint32_t part) {
-    int64_t begin = share(count, part);
+    const int64_t first = share(count, part), end = share(count, part + 1);
     const int64_t length = share(wanted, part + 1) - share(wanted, part);
-    const int64_t room = share(count, part + 1) - begin - length;
+    const int64_t room = end - first - length;
+    int64_t begin = first;
     if (part + 1 == parts) {
       begin += room;
     } else if (part > 0) {
       begin += static_cast<int64_t>(std::mt19937_64(part)() % (room + 1));
     }
     visit(begin, begin + length);
+    const auto is_left = [&](int64_t row) { return row < begin || row >= begin + length; };
+    for (auto row = suspects.lower_bound(first); row != suspects.end() && *row < end;) {
+      const int64_t from = *row++;
+      if (!is_left(from)) continue;
+      int64_t to = from + 1;
+      for (; row != suspects.end() && *row == to && to < end && is_left(to); ++row) ++to;
+      visit(from, to);
+    }
   });
 }
 

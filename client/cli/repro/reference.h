@@ -30,6 +30,9 @@ struct View {
   // 0 outside the memory, where only a damaged repro leads.
   expr::Number Load(int64_t offset) const;
   expr::Number At(std::span<const int64_t> coordinates) const { return Load(Offset(coordinates)); }
+  // Calls `visit` with the coordinates of each NaN, or else each infinity, until it returns false.
+  // It takes only the first place in a broadcast dimension.
+  void ForEachNonFinite(bool nan, const std::function<bool(std::span<const int64_t>)>& visit) const;
 };
 
 // A launch that has ended. A tensor that was changed in place is in both maps.
@@ -39,6 +42,7 @@ struct Evidence {
   std::map<std::string, expr::Number> scalars;
   std::map<std::string, View> results;
   bool ignore_non_float = false;
+  bool check_all = false;
 };
 
 // Nothing if all that was checked is right, or the kernel is of a kind that has no reference.
@@ -99,10 +103,14 @@ class Tally {
   std::mutex mutex_;
 };
 
-// Calls `visit` from several threads, with ranges of the numbers below `count`: all of them if
-// there are at most `most`, and else about that many, which are the same at each call and have both
-// ends.
-void Sample(int64_t count, int64_t most, const std::function<void(int64_t, int64_t)>& visit);
+// The row that an element of a result belongs to, or -1 if that result is not checked by rows.
+using RowOf = std::function<int64_t(const std::string& result, std::span<const int64_t> at)>;
+
+// Calls `visit` from several threads, with ranges of the rows below `count`. If there are over
+// `most` and the evidence allows a sample, those are that many that are spread from the first to
+// the last, and as many again in which a result is not finite. They are the same at each call.
+void Sample(const Evidence& evidence, int64_t count, int64_t most, const RowOf& row_of,
+            const std::function<void(int64_t, int64_t)>& visit);
 
 // The coordinates of the element with this number in a contiguous tensor.
 void Unravel(int64_t number, std::span<const int64_t> sizes, std::span<int64_t> coordinates);

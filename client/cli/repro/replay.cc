@@ -88,6 +88,7 @@ absl::Status Replay(const std::shared_ptr<client::Connection>& connection,
   const std::string place = Printable(options.file);
   const Say say = [&](const std::string& text) { Complain(At(place, absl::UnknownError(text))); };
   KCD_ASSIGN_OR_RETURN(const auto runner, Runner::Create(connection, record, say));
+  if (options.trust_host_code) runner->TrustHostCode();
   const auto depth =
       FailsAtCompile(record.failure()) ? Runner::Depth::kCompile : Runner::Depth::kLaunch;
   const absl::StatusOr<Outcome> outcome = runner->Try(repro, depth, {});

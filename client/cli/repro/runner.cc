@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <thread>
 
 #include "absl/strings/ascii.h"
@@ -14,7 +15,6 @@
 #include "client/cpp/own_daemon.h"
 #include "client/cpp/plan_check.h"
 #include "client/cpp/repro/helper.h"
-#include "client/cpp/repro/settings.h"
 #include "proto/support/request_file.h"
 #include "proto/support/target.h"
 
@@ -67,6 +67,15 @@ void CompareVersions(const v1::Repro& record, const v1::GetStatusResponse& statu
   }
 }
 
+// Only a repro may be longer than a request, so a checkpoint that is given by mistake is not read.
+size_t MostBytesOf(const std::string& path) {
+  std::error_code absent;
+  if (!std::filesystem::is_regular_file(path, absent)) return client::repro::kMaxFileBytes;
+  std::string start(1024, '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return client::repro::LooksLikeRepro(start) ? client::repro::kMaxFileBytes : kMaxRequestFileBytes;
+}
+
 absl::StatusOr<uint64_t> ParseLimit(std::string_view flag, const std::string& text) {
   if (flag == "worker-memory") return ParseSize(text);
   KCD_ASSIGN_OR_RETURN(const std::chrono::nanoseconds time, ParseDuration(text));
@@ -76,7 +85,7 @@ absl::StatusOr<uint64_t> ParseLimit(std::string_view flag, const std::string& te
 }  // namespace
 
 absl::StatusOr<Repro> OpenRepro(const std::string& path, const std::string& target) {
-  KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, client::repro::kMaxFileBytes));
+  KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, MostBytesOf(path)));
   const auto read = [&]() -> absl::StatusOr<Repro> {
     Repro repro;
     if (client::repro::LooksLikeRepro(bytes) || path.ends_with(".repro")) {
@@ -100,7 +109,9 @@ absl::StatusOr<Repro> OpenRepro(const std::string& path, const std::string& targ
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(
     std::shared_ptr<client::Connection> connection, const v1::Repro& record, Say say) {
-  auto runner = std::make_unique<Runner>(std::move(connection), std::move(say));
+  KCD_ASSIGN_OR_RETURN(auto settings, client::repro::Settings::FromEnvironment());
+  auto runner =
+      std::make_unique<Runner>(std::move(connection), std::move(settings), std::move(say));
   if (!record.has_origin()) return runner;
   TakeEnvironment(record, runner->say_);
   KCD_RETURN_IF_ERROR(runner->TakeLimits(record));
@@ -185,10 +196,9 @@ absl::Status Runner::Compile(Repro& repro, bool no_cache, const client::Hooks& h
   if (recorded) {
     const absl::StatusOr<v1::Artifact> artifact = client::DecodeAndCheck(*recorded);
     if (!artifact.ok()) return DataLoss("its artifact: {}", Message(artifact.status()));
-    const char* trust = std::getenv("KCD_TRUST_HOST_CODE");
     if (!Serves(*artifact, repro)) {
       say_("its artifact is not for this request and target, so it is compiled anew");
-    } else if (!IsHost(artifact->target()) || (trust && std::string_view(trust) == "1")) {
+    } else if (!IsHost(artifact->target()) || trusts_host_code_) {
       return absl::OkStatus();
     } else {
       // A daemon of one's own may make the very same code, which then needs no trust.
@@ -200,8 +210,8 @@ absl::Status Runner::Compile(Repro& repro, bool no_cache, const client::Hooks& h
       if (!std::ranges::equal(fresh.modules(), artifact->modules(), {}, &v1::Module::image,
                               &v1::Module::image)) {
         say_(
-            "its own artifact is native code, so one that was compiled here is run instead; set "
-            "KCD_TRUST_HOST_CODE=1 if you would load a library from the repro's author");
+            "its own artifact is native code, so one that was compiled here is run instead; pass "
+            "--trust-host-code if you would load a library from the repro's author");
       }
       repro = std::move(again);
       return absl::OkStatus();
@@ -261,7 +271,9 @@ absl::Status Runner::MakeReady(Repro& repro, const client::Hooks& hooks) const {
       !(repro.Find(InputName("out")) && repro.Find(InputName("lse")))) {
     KCD_RETURN_IF_ERROR(At("its forward pass", AddForwardPass(repro, hooks)));
   }
-  repro.record.mutable_launch();
+  v1::Repro::Launch& launch = *repro.record.mutable_launch();
+  if (settings_.ignore_non_float) launch.set_ignore_non_float(true);
+  if (settings_.check_all) launch.set_check_all(true);
   v1::Repro::Origin& origin = *repro.record.mutable_origin();
   origin.set_device(Printable(device->name));
   origin.set_driver_version(device->driver ? device->driver->version : 0);

@@ -10,6 +10,7 @@
 #include "client/cli/repro/launch.h"
 #include "client/cpp/child.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/repro/settings.h"
 
 namespace kcd::cli {
 
@@ -39,11 +40,14 @@ class Runner {
   // what else differs. It changes the process's environment, so no other thread may be running.
   static absl::StatusOr<std::unique_ptr<Runner>> Create(
       std::shared_ptr<client::Connection> connection, const v1::Repro& record, Say say);
-  Runner(std::shared_ptr<client::Connection> connection, Say say)
-      : connection_(std::move(connection)), say_(std::move(say)) {}
+  Runner(std::shared_ptr<client::Connection> connection, client::repro::Settings settings, Say say)
+      : connection_(std::move(connection)), settings_(std::move(settings)), say_(std::move(say)) {}
   ~Runner();
 
-  const client::Connection& connection() const { return *connection_; }
+  // From now on it runs a repro's own artifact even if that is native code.
+  void TrustHostCode() { trusts_host_code_ = true; }
+
+  client::Connection& connection() const { return *connection_; }
   // How many compiles the daemon runs at once.
   size_t Workers() const;
 
@@ -63,7 +67,9 @@ class Runner {
   absl::Status AddForwardPass(Repro& repro, const client::Hooks& hooks) const;
 
   std::shared_ptr<client::Connection> connection_;
+  const client::repro::Settings settings_;
   const Say say_;
+  bool trusts_host_code_ = false;
   // A daemon for this runner alone, with the repro's limits.
   std::optional<client::Child> daemon_;
   std::filesystem::path socket_;

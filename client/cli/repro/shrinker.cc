@@ -95,12 +95,14 @@ class Shrinker {
     if (failure && FailsAtCompile(*failure)) compile_failure_ = failure;
     depth_ = search_.test || compile_failure_ ? Depth::kCompile : Depth::kLaunch;
     if (search_.test) {
-      KCD_ASSIGN_OR_RETURN(const bool fails, search_.test(outcome.repro, hooks));
-      if (!fails) {
+      const absl::Status kept = search_.test(outcome.repro, hooks);
+      if (absl::IsAborted(kept)) {
         return FailedPrecondition(
-            "the test does not exit with 0 for the repro as it is; it must do so for a file that "
-            "still shows the problem");
+            "the test must exit with 0 for a file that still shows the problem, but for the repro "
+            "as it is, {}",
+            Message(kept));
       }
+      KCD_RETURN_IF_ERROR(kept);
     } else if (!outcome.not_launched.ok()) {
       return FailedPrecondition(
           "it compiles, and cannot be launched: {}; --test gives a check of your own",
@@ -149,10 +151,10 @@ class Shrinker {
     if (failure) *outcome->repro.record.mutable_failure() = *failure;
     if (search_.test) {
       // A better candidate does not cut the user's test short, which may have things to tidy.
-      const absl::StatusOr<bool> fails =
+      absl::Status kept =
           search_.test(outcome->repro, {.interrupted = [this] { return Stopped(); }});
-      if (!fails.ok() && !absl::IsCancelled(fails.status())) return fails.status();
-      if (!fails.value_or(false)) return verdict;
+      if (absl::IsAborted(kept) || absl::IsCancelled(kept)) return verdict;
+      if (!kept.ok()) return kept;
     }
     verdict.repro = std::move(outcome->repro);
     return verdict;

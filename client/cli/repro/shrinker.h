@@ -14,8 +14,9 @@ struct Search {
   size_t jobs = 0;
   // 0 for none.
   std::chrono::nanoseconds time_limit{};
-  // If set, it decides whether a valid candidate still fails. Several threads call it at once.
-  std::function<absl::StatusOr<bool>(const Repro&, const client::Hooks&)> test;
+  // If set, it decides whether a valid candidate is kept: ABORTED, with the reason, if it is not.
+  // Several threads call it at once.
+  std::function<absl::Status(const Repro&, const client::Hooks&)> test;
   // Whether to stop with what there is. Any thread may call it.
   std::function<bool()> interrupted;
   // Called for the repro as it is, and then after each batch of candidates.

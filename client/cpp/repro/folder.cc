@@ -19,6 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kDigits = 16;
+constexpr const char* kHex = "0123456789abcdef";
 // Each write lists the folder.
 constexpr size_t kMostFiles = 1000;
 
@@ -33,19 +34,29 @@ struct Stored {
 
 bool IsOurs(const fs::path& path) {
   const std::string stem = path.stem();
-  const size_t dash = stem.find_last_not_of("0123456789abcdef");
+  const size_t dash = stem.find_last_not_of(kHex);
   return path.extension() == ".repro" && dash != stem.npos && stem[dash] == '-' &&
          stem.size() - dash == kDigits + 1;
 }
 
-void MakeRoom(const fs::path& file, uint64_t room) {
+// What WriteFileAtomically leaves when its process dies, which at level 3 is to be expected.
+bool IsAbandoned(const fs::directory_entry& entry) {
+  const std::string name = entry.path().filename();
+  std::error_code gone;
+  return name.starts_with(".tmp-") && name.size() == 5 + kDigits &&
+         name.find_first_not_of(kHex, 5) == name.npos &&
+         entry.last_write_time(gone) < fs::file_time_type::clock::now() - std::chrono::minutes(10);
+}
+
+void MakeRoom(const fs::path& file, uint64_t room, const fs::path& spared) {
   std::vector<Stored> files;
   uint64_t total = 0;
   std::error_code error;
   for (fs::directory_iterator it(file.parent_path(), error); !error && it != fs::end(it);
        it.increment(error)) {
-    if (!IsOurs(*it) || it->path() == file) continue;
     std::error_code gone;
+    if (IsAbandoned(*it)) fs::remove(*it, gone);
+    if (!IsOurs(*it) || it->path() == file || it->path() == spared) continue;
     Stored stored{!it->path().filename().native().starts_with("before"), it->last_write_time(gone),
                   it->file_size(gone), *it};
     if (gone) continue;
@@ -53,7 +64,8 @@ void MakeRoom(const fs::path& file, uint64_t room) {
     files.push_back(std::move(stored));
   }
   std::ranges::sort(files);
-  for (size_t i = 0; i < files.size() && (total > room || files.size() - i >= kMostFiles); ++i) {
+  const size_t most = kMostFiles - (spared.empty() ? 1 : 2);
+  for (size_t i = 0; i < files.size() && (total > room || files.size() - i > most); ++i) {
     fs::remove(files[i].path, error);
     total -= files[i].bytes;
   }
@@ -61,15 +73,19 @@ void MakeRoom(const fs::path& file, uint64_t room) {
 
 }  // namespace
 
-absl::StatusOr<fs::path> Keep(const Settings& settings, std::string_view occasion, Repro repro) {
+absl::StatusOr<fs::path> Keep(const Settings& settings, std::string_view occasion, Repro repro,
+                              const fs::path& spared) {
   const fs::path& folder = settings.folder;
   if (folder.empty()) return FailedPrecondition("there is no home folder; set KCD_REPRO_DIR");
   // Base64 adds a third, and a smaller repro may follow.
   repro.LimitInputs(std::min<uint64_t>(settings.folder_bytes, kMaxFileBytes) / 3 * 2);
   const std::string text = Encode(repro);
-  if (text.size() > settings.folder_bytes) {
+  std::error_code absent;
+  const uint64_t spared_bytes = fs::file_size(spared, absent);
+  const uint64_t needed = text.size() + (absent ? 0 : spared_bytes);
+  if (needed > settings.folder_bytes) {
     return FailedPrecondition(
-        "it has {} bytes, and the folder may hold {}; raise KCD_REPRO_DIR_SIZE", text.size(),
+        "it needs {} bytes, and the folder may hold {}; raise KCD_REPRO_DIR_SIZE", needed,
         FormatSize(settings.folder_bytes));
   }
   // A repro holds the user's code and data.
@@ -86,7 +102,7 @@ absl::StatusOr<fs::path> Keep(const Settings& settings, std::string_view occasio
 
   const fs::path file =
       folder / fmt::format("{}-{}.repro", occasion, Hex(Sha256Of(text)).substr(0, kDigits));
-  MakeRoom(file, settings.folder_bytes - text.size());
+  MakeRoom(file, settings.folder_bytes - needed, spared);
   KCD_RETURN_IF_ERROR(WriteFileAtomically(file, text));
   std::error_code optional;
   const fs::path latest = folder / "latest.repro";

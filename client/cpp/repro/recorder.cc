@@ -25,8 +25,12 @@ namespace fs = std::filesystem;
 // A crash seldom depends on a large tensor's values, and often on a table's.
 constexpr uint64_t kInputBytesBeforehand = uint64_t{16} << 20;
 
-absl::StatusOr<v1::GetStatusResponse> AskDaemon(const Connection& connection, const Hooks& hooks) {
+absl::StatusOr<v1::GetStatusResponse> AskDaemon(Connection& connection, const Hooks& hooks) {
   if (MayUseGrpc()) {
+    // The system service may be running, and yet have left the request to the user's own daemon.
+    if (const auto used = connection.LastUsed()) {
+      if (auto status = used->GetStatus(hooks); status.ok()) return status;
+    }
     KCD_ASSIGN_OR_RETURN(const auto channel, connection.Running(/*prefer_own=*/false));
     return channel->GetStatus(hooks);
   }
@@ -49,15 +53,27 @@ void TakeInHeaders(v1::Repro& record) {
       folders.push_back(folder);
     }
   }
-  v1::Source source = record.request().source();
+  if (folders.empty()) return;
   // The daemon opens no file outside its folders, so neither may a repro hold one.
   const auto leaves = [](const Include& include) {
     return include.name.starts_with('/') || include.name.find("..") != std::string_view::npos;
   };
-  if (!folders.empty() && std::ranges::none_of(ScanSource(source.code()).includes, leaves) &&
-      GatherIncludes("/dev/null/nowhere", folders, source).ok()) {
-    *record.mutable_request()->mutable_source() = std::move(source);
-  }
+  v1::Source& source = *record.mutable_request()->mutable_source();
+  const auto gather = [&](std::string& text) {
+    if (std::ranges::any_of(ScanSource(text).includes, leaves)) return;
+    v1::Source whole;
+    whole.set_code(text);
+    for (const v1::Header& header : source.headers()) whole.add_headers()->set_name(header.name());
+    if (!GatherIncludes("/dev/null/nowhere", folders, whole).ok()) return;
+    text = whole.code();
+    while (source.headers_size() < whole.headers_size()) {
+      const v1::Header& found = whole.headers(source.headers_size());
+      *source.add_headers() = found;
+    }
+  };
+  const int given = source.headers_size();
+  gather(*source.mutable_code());
+  for (int i = 0; i < given; ++i) gather(*source.mutable_headers(i)->mutable_text());
 }
 
 // A binding's operands, and the stream on which it is launched.
@@ -183,7 +199,7 @@ absl::Status CheckResults(const Scene& scene, Repro repro) {
 
 }  // namespace
 
-void DescribeSetting(const Connection& connection, const Hooks& hooks, v1::Repro& record) {
+void DescribeSetting(Connection& connection, const Hooks& hooks, v1::Repro& record) {
   v1::Repro::Origin& origin = *record.mutable_origin();
   origin.set_kcd_version(std::string(kVersion));
   record.clear_environment();
@@ -214,9 +230,9 @@ std::string ShellWord(const std::string& word) {
   return "'" + absl::StrReplaceAll(word, {{"'", "'\\''"}}) + "'";
 }
 
-absl::StatusOr<std::shared_ptr<Recorder>> Recorder::Create(const Connection& connection) {
+absl::StatusOr<std::shared_ptr<Recorder>> Recorder::Create(std::shared_ptr<Connection> connection) {
   KCD_ASSIGN_OR_RETURN(Settings settings, Settings::FromEnvironment());
-  return std::make_shared<Recorder>(std::move(settings), connection);
+  return std::make_shared<Recorder>(std::move(settings), std::move(connection));
 }
 
 absl::Status Recorder::Compile(const v1::CompileKernelRequest& request, const Hooks& hooks,
@@ -228,7 +244,7 @@ absl::Status Recorder::Compile(const v1::CompileKernelRequest& request, const Ho
     if (const auto target = ParseTarget(request.target()); target.ok()) {
       repro.record.mutable_request()->set_target(target->Name());
     }
-    DescribeSetting(connection_, hooks, repro.record);
+    DescribeSetting(*connection_, hooks, repro.record);
     return repro;
   };
   if (settings_.level >= Level::kBeforehand) KeepBeforehand("before-compile", describe(), hooks);
@@ -258,13 +274,14 @@ absl::Status Recorder::Launch(const std::shared_ptr<const Binding>& binding,
   KCD_ASSIGN_OR_RETURN(const bool capturing, scene.IsCapturing());
   KCD_ASSIGN_OR_RETURN(Repro repro, scene.Describe());
   repro.record.mutable_launch()->set_ignore_non_float(settings_.ignore_non_float);
+  repro.record.mutable_launch()->set_check_all(settings_.check_all);
   if (!capturing) {
     KCD_RETURN_IF_ERROR(scene.Wait());
     KCD_RETURN_IF_ERROR(
         scene.Copy(/*results=*/false, check ? kMaxFileBytes : kInputBytesBeforehand, repro));
   }
   if (first) {
-    DescribeSetting(connection_, {}, repro.record);
+    DescribeSetting(*connection_, {}, repro.record);
     KeepBeforehand("before-launch", repro, {});
     NoteLaunch(binding);
   }
@@ -274,7 +291,7 @@ absl::Status Recorder::Launch(const std::shared_ptr<const Binding>& binding,
   const bool ran = status.ok();
   if (ran && check) status = CheckResults(scene, repro);
   if (ran && !absl::IsInternal(status)) return status;
-  if (!first) DescribeSetting(connection_, {}, repro.record);
+  if (!first) DescribeSetting(*connection_, {}, repro.record);
   return Report(status, ran ? Failure::KIND_WRONG_RESULT : Failure::KIND_LAUNCH, std::move(repro),
                 {});
 }
@@ -301,9 +318,11 @@ absl::Status Recorder::Report(const absl::Status& status, Failure::Kind kind, Re
                               const Hooks& hooks) const {
   *repro.record.mutable_failure() = MakeFailure(kind, Message(status));
   std::string message = repro.record.failure().message();
+  fs::path whole;
   const auto keep = [&](std::string_view what, std::string_view occasion,
                         const absl::StatusOr<Repro>& made) {
-    const auto file = made.ok() ? Keep(settings_, occasion, *made) : made.status();
+    const auto file = made.ok() ? Keep(settings_, occasion, *made, whole) : made.status();
+    whole = file.value_or("");
     message +=
         file.ok() ? fmt::format("\nA {} was written. Run: kcdctl replay {}", what, ShellWord(*file))
                   : fmt::format("\nNo {} was written: {}", what, Message(file.status()));
@@ -316,7 +335,7 @@ absl::Status Recorder::Report(const absl::Status& status, Failure::Kind kind, Re
       settings_.shrink_time.count() > 0) {
     const auto limit = std::chrono::ceil<std::chrono::milliseconds>(settings_.shrink_time);
     const auto answer =
-        AskHelper({Task::Action::kShrink, Encode(repro), connection_.options(), limit}, hooks);
+        AskHelper({Task::Action::kShrink, Encode(repro), connection_->options(), limit}, hooks);
     if (absl::IsCancelled(answer.status())) return answer.status();
     keep("smaller repro", "shrunk", answer.ok() ? Decode(*answer) : answer.status());
   }

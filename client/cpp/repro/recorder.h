@@ -17,7 +17,7 @@ namespace kcd::client::repro {
 
 // Fills in the versions and settings that are in effect for the repro's request. It starts no
 // daemon.
-void DescribeSetting(const Connection& connection, const Hooks& hooks, v1::Repro& record);
+void DescribeSetting(Connection& connection, const Hooks& hooks, v1::Repro& record);
 
 // `word` as a shell needs it.
 std::string ShellWord(const std::string& word);
@@ -26,10 +26,10 @@ std::string ShellWord(const std::string& word);
 class Recorder {
  public:
   // With the environment's settings.
-  static absl::StatusOr<std::shared_ptr<Recorder>> Create(const Connection& connection);
+  static absl::StatusOr<std::shared_ptr<Recorder>> Create(std::shared_ptr<Connection> connection);
 
-  Recorder(Settings settings, const Connection& connection)
-      : settings_(std::move(settings)), connection_(connection.options()) {}
+  Recorder(Settings settings, std::shared_ptr<Connection> connection)
+      : settings_(std::move(settings)), connection_(std::move(connection)) {}
 
   bool WatchesLaunches() const { return settings_.level >= Level::kBeforehand; }
 
@@ -53,8 +53,7 @@ class Recorder {
                       const Hooks& hooks) const;
 
   const Settings settings_;
-  // It only asks for the daemon's status.
-  const Connection connection_;
+  const std::shared_ptr<Connection> connection_;
 
   std::mutex mutex_;
   // Holding a weak pointer keeps another binding from getting the address.

@@ -54,6 +54,7 @@ absl::StatusOr<Settings> Settings::FromEnvironment() {
   KCD_RETURN_IF_ERROR(Read("KCD_REPRO_DIR_SIZE", settings.folder_bytes, ParseSize));
   KCD_RETURN_IF_ERROR(Read("KCD_REPRO_SHRINK_TIME", settings.shrink_time, ParseDuration));
   KCD_RETURN_IF_ERROR(Read("KCD_REPRO_IGNORE_NON_FLOAT", settings.ignore_non_float, ParseFlag));
+  KCD_RETURN_IF_ERROR(Read("KCD_REPRO_CHECK_ALL", settings.check_all, ParseFlag));
   return settings;
 }
 

@@ -21,6 +21,7 @@ struct Settings {
   uint64_t folder_bytes = uint64_t{1} << 30;
   std::chrono::nanoseconds shrink_time = std::chrono::minutes(1);
   bool ignore_non_float = false;
+  bool check_all = false;
 
   // From KCD_REPRO_*. An error names the variable.
   static absl::StatusOr<Settings> FromEnvironment();
