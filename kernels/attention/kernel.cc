@@ -8,9 +8,6 @@ namespace kcd::attention {
 namespace {
 
 constexpr int kPanelColumns = 64;
-// An H100's L2 has two halves of 25 MB, and a line that both halves' multiprocessors read is in
-// each.
-constexpr int64_t kSectionBytes = 16 << 20;
 
 }  // namespace
 
@@ -25,10 +22,13 @@ int TileBytes(int rows, int columns, DType dtype) {
 }
 
 WorkOrder WorkOrder::Of(SymInt batch, SymInt heads, SymInt tiles_per_head, SymInt sharing_heads,
-                        SymInt streamed_bytes) {
+                        SymInt streamed_bytes, PlanBuilder& plan) {
+  // An H100's L2 has two halves of 25 MB, and a line that both halves' multiprocessors read is in
+  // each.
+  const int64_t section_bytes = int64_t{plan.Choose("section_mib", {16, 4, 32})} << 20;
   const SymInt all_heads = batch * heads;
   return {heads, all_heads, tiles_per_head,
-          Min(Max(kSectionBytes / streamed_bytes, 1) * sharing_heads, all_heads)};
+          Min(Max(section_bytes / streamed_bytes, 1) * sharing_heads, all_heads)};
 }
 
 Kernel::Kernel(PlanBuilder& plan, std::string symbol, std::string header)
@@ -108,6 +108,9 @@ void Kernel::Order(const WorkOrder& order) {
 }
 
 void Kernel::Launch(std::vector<SymInt> grid, int threads, int shared_bytes, bool may_start_early) {
+  if (shared_bytes > SharedMemoryLimit(plan_.target())) {
+    plan_.RefuseConfiguration("the tiles do not fit in shared memory");
+  }
   Constant("kThreads", threads);
   if (shared_bytes != 0) Constant("kSharedBytes", shared_bytes);
   const std::string source = fmt::format(

@@ -28,7 +28,7 @@ struct WorkOrder {
 
   // Each run of `sharing_heads` streams the same `streamed_bytes`.
   static WorkOrder Of(SymInt batch, SymInt heads, SymInt tiles_per_head, SymInt sharing_heads,
-                      SymInt streamed_bytes);
+                      SymInt streamed_bytes, PlanBuilder& plan);
 
   SymInt tiles() const { return all_heads * tiles_per_head; }
 };

@@ -1,6 +1,7 @@
 """What the compiler says of the attention kernels. tests/gpu runs them."""
 
 import pytest
+from google.protobuf import json_format
 
 from tests.support.daemon import example
 
@@ -45,6 +46,31 @@ def test_hoppers_kernels_neither_spill_nor_serialise(daemon, schema, backward):
         for module in modules:
             assert b"Performance Loss" not in module.log and b"warning" not in module.log, each
             assert [kernel.stack_bytes for kernel in module.kernels] == [0], each
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"backward": True},
+        {"queries": 1},
+        {"target": "sm_86"},
+        {"target": "sm_86", "backward": True},
+    ],
+    ids=str,
+)
+def test_every_candidate_for_tuning_compiles_cleanly(daemon, schema, options):
+    asked = {"request": request("causal", 64 if "target" in options else 128, **options)}
+    message = json_format.ParseDict(asked, schema.CompileCandidatesRequest())
+    answer = daemon.client.call(
+        "kcd.v1.TuningService/CompileCandidates", message.SerializeToString()
+    )
+    candidates = schema.CompileCandidatesResponse.FromString(answer).candidates
+    assert len(candidates) >= 9
+    for candidate in candidates:
+        for module in schema.artifact(candidate).modules:
+            assert b"Performance Loss" not in module.log and b"warning" not in module.log
+            assert module.kernels[0].stack_bytes <= 32, candidate.configuration
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90a"])

@@ -10,6 +10,7 @@
 #include "client/cpp/plan_check.h"
 #include "kernels/attention/mods/interval.cuh"
 #include "kernels/expr/interpreter.h"
+#include "kernels/plan/candidates.h"
 #include "kernels/planner.h"
 #include "proto/support/request_file.h"
 #include "tests/support/test.h"
@@ -279,7 +280,7 @@ TEST_CASE("The workspace is about two bits for each tile, beside what is linear 
   CHECK(Must(BindTo(artifact, request)).workspace_bytes <= kTiles / 4 + 1024);
 }
 
-TEST_CASE("Every kernel's shared memory fits its target") {
+TEST_CASE("Every kernel's shared memory fits its target, in any configuration") {
   const std::map<std::string, uint32_t> limits = {{"sm_80", 163},  {"sm_86", 99},   {"sm_89", 99},
                                                   {"sm_90a", 227}, {"sm_100", 227}, {"sm_120", 99}};
   CHECK(rc::check([&] {
@@ -291,6 +292,10 @@ TEST_CASE("Every kernel's shared memory fits its target") {
     request.set_target(target);
     const char* dtype = *rc::gen::element("half", "float32");
     for (v1::Tensor& tensor : *request.mutable_tensors()) tensor.set_dtype(dtype);
+    const std::vector<std::string> candidates = Must(ListCandidates(request));
+    RC_ASSERT(candidates.size() > 1U);
+    request.set_configuration(
+        *rc::gen::oneOf(rc::gen::just(candidates[0]), rc::gen::elementOf(candidates)));
     const v1::LaunchPlan plan = Plan(request).plan();
     for (const v1::Step& step : plan.steps()) {
       const v1::Value& bytes = plan.values(static_cast<int>(step.launch().shared_bytes()));
@@ -298,6 +303,19 @@ TEST_CASE("Every kernel's shared memory fits its target") {
       RC_ASSERT(bytes.constant() <= int64_t{kibibytes} * 1024);
     }
   }));
+}
+
+TEST_CASE("A configuration sets attention's tile, or is refused with the reason") {
+  const auto configured = [](const std::string& configuration, int64_t dim) {
+    auto request = Request("", {2, 4, 500, dim});
+    request.set_configuration(configuration);
+    return request;
+  };
+  CHECK(Setting(configured("", 128), "tile") == "128 queries x 128 keys");
+  CHECK(Setting(configured("", 64), "tile") == "192 queries x 128 keys");
+  CHECK(Setting(configured("tile_queries=192", 128), "tile") == "192 queries x 64 keys");
+  CHECK_THAT(Failure(PlanKernel(configured("stages=4", 128))), Has("do not fit in shared memory"));
+  CHECK_THAT(Failure(PlanKernel(configured("tile_queries=192", 256))), Has("registers"));
 }
 
 TEST_CASE("The intervals that bound a mask hold every value") {

@@ -115,7 +115,9 @@ Shape HopperShape(const Pass& pass) {
                                         : 256,
                  .threads = 384};
   shape.tile = {shape.dim == 64 ? 128 : 64, shape.dim == 256 ? 64 : 128};
-  shape.stages_sums = shape.dim <= 128 && !pass.request.deterministic();
+  shape.stages = pass.plan.Choose("stages", {2, 3});
+  shape.stages_sums = shape.dim <= 128 && !pass.request.deterministic() &&
+                      pass.plan.Choose("stage_sums", {1, 0}) == 1;
   constexpr int kBarrierBytes = 256;
   shape.shared_bytes = RoundUp(
       shape.OperandBytes(p.dtype) + 2 * TileBytes(shape.tile.keys, shape.tile.queries, p.dtype) +
@@ -130,16 +132,24 @@ Shape PortableShape(const Pass& pass) {
   const int widest = std::max(p.head_dim, p.value_dim);
   const int sharers = widest > 128 ? 2 : 1;
   Shape shape = {.hopper = false, .dim = RoundUp(widest, 16 * sharers)};
-  for (const TileSize tile :
-       {TileSize{64, 128}, {64, 64}, {32, 64}, {32, 32}, {16, 32}, {16, 16}}) {
+  const auto take = [&](TileSize tile) {
     shape.tile = tile;
     shape.threads = tile.keys / 16 * sharers * 32;
     shape.shared_bytes =
         RoundUp(shape.OperandBytes(p.dtype) + TileBytes(tile.keys, tile.queries, p.dtype),
                 single ? 16 : 1024);
     const bool fits_registers = shape.threads <= 256 && (!single || tile.queries <= 32);
-    if (fits_registers && shape.shared_bytes <= SharedMemoryLimit(pass.plan.target())) break;
+    return fits_registers && shape.shared_bytes <= SharedMemoryLimit(pass.plan.target());
+  };
+  for (const TileSize tile :
+       {TileSize{64, 128}, {64, 64}, {32, 64}, {32, 32}, {16, 32}, {16, 16}}) {
+    if (take(tile)) break;
   }
+  const TileSize largest = shape.tile;
+  const auto or_half = [&](const std::string& knob, int size) {
+    return pass.plan.Choose(knob, {size, std::max(size / 2, 16)});
+  };
+  take({or_half("tile_queries", largest.queries), or_half("tile_keys", largest.keys)});
   // The widest pieces that leave no warp idle.
   for (shape.sum_columns = 64; shape.sum_columns > 16; shape.sum_columns -= 16) {
     const int pieces = shape.tile.queries / 16 * (shape.dim / shape.sum_columns);
@@ -164,7 +174,7 @@ class QuerySums {
     const SymInt streamed =
         sharers_ * p.queries * ((p.head_dim + p.value_dim) * SizeOf(p.dtype) + dim_ * 4);
     order_ = WorkOrder::Of(p.key.sizes[kBatch], p.key.sizes[kHead],
-                           CeilDiv(p.keys, shape.tile.keys), 1, streamed);
+                           CeilDiv(p.keys, shape.tile.keys), 1, streamed, plan);
     margin_ = order_.all_heads;
     if (shape.hopper) {
       // So far apart that the tiles which a chore waits for are seldom still running.

@@ -65,7 +65,7 @@ Tiling DescribeTiles(const Pass& pass, TileSize tile, Kernel& kernel) {
   Describe(kernel, "map", map);
   const SymInt streamed = p.keys * (p.head_dim + p.value_dim) * SizeOf(p.dtype);
   const WorkOrder order = WorkOrder::Of(p.batch, p.heads, CeilDiv(p.queries, tile.queries),
-                                        p.heads_per_key_head(), streamed);
+                                        p.heads_per_key_head(), streamed, pass.plan);
   kernel.Order(order);
   return {order.tiles(), map};
 }
@@ -90,6 +90,11 @@ struct HopperShape {
 
   int tile_queries() const { return 64 * math_groups; }
 
+  // Whether a thread can hold its output, its scores and their packed weights.
+  bool HasRegistersFor(const Problem& p, int keys) const {
+    return RoundUp(p.value_dim, 64) / 2 + keys / 2 + keys / 4 <= (math_groups == 2 ? 176 : 128);
+  }
+
   int SharedBytes(const Problem& p) const {
     constexpr int kBarrierBytes = 1024;
     return TilesBytes(p, query_stages * tile_queries(), stages * tile_keys) +
@@ -99,16 +104,21 @@ struct HopperShape {
 
 HopperShape ChooseHopperShape(const Pass& pass) {
   const Problem& p = pass.problem;
+  PlanBuilder& plan = pass.plan;
   HopperShape shape;
   if (p.value_dim <= 64) shape.out_columns = 64;
   // A small head leaves the tensor cores waiting for the softmax, which a third warpgroup hides. It
   // costs registers, and its tile would straddle the caller's blocks.
-  if (std::max(p.head_dim, p.value_dim) <= 64 && pass.TileModsAreLight() &&
-      !pass.masking.has_lists()) {
-    shape.math_groups = 3;
+  const bool third = std::max(p.head_dim, p.value_dim) <= 64 && pass.TileModsAreLight() &&
+                     !pass.masking.has_lists();
+  shape.math_groups = plan.Choose("tile_queries", {third ? 192 : 128, 128, 192}) / 64;
+  const bool wide = shape.HasRegistersFor(p, 128) && p.head_dim <= 192;
+  shape.tile_keys = plan.Choose("tile_keys", {wide ? 128 : 64, 64});
+  if (!shape.HasRegistersFor(p, shape.tile_keys)) {
+    plan.RefuseConfiguration("the tile does not fit the registers");
   }
-  const auto fits = [&] { return shape.SharedBytes(p) <= SharedMemoryLimit(pass.plan.target()); };
-  if (p.value_dim > 128 || p.head_dim > 192) shape.tile_keys = 64;
+  shape.stages = plan.Choose("stages", {2, 3, 4});
+  const auto fits = [&] { return shape.SharedBytes(p) <= SharedMemoryLimit(plan.target()); };
   if (!fits()) shape.query_stages = 1;
   if (!fits()) shape.out_columns = 64;
   return shape;
@@ -140,31 +150,51 @@ bool HasSmallRows(const Problem& p) {
   return p.dtype != DType::kFloat32 && std::max(p.head_dim, p.value_dim) <= 128;
 }
 
-// `out_tiles` more tiles of `out`'s width and a row for each query lie in shared memory.
-void LaunchWalk(const Pass& pass, const Outputs& outputs, int fragments, int out_tiles,
-                Kernel& kernel) {
-  const Problem& p = pass.problem;
-  TileSize tile = {HasSmallRows(p) ? 128 : 64, p.dtype == DType::kFloat32 ? 32 : 64};
-  const auto shared_bytes = [&] {
+struct WalkShape {
+  TileSize tile;
+  // Of 16 queries, in each warp.
+  int fragments = 1;
+  // More tiles in shared memory, of `out`'s width and with a row for each query.
+  int out_tiles = 0;
+
+  int SharedBytes(const Problem& p) const {
     return TilesBytes(p, tile.queries, tile.keys) +
            out_tiles * TileBytes(tile.queries, RoundUp(p.value_dim, 16), p.dtype);
-  };
-  while (shared_bytes() > SharedMemoryLimit(pass.plan.target())) {
-    (tile.keys > 16 ? tile.keys : tile.queries) /= 2;
   }
-  DescribeInputViews(p, kernel);
+};
+
+WalkShape DefaultWalkShape(const Pass& pass, int out_tiles) {
+  const Problem& p = pass.problem;
+  WalkShape shape = {.tile = {HasSmallRows(p) ? 128 : 64, p.dtype == DType::kFloat32 ? 32 : 64},
+                     .out_tiles = out_tiles};
+  while (shape.SharedBytes(p) > SharedMemoryLimit(pass.plan.target())) {
+    (shape.tile.keys > 16 ? shape.tile.keys : shape.tile.queries) /= 2;
+  }
+  return shape;
+}
+
+void LaunchWalk(const Pass& pass, const Outputs& outputs, const WalkShape& shape, Kernel& kernel) {
+  DescribeInputViews(pass.problem, kernel);
   DescribeQueryRows(pass, outputs, pass.TileMods(false), kernel);
-  const auto [tiles, map] = DescribeTiles(pass, tile, kernel);
-  kernel.Constant("kFragments", fragments);
-  kernel.Launch({tiles}, tile.queries / (16 * fragments) * 32, shared_bytes(), map.has_value());
+  const auto [tiles, map] = DescribeTiles(pass, shape.tile, kernel);
+  kernel.Constant("kFragments", shape.fragments);
+  kernel.Launch({tiles}, shape.tile.queries / (16 * shape.fragments) * 32,
+                shape.SharedBytes(pass.problem), map.has_value());
 }
 
 void LaunchPortable(const Pass& pass, const Outputs& outputs) {
   const Problem& p = pass.problem;
-  Kernel kernel(pass.plan, "attention_forward", "forward/portable.cuh");
-  kernel.View("out", outputs.out, p.value_dim);
+  PlanBuilder& plan = pass.plan;
+  WalkShape shape = DefaultWalkShape(pass, 0);
+  shape.tile.queries = plan.Choose("tile_queries", {shape.tile.queries, 64, 128});
+  shape.tile.keys = plan.Choose("tile_keys", {shape.tile.keys, 32, 64});
   // Two fragments in a warp halve its reads of shared memory, if its registers can hold them.
-  LaunchWalk(pass, outputs, HasSmallRows(p) && pass.TileModsAreLight() ? 2 : 1, 0, kernel);
+  if (HasSmallRows(p) && pass.TileModsAreLight()) {
+    shape.fragments = plan.Choose("warp_queries", {32, 16}) / 16;
+  }
+  Kernel kernel(plan, "attention_forward", "forward/portable.cuh");
+  kernel.View("out", outputs.out, p.value_dim);
+  LaunchWalk(pass, outputs, shape, kernel);
 }
 
 void LaunchDecode(const Pass& pass, const Outputs& outputs) {
@@ -182,13 +212,16 @@ void LaunchDecode(const Pass& pass, const Outputs& outputs) {
       Select(lists ? lists->extent.heads == 1 : true, p.heads_per_key_head(), 1);
   const SymInt fragments = CeilDiv(p.queries * packed_heads, 16);
   const SymInt all_fragments = p.batch * (p.heads / packed_heads) * fragments;
-  const int stages = TilesBytes(p, 16, 3 * kRunKeys) <= 32 << 10 ? 3 : 2;
+  const int stages =
+      plan.Choose("stages", {TilesBytes(p, 16, 3 * kRunKeys) <= 32 << 10 ? 3 : 2, 2, 3, 4});
   const int shared_bytes = TilesBytes(p, 16, stages * kRunKeys);
   // As many blocks as run at once. The system keeps 1 KiB of shared memory for each.
   const int resident =
-      std::min((SharedMemoryLimit(plan.target()) + 1024) / (shared_bytes + 1024), 12);
+      std::clamp((SharedMemoryLimit(plan.target()) + 1024) / (shared_bytes + 1024), 1, 12);
+  const int blocks_per_sm =
+      plan.Choose("blocks_per_sm", {resident, (resident + 1) / 2, 2 * resident});
   const SymInt splits =
-      Max(Min(plan.SmCount() * resident / all_fragments, p.keys / kLeastKeysInASplit), 1);
+      Max(Min(plan.SmCount() * blocks_per_sm / all_fragments, p.keys / kLeastKeysInASplit), 1);
   const SymInt rows = Product(p.RowSizes());
   const v1::Address summaries = plan.Workspace(rows * splits * kSummaryBytes);
   const v1::Address sums = plan.Workspace(rows * splits * RoundUp(p.value_dim, 16) * 4);
@@ -224,7 +257,9 @@ void LaunchDecode(const Pass& pass, const Outputs& outputs) {
 
 }  // namespace
 
-void LaunchKeyWalk(const Pass& pass, Kernel& kernel) { LaunchWalk(pass, {}, 1, 1, kernel); }
+void LaunchKeyWalk(const Pass& pass, Kernel& kernel) {
+  LaunchWalk(pass, {}, DefaultWalkShape(pass, 1), kernel);
+}
 
 absl::Status PlanForward(const Pass& pass) {
   const Problem& p = pass.problem;
