@@ -5,15 +5,29 @@ import fnmatch
 import os
 import subprocess
 import sys
+import tempfile
 import traceback
+from pathlib import Path
 
 import torch
 
-from tests.bench import attention, calls, decode, fused, latency, masks, models, tuning, turns
+from tests.bench import (
+    attention,
+    calls,
+    decode,
+    fused,
+    latency,
+    masks,
+    models,
+    scale,
+    targets,
+    tuning,
+    turns,
+)
 from tests.bench.measure import Report
 
 # These time compiles, so nothing else may run even while they prepare.
-SOLITARY = (tuning, latency, masks, models)
+SOLITARY = (tuning, latency, masks, models, scale)
 SUITES = {
     name: suite
     for suite in (attention, decode, fused, calls, *SOLITARY)
@@ -33,7 +47,7 @@ def run_one(name, arguments):
 
 def run_all(names, arguments):
     command = [sys.executable, "-W", "ignore", "-m", "tests.bench", "--child"]
-    command += ["--tuned"] * arguments.tuned + ["--json", arguments.json] * bool(arguments.json)
+    command += ["--tuned"] * arguments.tuned + ["--json", arguments.json]
     together = [name for name in names if SUITES[name] not in SOLITARY]
     width = max(min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (5 << 30)), 1)
     passed = [
@@ -49,6 +63,7 @@ def main():
     parser.add_argument("patterns", nargs="*", default=["*"], help=f"of: {', '.join(SUITES)}")
     parser.add_argument("--tuned", action="store_true", help="also FlexAttention's max-autotune")
     parser.add_argument("--json", metavar="FILE", help="append the figures to this file")
+    parser.add_argument("--charts", metavar="DIR", help="draw that file's figures, or this run's")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     names = [n for n in SUITES if any(fnmatch.fnmatch(n, each) for each in arguments.patterns)]
@@ -58,7 +73,18 @@ def main():
         turns.join()
         return run_one(names[0], arguments)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
-    return run_all(names, arguments)
+    with tempfile.NamedTemporaryFile() as scratch:
+        arguments.json = arguments.json or scratch.name
+        Path(arguments.json).touch()
+        status = run_all(names, arguments)
+        costs = targets.read_costs([arguments.json])
+    print(*targets.verdict(costs), sep="\n")
+    if arguments.charts:
+        # It alone needs matplotlib.
+        from tests.bench import charts
+
+        charts.draw(costs, arguments.charts)
+    return status
 
 
 if __name__ == "__main__":

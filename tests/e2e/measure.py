@@ -47,6 +47,13 @@ class Bench:
     def empty_cache(self):
         shutil.rmtree(self.folder / "cache", ignore_errors=True)
 
+    def fill_cache(self, entries):
+        """With empty ones, which are listed and never read."""
+        for number in range(entries):
+            shard = self.folder / f"cache/modules-v1/{number % 256:02x}"
+            shard.mkdir(exist_ok=True)
+            (shard / f"{number:062x}").touch()
+
 
 def seconds(action, *args):
     start = time.perf_counter()
@@ -66,11 +73,6 @@ def starts(bench):
             cold.append(bench.first_result("compiled", f"--workers={workers}"))
         show(f"start to first result, empty cache, {workers} workers", cold)
     show("start to first result, from disk", [bench.first_result("disk") for _ in range(7)])
-    for number in range(100_000):
-        shard = bench.folder / f"cache/modules-v1/{number % 256:02x}"
-        shard.mkdir(exist_ok=True)
-        (shard / f"{number:062x}").touch()
-    show("the same among 100,000 entries", [bench.first_result("disk") for _ in range(7)])
     bench.empty_cache()
 
 
@@ -80,9 +82,6 @@ def hits(bench):
         daemon.client.submit(request, wait_for_ready=True).result()
         daemon.wait_until_idle(2)
         hit = (daemon.client.call, "kcd.v1.CompileService/CompileKernel", request)
-        show("health check", [seconds(daemon.client.is_healthy) for _ in range(5000)])
-        show("hit in memory", [seconds(*hit) for _ in range(5000)])
-
         huge = kernel(pointwise={"code": "#\n" * 30_000_000 + "out = y", "outputs": ["out"]})
         huge = bench.encode(huge)
         calls = [daemon.connect().submit(huge) for _ in range(4)]

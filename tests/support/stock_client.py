@@ -16,18 +16,20 @@ import grpc
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 
-from tests.support.daemon import PATIENCE, SOURCE_DIR
+from tests.support.daemon import BUILD_DIR, PATIENCE, SOURCE_DIR
 
 
 class Schema:
     """Has each message as an attribute. `edit` may change the descriptors of the files first."""
 
     def __init__(self, scratch: Path, edit=None):
-        output = scratch / "kcd.descriptors"
-        # In this process, its protobuf would share state with the older one that libkcd loads.
-        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{SOURCE_DIR / 'proto'}"]
-        flags = ["--include_imports", f"-o{output}"]
-        subprocess.run([*protoc, *flags, "kcd/v1/service.proto", "kcd/v1/tuning.proto"], check=True)
+        # A packed build has them, for machines without grpcio-tools.
+        if not (output := BUILD_DIR / "kcd.descriptors").exists():
+            output = scratch / output.name
+            # In this process, its protobuf would share state with the older one that libkcd loads.
+            protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{SOURCE_DIR / 'proto'}"]
+            sources = sorted(SOURCE_DIR.glob("proto/kcd/v1/*.proto"))
+            subprocess.run([*protoc, "--include_imports", f"-o{output}", *sources], check=True)
         files = descriptor_pb2.FileDescriptorSet.FromString(output.read_bytes()).file
         if edit:
             edit({message.name: message for file in files for message in file.message_type})

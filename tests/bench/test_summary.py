@@ -1,0 +1,44 @@
+"""How figures are judged and drawn. Those here are made up."""
+
+import json
+
+from tests.bench import charts, targets
+
+
+def costs_of(tmp_path, rows):
+    path = tmp_path / "figures.jsonl"
+    path.write_text("".join(json.dumps({"name": n, "ms": ms}) + "\n" for n, ms in rows.items()))
+    return targets.read_costs([path])
+
+
+def test_a_row_is_held_to_its_fastest_peer_and_a_missing_one_is_no_pass(tmp_path):
+    rows = {
+        "alibi forward": {"kcd": 1, "flex": 2, "flex-tuned": 1.2},
+        "alibi backward": {"kcd": 1, "flex": 1.2},
+        "window forward": {"kcd": 1},
+        "model-llama over aot_eager": {"kcd": -0.1, "inductor": 20},
+    }
+    short, absent, count = targets.verdict(costs_of(tmp_path, rows))
+    assert short == "short: alibi forward is 1.200x flex-tuned, and should be 1.25x"
+    assert "window forward" in absent and "alibi backward" not in absent
+    assert count.startswith("2 of ")
+
+
+def test_fused_kernels_that_each_pass_can_miss_together(tmp_path):
+    costs = costs_of(tmp_path, {row: {"kcd": 1, "inductor": 1} for row in targets.FUSED})
+    assert targets.verdict(costs)[0].startswith("short: geometric mean is 1.000x")
+
+
+def test_a_chart_shows_each_ratio_and_marks_one_that_is_short(tmp_path):
+    rows = {
+        "dense forward": {"kcd": 2, "cudnn": 1.8, "flex": 3},
+        "workers 1": {"kcd": 50},
+        "workers 2": {"kcd": 26},
+    }
+    charts.draw(costs_of(tmp_path, rows), tmp_path)
+    drawn = {path.stem: path.read_text() for path in tmp_path.glob("*.svg")}
+    libraries = drawn.pop("attention-beside-libraries")
+    assert ">0.90<" in libraries and charts.SHORT in libraries
+    flex = drawn.pop("attention-beside-flexattention")
+    assert ">1.50<" in flex and charts.SHORT not in flex
+    assert [*drawn] == ["compile-rate"]
