@@ -1,0 +1,138 @@
+"""The manual's commands, requests and links. tests/gpu/test_manual.py runs its Python."""
+
+import ast
+import json
+import re
+import shutil
+
+import pytest
+
+from tests.client.conftest import user  # noqa: F401
+from tests.client.user import finish
+from tests.support import manual
+from tests.support.daemon import BUILD_DIR, SOURCE_DIR
+
+NOT_RUN = {
+    # They run these tests, or need a GPU.
+    "README.md": ["scripts/test"],
+    "performance.md": ["scripts/gpu test"],
+}
+
+
+def claims():
+    """The arguments of each call of manual.example."""
+    for path in SOURCE_DIR.glob("tests/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "manual.example":
+                yield [ast.literal_eval(each) for each in node.args]
+
+
+def test_every_example_is_run_by_a_test():
+    excused = [(page, words) for page, each in NOT_RUN.items() for words in each]
+    tested = [*claims(), *excused]
+    untested = [
+        (page, text)
+        for page in manual.PAGES
+        for text in manual.examples(page)
+        if not any(page == where and words in text for where, words in tested)
+    ]
+    assert untested == []
+
+
+def anchors(path):
+    prose = re.sub(r"^```.*?^```", "", path.read_text(), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return [re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    broken = []
+    for page in manual.PAGES.values():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            path = page.parent / file if file else page
+            if not path.exists() or (anchor and anchor not in anchors(path)):
+                broken.append((page.name, file, anchor))
+    assert broken == []
+    readme = manual.PAGES["README.md"].read_text()
+    assert [page for page in manual.PAGES if f"(docs/{page})" not in readme] == ["README.md"]
+
+
+@pytest.fixture
+def shell(user):  # noqa: F811
+    """Runs a script as in the root of a checkout that has been built, but on smaller tensors."""
+    for path in shutil.copytree(SOURCE_DIR / "examples", user.folder / "examples").iterdir():
+        path.write_text(path.read_text().replace("16384", "64"))
+    (user.folder / "build").symlink_to(BUILD_DIR)
+    user.env["PATH"] = f"{BUILD_DIR / 'bin'}:{user.env['PATH']}"
+    return lambda script: finish(user.start("bash", "-e", "-c", script))
+
+
+def test_the_readmes_commands(shell):
+    assert "attention_forward" in shell(manual.example("README.md", "kcdctl compile"))
+
+
+def test_kcdctl_compiles_inspects_and_runs(shell, user):  # noqa: F811
+    user.plug_in_gpus()
+    assert " mean " in shell(manual.example("kcdctl.md", "kcdctl inspect"))
+
+
+def test_kcdctl_runs_on_the_host(shell):
+    assert " mean " in shell(manual.example("host.md", "kcdctl run"))
+
+
+def test_kcdctl_compiles_a_source_file(shell, user):  # noqa: F811
+    (user.folder / "third_party").mkdir()
+    (user.folder / "third_party/tile.h").write_text("constexpr int kTile = 8;")
+    (user.folder / "gemm.cu").write_text(
+        '#include "tile.h"\n'
+        "template <int kN> __global__ void gemm(int* x) { *x = kN * kTile * STAGES; }"
+    )
+    shell(manual.example("cuda-source.md", "gemm.cu"))
+    assert "gemm<128>" in user.kcdctl("inspect", "gemm.kcd")
+
+
+def test_what_needs_a_gpu_to_run_compiles_without_one(daemon, schema):
+    request = json.loads(manual.example("attention.md", '"attention"')) | {"target": "sm_90a"}
+    mod = {"score_mod": manual.example("expressions.md", "A score mod")}
+    requests = [request, request | {"attention": mod}]
+    for text in (
+        manual.example("attention.md", "build_block_mask"),
+        manual.example("cuda-source.md", "saxpy"),
+    ):
+        fields = ast.parse(text).body[0].value.args[0]
+        requests.append(eval(ast.unparse(fields)) | {"target": "sm_90a"})
+    for each in requests:
+        assert schema.artifact(daemon.compile(each)).modules
+
+
+def test_the_cpp_examples_build_and_launch(shell, user):  # noqa: F811
+    include, _, call = manual.example("clients.md", "kernel.Call").partition("\n")
+    request = {
+        "target": "host",
+        "tensors": [{"name": "x", "dtype": "bfloat16", "shape": [64, 64]}],
+        "scalars": [{"name": "scale", "dtype": "float32"}],
+        "pointwise": {"code": "out = x * scale", "outputs": ["out"]},
+    }
+    (user.folder / "main.cc").write_text(f"""{include}
+        #include <cstdio>
+        int main() {{
+          const char* request_json = R"({json.dumps(request)})";
+          const int64_t rows = 1, columns = 1;
+          uint16_t x[] = {{0x3f80}}, next_x[] = {{0x4000}}, out[1];
+          void* stream = nullptr;
+          {call}
+          std::printf("%x ", *out);
+          const std::vector<kcd::Operand> operands = {{
+              kcd::Tensor("x", "bfloat16", x, {{1, 1}}),
+              kcd::Tensor("out", "bfloat16", out, {{1, 1}}), kcd::Scalar("scale", 1.0)}};
+          {manual.example("clients.md", "kernel.Bind")}
+          std::printf("%x", *out);
+        }}""")
+    (user.folder / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(app CXX)\nadd_executable(app main.cc)\n"
+        + manual.example("clients.md", "find_package")
+    )
+    shell("cmake --install build/client --prefix prefix")
+    shell("cmake -S . -B app -DCMAKE_PREFIX_PATH=$PWD/prefix && cmake --build app")
+    # 1.5 and 4, in bfloat16.
+    assert shell("app/app") == "3fc0 4080"

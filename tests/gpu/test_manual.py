@@ -1,0 +1,167 @@
+"""The manual's Python, as it stands. Without a GPU it runs on the CPU, and on smaller tensors."""
+
+import doctest
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.gpu.fused_case import described
+from tests.gpu.torch_support import DEVICE, causal, needs_gpu, randn, reference
+from tests.support import manual
+
+pytest_plugins = ["tests.gpu.torch_support", "tests.gpu.backend_support"]
+pytestmark = pytest.mark.usefixtures("requests")
+
+LENGTH = 4096 if DEVICE == "cuda" else 128
+TARGET = {} if DEVICE == "cuda" else {"target": "host"}
+
+
+@pytest.fixture
+def run(package, monkeypatch):
+    """Runs an example among these names, and gives all the names that there are then."""
+    real = package.compile
+    monkeypatch.setattr(package, "compile", lambda request: real(TARGET | request))
+
+    def run_example(text, **names):
+        names |= {"kcd": package, "torch": torch}
+        text = text.replace('"cuda"', f'"{DEVICE}"').replace("4096", str(LENGTH))
+        exec(text, names)
+        return names
+
+    return run_example
+
+
+def assert_attends(out, q, k, v, score_mod):
+    exact = reference(*(x[:1, :1] for x in (q, k, v)), score_mod, causal)[0]
+    assert_close(out[:1, :1].double(), exact, rtol=0, atol=0.03)
+
+
+@pytest.fixture
+def mask_on_device(monkeypatch):
+    """The examples leave the mask's device to its default, which is the GPU."""
+    import kcd.torch
+
+    real = kcd.torch.create_block_mask
+    monkeypatch.setattr(kcd.torch, "create_block_mask", lambda *given: real(*given, DEVICE))
+
+
+def test_the_readmes_attention(run, mask_on_device):
+    names = run(manual.example("README.md", "flex_attention"))
+    inputs = (names[name] for name in ("out", "q", "k", "v"))
+    assert_attends(*inputs, lambda score, *_: 30 * torch.tanh(score / 30))
+
+
+def test_alibi(run, mask_on_device):
+    q, k, v = randn(3, 1, 2, LENGTH, 64, dtype=torch.bfloat16)
+    given = {"query": q, "key": k, "value": v, "slopes": randn(2).abs()}
+    names = run(manual.example("pytorch.md", "def alibi"), **given)
+    assert_attends(names["out"], q, k, v, names["alibi"])
+
+
+def test_a_pretrained_model(run, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=99, num_hidden_layers=1, **sizes)
+    original = transformers.LlamaForCausalLM(config).to(DEVICE)
+    original.save_pretrained(tmp_path)
+    given = {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "name": tmp_path}
+    model = run(manual.example("pytorch.md", "from_pretrained"), **given)["model"].to(DEVICE)
+    tokens = torch.randint(99, (1, 30), device=DEVICE)
+    assert model.config._attn_implementation == "kcd"
+    assert_close(model(tokens).logits, original(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_fused_function(run):
+    x, residual, weight = randn(9, 200), randn(9, 200), randn(200)
+    fused = run(manual.example("pytorch.md", "@kcd.fuse"))["add_and_norm"]
+    expected = x + residual, torch.rms_norm(x + residual, [200], weight, 1e-6)
+    assert_close(fused(x, residual, weight), expected)
+
+
+def test_the_backend(run, backend):
+    model, x = torch.nn.LayerNorm(8, device=DEVICE), randn(3, 8)
+    for text in (
+        manual.example("backend.md", 'model, backend="kcd")'),
+        manual.example("backend.md", "options={"),
+    ):
+        assert_close(run(text, model=model)["model"](x), model(x))
+
+
+def test_explain(package, backend):
+    text = manual.example("backend.md", ">>>")
+    test = doctest.DocTestParser().get_doctest(text, {"kcd": package, "torch": torch}, "", "", 0)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    assert runner.run(test) == (0, 1)
+
+
+def test_a_first_kernel(run):
+    names = run(manual.example("clients.md", "import kcd, torch"))
+    assert_close(names["y"], torch.nn.functional.silu(names["x"]))
+
+
+def test_pointwise(run):
+    x, bias = 5 * randn(9, 80, dtype=torch.bfloat16), randn(80, dtype=torch.bfloat16)
+    names = run(manual.example("pointwise.md", "kcd.compile"), x=x, bias=bias)
+    total = x.float() + bias
+    assert_close(names["out"], torch.nn.functional.silu(total.clamp(max=7)).bfloat16())
+    assert_close(names["clipped"], x + bias > 7)
+
+
+def test_a_reduction(run):
+    x, w = randn(9, 80, dtype=torch.bfloat16), randn(80, dtype=torch.bfloat16)
+    names = run(manual.example("reductions.md", "kcd.compile"), x=x, w=w)
+    assert_close(names["out"], torch.rms_norm(x.float(), [80], w.float(), 1e-6).bfloat16())
+    assert names["scale"].shape == (9,)
+
+
+def test_the_host(run):
+    out = run(manual.example("host.md", "import kcd"))["out"]
+    assert out.shape == (8, 50) and out == pytest.approx(1 / 50)
+
+
+def evaluate(package, code, dims=None, **tensors):
+    fields = {"code": code, "outputs": ["out"]}
+    kind = {"reduction": fields | {"dims": dims}} if dims else {"pointwise": fields}
+    return package.compile(TARGET | {"tensors": described(tensors)} | kind)(**tensors)
+
+
+def test_the_fragments_of_fused_code(package):
+    x, table, ids = randn(5, 8), randn(7, 8), torch.tensor([3, 0, 6, 6, 1], device=DEVICE)
+    code = manual.example("expressions.md", "Pointwise code")
+    total = x + table[0]
+    assert_close(evaluate(package, code, x=x, bias=table[0]), total * (1.702 * total).sigmoid())
+    code = manual.example("pointwise.md", "embedding[")
+    assert_close(evaluate(package, code, x=x, embedding=table, ids=ids[:, None]), x + table[ids])
+    code = manual.example("reductions.md", "target[")
+    expected = torch.nn.functional.cross_entropy(x, ids, reduction="none")
+    assert_close(evaluate(package, code, [1], x=x, target=ids), expected)
+
+
+@needs_gpu
+def test_an_attention_request_and_a_score_mod(package):
+    request = json.loads(manual.example("attention.md", '"attention"'))
+    q, k, v = randn(3, 1, 2, 300, 128, dtype=torch.bfloat16)
+    slopes = randn(2).abs()
+    operands = {"query": q, "key": k, "value": v, "slopes": slopes}
+    out, _ = package.compile(request)(**operands)
+    assert_attends(out, q, k, v, lambda s, b, h, i, j: s + slopes[h] * (j - i))
+    request["attention"]["score_mod"] = manual.example("expressions.md", "A score mod")
+    out, _ = package.compile(request)(**operands)
+    assert_attends(out, q, k, v, lambda s, b, h, i, j: s - slopes[h] * (i - j) * (i - j > 4))
+
+
+@needs_gpu
+def test_block_lists(run):
+    names = run(manual.example("attention.md", "build_block_mask"))
+    assert names["kv_num_blocks"].flatten().tolist() == [1] * 32
+    assert names["full_kv_num_blocks"].flatten().tolist() == [*range(32)]
+
+
+@needs_gpu
+def test_cuda_source(run):
+    x, y = randn(1000), randn(1000)
+    expected = y + 2 * x
+    run(manual.example("cuda-source.md", "saxpy"), x=x, y=y)
+    assert_close(y, expected)
