@@ -174,9 +174,10 @@ class Parser {
     if (token_.Is("(")) {
       List(")", children);
       // A dtype is written bare, yet is no value.
-      if (name.text == "cast" && children.size() == 2) {
-        Term& dtype = program_.terms[children[1]];
-        if (dtype.kind == Kind::kName) dtype.kind = Kind::kString;
+      for (size_t i = 0; name.text == "cast" && i < children.size(); ++i) {
+        Term& argument = program_.terms[children[i]];
+        const bool is_dtype = argument.keyword.empty() ? i == 1 : argument.keyword == "dtype";
+        if (is_dtype && argument.kind == Kind::kName) argument.kind = Kind::kString;
       }
       return Operation(Kind::kCall, name, std::move(children));
     }

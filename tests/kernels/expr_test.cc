@@ -199,6 +199,10 @@ TEST_CASE("A 16-bit float is rounded for a comparison or a cast, and not before"
   CHECK(lab.Run("bf + 1 == bf", {{"bf", 256}}) == 1);
   CHECK(lab.Run("cast(bf + 1, int32)", {{"bf", 256}}) == 256);
   CHECK(lab.Run("cast(x, float16)", {{"x", 65520}}) == kInfinity);
+  CHECK(lab.Run("cast(dtype=bfloat16, input=x) - 256", {{"x", 257}}) == 0);
+  CHECK(lab.Run("cast(x, bfloat16, rounding='now') - 256", {{"x", 257}}) == 0);
+  CHECK(lab.Run("cast(x, bfloat16, rounding='late') - 256", {{"x", 257}}) == 1);
+  CHECK(lab.Run("cast(x, bfloat16, rounding='late') == 256", {{"x", 257}}) == 1);
 }
 
 TEST_CASE("Indices mean int64, and are computed in 32 bits where that is the same") {
@@ -301,6 +305,7 @@ TEST_CASE("A mistake is told with its cure") {
       {"clamp(u8, 0, 300)", "does not fit uint8"},
       {"gelu(x, approximate='fast')", "\"tanh\""},
       {"cast(x, flaot32)", "float32"},
+      {"cast(x, float16, rounding='up')", "\"late\""},
       {"exp('x')", "not text"},
       {"'x", "quote"},
       {"x < 1 & y > 2", "bracket the comparisons"},
