@@ -134,10 +134,9 @@ def test_the_daemon_stores_no_module_under_a_key_that_is_not_its_own(
 def test_an_import_that_the_cache_cannot_hold_says_so(user, start_daemon):
     (user.folder / "file").touch()
     daemon = start_daemon("--cache-dir", user.folder / "file")
-    refused = user.refusal(
-        "--address", daemon.address, "bundle", "import", STORED / "kernels-1.kcdb"
-    )
-    assert "the daemon's cache cannot store it" in refused
+    importing = ("--address", daemon.address, "bundle", "import", "--trust-host-code")
+    assert "cache cannot store it" in user.refusal(*importing, STORED / "host-1.kcdb")
+    assert "tuning-v1: Not a directory" in user.refusal(*importing, STORED / "kernels-1.kcdb")
 
 
 def test_a_bundle_is_built_and_rebuilt_for_other_targets_with_no_gpu(user):

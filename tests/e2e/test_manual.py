@@ -16,6 +16,8 @@ NOT_RUN = {
     # They run these tests, or need a GPU.
     "README.md": ["scripts/test"],
     "performance.md": ["scripts/gpu test"],
+    # They need root, so tests/e2e/under_systemd has them.
+    "systemd.md": ["scripts/package", "[Service]", "openssl rand"],
 }
 
 

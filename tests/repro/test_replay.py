@@ -80,7 +80,9 @@ def test_the_settings_are_those_of_the_daemon_that_compiled(user, start_daemon):
     start_daemon("--cxx", "no-such-compiler", socket=user.env["KCD_SYSTEM_SOCKET"])
     user.break_the_compiler()
     (repro,) = files_in(user.refusal("compile", user.write("k.json", fused("out = cosh(x)"))))
-    assert re.search(rf'name: "cxx"\s+value: "{user.env["KCD_CXX"]}"', repro.read_text())
+    assert re.search(
+        rf'name: "cxx"\s+value: "{re.escape(str(user.env["KCD_CXX"]))}"', repro.read_text()
+    )
 
 
 @pytest.mark.parametrize("included", ["site.h", "mine.h"])
