@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 absl::StatusOr<std::string> ReadPem(const fs::path& path) {
-  KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, size_t{4} << 20));
+  KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadSecretFile(path, size_t{4} << 20));
   absl::StatusOr<std::string> text = DecodeText(bytes);
   if (text.ok()) return text;
   return InvalidArgument("{} is not PEM; convert it with `openssl x509` or `openssl pkey`",

@@ -54,6 +54,15 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t m
   }
 }
 
+absl::StatusOr<std::string> ReadSecretFile(const std::filesystem::path& path, size_t max_bytes) {
+  std::error_code absent;
+  const bool in_folder = path.parent_path().has_relative_path() &&
+                         std::filesystem::is_directory(path.parent_path(), absent);
+  if (in_folder || access(path.c_str(), F_OK) == 0) return ReadFile(path, max_bytes);
+  if (errno == EACCES) return ErrnoStatus(EACCES, "cannot look in its folder");
+  return absl::NotFoundError("there is no such file; give a file's path, and not what it holds");
+}
+
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view bytes) {
   struct stat info{};
   if (stat(path.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {

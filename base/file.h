@@ -41,6 +41,10 @@ absl::Status WriteAll(int fd, std::string_view bytes);
 // Reads a file or a pipe. One longer than `max_bytes` is OUT_OF_RANGE, and is not read to its end.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t max_bytes);
 
+// For a file that holds a secret. People paste the secret where its path belongs, so an error
+// repeats `path` only if that names an existing folder.
+absl::StatusOr<std::string> ReadSecretFile(const std::filesystem::path& path, size_t max_bytes);
+
 // Readers see the old file or the whole new one, and a failure leaves the old one. A path that
 // exists and is no regular file, such as /dev/stdout, is written to and not replaced.
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view bytes);

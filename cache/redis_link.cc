@@ -29,13 +29,47 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
 
+namespace {
+
+absl::StatusOr<asio::ssl::context> TlsSettingsFor(const RedisAddress& address) try {
+  asio::ssl::context settings(asio::ssl::context::tls_client);
+  settings.set_verify_mode(asio::ssl::verify_peer);
+  if (address.authorities.empty()) {
+    settings.set_default_verify_paths();
+  } else {
+    settings.add_certificate_authority(asio::buffer(address.authorities));
+  }
+  if (address.identity) {
+    settings.use_certificate_chain(asio::buffer(address.identity->chain));
+    settings.use_private_key(asio::buffer(address.identity->key), asio::ssl::context::pem);
+  }
+  return settings;
+} catch (const boost::system::system_error& error) {
+  return absl::UnavailableError(fmt::format("cannot set up TLS: {}", error.what()));
+}
+
+struct Server {
+  explicit Server(RedisAddress where) : address(std::move(where)) {
+    if (address.tls) tls = TlsSettingsFor(address);
+  }
+
+  RedisAddress address;
+  absl::StatusOr<asio::ssl::context> tls;
+};
+
+}  // namespace
+
 struct RedisThread::Impl {
+  explicit Impl(RedisAddress address) : server(std::move(address)) {}
+
+  Server server;
   asio::io_context context;
   asio::executor_work_guard<asio::io_context::executor_type> work = asio::make_work_guard(context);
   std::thread thread{[this] { context.run(); }};
 };
 
-RedisThread::RedisThread() : impl_(std::make_unique<Impl>()) {}
+RedisThread::RedisThread(RedisAddress address)
+    : impl_(std::make_unique<Impl>(std::move(address))) {}
 RedisThread::~RedisThread() { Stop(); }
 
 void RedisThread::Post(std::function<void()> task) { asio::post(impl_->context, std::move(task)); }
@@ -144,8 +178,12 @@ struct Exchange {
 
 class RedisLink::Impl {
  public:
-  Impl(asio::io_context& context, RedisAddress address, size_t max_reply_bytes)
-      : context_(context), address_(std::move(address)), max_reply_bytes_(max_reply_bytes) {}
+  Impl(asio::io_context& context, Server& server, size_t window, size_t max_reply_bytes)
+      : context_(context),
+        address_(server.address),
+        tls_(server.tls),
+        window_(window),
+        max_reply_bytes_(max_reply_bytes) {}
 
   void Send(const std::vector<Command>& commands, std::chrono::nanoseconds limit, Done done) {
     backlog_.push_back(NewExchange(commands, std::move(done)));
@@ -197,7 +235,7 @@ class RedisLink::Impl {
   void Advance() {
     auto timed = static_cast<size_t>(
         std::ranges::count_if(under_way_, [](const auto& one) { return one->done != nullptr; }));
-    for (; !backlog_.empty() && timed < kWindow; ++timed, backlog_.pop_front()) {
+    for (; !backlog_.empty() && timed < window_; ++timed, backlog_.pop_front()) {
       const std::shared_ptr<Exchange>& exchange = under_way_.emplace_back(backlog_.front());
       exchange->timer.expires_after(exchange->limit);
       exchange->timer.async_wait([this, exchange](error_code) { Expire(*exchange); });
@@ -244,27 +282,15 @@ class RedisLink::Impl {
     }
   }
 
-  absl::Status PrepareTls() try {
-    asio::ssl::context settings(asio::ssl::context::tls_client);
-    settings.set_verify_mode(asio::ssl::verify_peer);
-    if (address_.authorities.empty()) {
-      settings.set_default_verify_paths();
-    } else {
-      settings.add_certificate_authority(asio::buffer(address_.authorities));
-    }
-    if (address_.identity) {
-      settings.use_certificate_chain(asio::buffer(address_.identity->chain));
-      settings.use_private_key(asio::buffer(address_.identity->key), asio::ssl::context::pem);
-    }
-    SSL* session = connection_->tls.emplace(connection_->socket, settings).native_handle();
+  absl::Status PrepareTls() {
+    KCD_RETURN_IF_ERROR(tls_.status());
+    SSL* session = connection_->tls.emplace(connection_->socket, *tls_).native_handle();
     const char* host = address_.host.c_str();
     if (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(session), host) == 1 ||
         (SSL_set1_host(session, host) == 1 && SSL_set_tlsext_host_name(session, host) == 1)) {
       return absl::OkStatus();
     }
     return absl::UnavailableError("no certificate can name that host");
-  } catch (const boost::system::system_error& error) {
-    return absl::UnavailableError(fmt::format("cannot set up TLS: {}", error.what()));
   }
 
   // Nothing else is sent before it is answered, or that might run as another user or in another
@@ -365,7 +391,9 @@ class RedisLink::Impl {
   }
 
   asio::io_context& context_;
-  const RedisAddress address_;
+  const RedisAddress& address_;
+  absl::StatusOr<asio::ssl::context>& tls_;
+  const size_t window_;
   const size_t max_reply_bytes_;
   std::shared_ptr<Connection> connection_;
   // Oldest first.
@@ -373,8 +401,9 @@ class RedisLink::Impl {
   Queue backlog_;
 };
 
-RedisLink::RedisLink(RedisThread& thread, const RedisAddress& address, size_t max_reply_bytes)
-    : impl_(std::make_unique<Impl>(thread.impl_->context, address, max_reply_bytes)) {}
+RedisLink::RedisLink(RedisThread& thread, size_t window, size_t max_reply_bytes)
+    : impl_(std::make_unique<Impl>(thread.impl_->context, thread.impl_->server, window,
+                                   max_reply_bytes)) {}
 RedisLink::~RedisLink() = default;
 
 void RedisLink::Send(const std::vector<Command>& commands, std::chrono::nanoseconds limit,

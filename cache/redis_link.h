@@ -14,10 +14,11 @@
 
 namespace kcd {
 
-// The thread on which links work. Its tasks must not block.
+// The thread on which the links to one server work. Its tasks must not block.
 class RedisThread {
  public:
-  RedisThread();
+  // For TLS it reads the system's authorities, which can take longer than an answer may.
+  explicit RedisThread(RedisAddress address);
   ~RedisThread();
 
   // From any thread.
@@ -48,13 +49,12 @@ class RedisLink {
   // Gets a reply for each command, or why there is none. Called once, and never from within Send.
   using Done = std::function<void(absl::StatusOr<std::vector<RedisReply>>)>;
 
-  // Exchanges that are under way at once. The time of others starts when their turn comes, so a
+  // `window` exchanges are under way at once. The time of others starts when their turn comes, so a
   // burst is not taken for a slow server. They fail with the first that does, so none waits long
   // for a silent one.
-  static constexpr size_t kWindow = 32;
-
-  // A longer reply breaks the connection, as does one that is a list.
-  RedisLink(RedisThread& thread, const RedisAddress& address, size_t max_reply_bytes);
+  //
+  // A reply that passes `max_reply_bytes` breaks the connection, as does one that is a list.
+  RedisLink(RedisThread& thread, size_t window, size_t max_reply_bytes);
   ~RedisLink();
 
   // `limit` includes any time that connecting takes. Commands that pass it may yet be carried out.

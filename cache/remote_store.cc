@@ -19,6 +19,8 @@ using std::chrono::nanoseconds;
 constexpr std::chrono::seconds kPatience{5};
 constexpr std::chrono::seconds kFlushLimit{2};
 constexpr int kWriteAttempts = 3;
+constexpr size_t kReadWindow = 8 * RemoteStore::kMostFetches;
+constexpr size_t kWriteWindow = 32;
 // A problem that comes and goes is passed on only this often.
 constexpr std::chrono::minutes kQuietPeriod{1};
 // A reply's framing, beside the entry.
@@ -58,8 +60,9 @@ RemoteStore::RemoteStore(RemoteSettings settings, OnHealthChange on_health_chang
     : settings_(std::move(settings)),
       on_health_change_(std::move(on_health_change)),
       self_(NewIdentity()),
-      reader_(thread_, settings_.address, kMaxReplyBytes),
-      writer_(thread_, settings_.address, kMaxReplyBytes) {
+      thread_(settings_.address),
+      reader_(thread_, kReadWindow, kMaxReplyBytes),
+      writer_(thread_, kWriteWindow, kMaxReplyBytes) {
   thread_.Post([this] {
     // So that the first look-up finds a connection, and a wrong setting shows at the start.
     reader_.Send({{"GET", Name("entry", {})}}, kPatience,
@@ -287,7 +290,7 @@ absl::Status RemoteStore::Enqueue(Write write, const Blob& value) {
   }
   write.entry = *std::move(entry);
   thread_.Post([this, queued = std::make_shared<Write>(std::move(write))] {
-    leases_.erase(queued->key);
+    ending_leases_.insert(leases_.extract(queued->key));
     if (breaker_.open() && queued->done) {
       Settle(*queued, Unreachable());
       return;
@@ -305,8 +308,7 @@ void RemoteStore::WriteUnsent() {
     const std::string time = Milliseconds(write->ttl);
     RedisLink::Command set = {"SET", entry, write->entry};
     if (write->ttl > nanoseconds::zero()) set.insert(set.end(), {"PX", time});
-    writer_.Send({set, {"DEL", Name("lease", write->key)}},
-                 std::max<nanoseconds>(kPatience, settings_.timeout),
+    writer_.Send({set, {"DEL", Name("lease", write->key)}}, kPatience + 2 * settings_.timeout,
                  [this, write](const auto& replies) { OnWritten(write, replies); });
   }
 }
@@ -325,6 +327,7 @@ void RemoteStore::Settle(const Write& write, const absl::Status& status) {
 // A server that is full still serves reads, so a write's failure leaves the breaker alone.
 void RemoteStore::OnWritten(const std::shared_ptr<Write>& write,
                             const absl::StatusOr<Replies>& replies) {
+  ending_leases_.erase(write->key);
   const absl::Status status =
       At("cannot write", replies.ok() ? Refusal(replies->front()) : replies.status());
   Note(kWriting, status);
@@ -350,9 +353,12 @@ void RemoteStore::DropLease(const Digest& key) {
 }
 
 void RemoteStore::Tick() {
-  for (const Digest& key : leases_) {
-    const std::string lease = Name("lease", key);
-    Ask({{"PEXPIRE", lease, Milliseconds(settings_.lease)}, {"GET", lease}}, [](const Replies&) {});
+  const std::string time = Milliseconds(settings_.lease);
+  for (const auto* keys : {&leases_, &ending_leases_}) {
+    for (const Digest& key : *keys) {
+      const std::string lease = Name("lease", key);
+      Ask({{"PEXPIRE", lease, time}, {"GET", lease}}, [](const Replies&) {});
+    }
   }
   WriteUnsent();
   thread_.After(std::min<nanoseconds>(settings_.lease / 3, std::chrono::seconds(2)),

@@ -59,6 +59,9 @@ class RemoteStore final : public Store {
 
   // Entries that wait to be written. More are dropped.
   static constexpr uint64_t kMaxPendingBytes = uint64_t{64} << 20;
+  // A caller who keeps to this many fetches at once leaves claims and renewals no queue to stand
+  // in.
+  static constexpr size_t kMostFetches = 64;
 
   RemoteStore(RemoteSettings settings, OnHealthChange on_health_change);
   // Gives up its leases, and waits a moment for what is yet to be written.
@@ -149,7 +152,9 @@ class RemoteStore final : public Store {
   RedisLink writer_;
   Breaker breaker_;
   std::minstd_rand random_{std::random_device()()};
+  // Those for entries that are being made, and those that a write will remove.
   std::unordered_set<Digest, DigestHash> leases_;
+  std::unordered_set<Digest, DigestHash> ending_leases_;
   std::deque<std::shared_ptr<Write>> unsent_;
 };
 

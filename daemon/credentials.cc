@@ -18,7 +18,7 @@ absl::StatusOr<T> For(std::string_view flag, absl::StatusOr<T> result) {
 
 // Hosts must agree on it, however their editors saved it.
 absl::StatusOr<std::string> ReadSecret(const std::filesystem::path& path) {
-  KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, size_t{64} << 10));
+  KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadSecretFile(path, size_t{64} << 10));
   const std::string secret(absl::StripAsciiWhitespace(DecodeText(bytes).value_or("")));
   if (!secret.empty() && secret.find('\n') == secret.npos) return secret;
   return InvalidArgument("{} must hold one line of text", Printable(path.native()));
@@ -32,8 +32,8 @@ absl::Status LoadTls(const CredentialFiles& files, Settings& settings) {
     return InvalidArgument("TLS is always mutual, so it needs both --tls-cert and --tls-client-ca");
   }
   TlsSettings& tls = settings.tls.emplace();
-  KCD_ASSIGN_OR_RETURN(tls.identity,
-                       For("--tls-cert", ReadTlsIdentity(files.tls_cert, files.tls_key)));
+  const char* flags = files.tls_key.empty() ? "--tls-cert" : "--tls-cert and --tls-key";
+  KCD_ASSIGN_OR_RETURN(tls.identity, For(flags, ReadTlsIdentity(files.tls_cert, files.tls_key)));
   KCD_ASSIGN_OR_RETURN(tls.client_authorities,
                        For("--tls-client-ca", ReadTlsAuthorities(files.tls_client_ca)));
   return absl::OkStatus();
@@ -63,11 +63,11 @@ absl::Status LoadRemote(const CredentialFiles& files, RemoteSettings& remote) {
                          For("--remote-cert", ReadTlsIdentity(files.remote_cert, {})));
   }
   for (const std::filesystem::path& file : files.remote_signing_keys) {
-    KCD_ASSIGN_OR_RETURN(std::string secret, For("--remote-signing-key", ReadSecret(file)));
+    KCD_ASSIGN_OR_RETURN(std::string secret, For("--remote-signing-key-file", ReadSecret(file)));
     if (secret.size() < kShortestSigningKey) {
       return InvalidArgument(
-          "--remote-signing-key: {} has under {} characters; make a key with `openssl rand -hex "
-          "32`",
+          "--remote-signing-key-file: {} has under {} characters; make a key with `openssl rand "
+          "-hex 32`",
           Printable(file.native()), kShortestSigningKey);
     }
     remote.secrets.push_back(std::move(secret));

@@ -9,7 +9,7 @@ constexpr size_t kQueuedJobsDescribed = 100;
 // A kernel that does not compile, or cannot be shared, must not pass through a fleet host by host.
 constexpr int kMostHoldersAwaited = 2;
 // So that a live call's look-up stands behind no backlog.
-constexpr size_t kMostBackgroundFetches = RedisLink::kWindow / 2;
+constexpr size_t kMostBackgroundFetches = RemoteStore::kMostFetches / 4;
 
 std::string Detail(const Job& job) {
   return fmt::format("{} {}", job.target, Hex(job.key).substr(0, 12));
@@ -67,9 +67,9 @@ void Dispatcher::Compile(std::vector<Job> jobs, const Caller& caller, Done done)
       if (fetches) {
         scheduler_.Hold(*id);
         begun_[*id] = {"fetching"};
-        unfetched_.insert(*id);
+        held_unfetched_.insert(*id);
       }
-      if (!caller.background && unfetched_.erase(*id) > 0) Fetch(*id, scheduler_.Look(*id).job);
+      if (!caller.background && held_unfetched_.erase(*id) > 0) FetchOrQueue(*id);
     }
     Pump();
   }
@@ -130,9 +130,27 @@ void Dispatcher::Fetch(JobId id, const Job& job) {
   });
 }
 
-void Dispatcher::FetchInBackground() {
-  while (!unfetched_.empty() && fetching_ < kMostBackgroundFetches) {
-    const JobId id = unfetched_.extract(unfetched_.begin()).value();
+// For a live job that is held.
+void Dispatcher::FetchOrQueue(JobId id) {
+  const Job& job = scheduler_.Look(id).job;
+  if (fetching_ < RemoteStore::kMostFetches) {
+    Fetch(id, job);
+    return;
+  }
+  begun_.erase(id);
+  scheduler_.Resume(id, job);
+  queued_unfetched_.insert(id);
+}
+
+void Dispatcher::FetchMore() {
+  while (!queued_unfetched_.empty() && fetching_ < RemoteStore::kMostFetches) {
+    const JobId id = queued_unfetched_.extract(queued_unfetched_.begin()).value();
+    if (!scheduler_.Has(id)) continue;
+    scheduler_.Hold(id);
+    Fetch(id, scheduler_.Look(id).job);
+  }
+  while (!held_unfetched_.empty() && fetching_ < kMostBackgroundFetches) {
+    const JobId id = held_unfetched_.extract(held_unfetched_.begin()).value();
     if (scheduler_.Has(id)) {
       Fetch(id, scheduler_.Look(id).job);
     } else {
@@ -163,9 +181,9 @@ void Dispatcher::AwaitOtherHost(const Turn& turn, std::string holder) {
   begun_[turn.id] = {"waiting"};
   const auto wanted = [this, id = turn.id] { return scheduler_.Has(id); };
   caches_.remote.AwaitRelease(turn.job.key, std::move(holder), wanted,
-                              [this, turn = turn]() mutable {
+                              [this, turn = turn](bool too_long) mutable {
                                 EndPhase(turn.id, turn.job);
-                                ++turn.job.holders_awaited;
+                                turn.job.holders_awaited += too_long ? kMostHoldersAwaited : 1;
                                 if (scheduler_.Has(turn.id)) Fetch(turn.id, turn.job);
                               });
 }
@@ -180,7 +198,7 @@ bool Dispatcher::HasRoomForNext(size_t idle) const {
 }
 
 void Dispatcher::Pump() {
-  FetchInBackground();
+  FetchMore();
   while (true) {
     const size_t idle = pool_.IdleWorkers();
     if (idle > 0 && !cleared_.empty()) {
@@ -192,6 +210,7 @@ void Dispatcher::Pump() {
     auto next = HasRoomForNext(idle) ? scheduler_.Next() : std::nullopt;
     if (!next) break;
     Turn turn{next->first, std::move(next->second)};
+    queued_unfetched_.erase(turn.id);
     timeline_.Record("queue", turn.job.name, turn.job.queued_at, Detail(turn.job));
     if (turn.job.remote && caches_.remote.available() &&
         turn.job.holders_awaited < kMostHoldersAwaited) {

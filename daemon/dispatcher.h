@@ -22,6 +22,8 @@ namespace kcd {
 // With a remote cache, a new job is fetched before it queues, so a hit waits for no worker. It is
 // claimed only when its turn has come, so a lease never covers a wait in the queue, and hosts that
 // miss together divide the work. While another host has the lease, the job takes no worker here.
+// In a burst, a live job queues while it awaits its fetch: if its turn comes first, the claim reads
+// the entry.
 class Dispatcher {
  public:
   struct Caches {
@@ -64,7 +66,8 @@ class Dispatcher {
   };
 
   void Fetch(JobId id, const Job& job);
-  void FetchInBackground();
+  void FetchOrQueue(JobId id);
+  void FetchMore();
   void Claim(const Turn& turn);
   void AwaitOtherHost(const Turn& turn, std::string holder);
   bool HasRoomForNext(size_t idle) const;
@@ -82,9 +85,11 @@ class Dispatcher {
   Metrics& metrics_;
   Scheduler scheduler_;
   std::map<JobId, Begun> begun_;
-  // Look-ups that are under way, and background jobs that wait for theirs, oldest first.
+  // Look-ups that are under way, and the jobs that wait for theirs, oldest first: live ones in the
+  // queue, and background ones held.
   size_t fetching_ = 0;
-  std::set<JobId> unfetched_;
+  std::set<JobId> queued_unfetched_;
+  std::set<JobId> held_unfetched_;
   // Jobs whose turn has come: those that await the answer to a claim, and those that await a
   // worker.
   size_t claiming_ = 0;

@@ -37,7 +37,7 @@ struct RemoteCache::Watch {
   Digest key;
   std::string holder;
   std::function<bool()> wanted;
-  Task done;
+  std::function<void(bool)> done;
   Clock::time_point since = Clock::now();
 };
 
@@ -69,7 +69,7 @@ void RemoteCache::Claim(const Digest& key, RemoteStore::Done done) {
 }
 
 void RemoteCache::AwaitRelease(const Digest& key, std::string holder, std::function<bool()> wanted,
-                               Task done) {
+                               std::function<void(bool)> done) {
   Poll(std::make_shared<Watch>(key, std::move(holder), std::move(wanted), std::move(done)));
 }
 
@@ -79,11 +79,11 @@ void RemoteCache::Poll(const std::shared_ptr<Watch>& watch) {
       std::clamp((Clock::now() - watch->since) / 3, kShortestPoll, kLongestPoll);
   const double share = std::uniform_real_distribution(0.75, 1.25)(random_);
   const auto judge = [this, watch](const Answer& answer) {
-    if (answer.holder == watch->holder && watch->wanted() &&
-        Clock::now() - watch->since < settings_.compile_timeout) {
+    const bool too_long = Clock::now() - watch->since >= settings_.compile_timeout;
+    if (answer.holder == watch->holder && watch->wanted() && !too_long) {
       Poll(watch);
     } else {
-      watch->done();
+      watch->done(too_long);
     }
   };
   const auto timer = pauses_.emplace(pauses_.end(), loop_);

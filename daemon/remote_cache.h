@@ -28,9 +28,10 @@ class RemoteCache {
   void Fetch(const Digest& key, RemoteStore::Done done);
   void Claim(const Digest& key, RemoteStore::Done done);
 
-  // Runs `done` once `holder` has no lease on the key, has kept it for longer than a compile may
-  // take, or `wanted` says no.
-  void AwaitRelease(const Digest& key, std::string holder, std::function<bool()> wanted, Task done);
+  // Runs `done` once `holder` has no lease on the key, `wanted` says no, or the wait is too long
+  // for a compile.
+  void AwaitRelease(const Digest& key, std::string holder, std::function<bool()> wanted,
+                    std::function<void(bool too_long)> done);
 
   // How many jobs to claim beyond the idle workers, so that those do not wait for a distant server.
   // None for a near one: a job that is claimed can be neither overtaken nor done by another host.

@@ -31,7 +31,8 @@ constexpr int kShortestPingMillis = 5000;
 absl::Status CheckNotThroughTls(const grpc::CallbackServerContext& context) {
   if (!CameThroughTls(context.peer())) return absl::OkStatus();
   return absl::PermissionDeniedError(
-      "a farm's clients may not stop a daemon or prune its cache; do that on its own host");
+      "a farm's clients may not stop a daemon, or verify or prune its cache; do that on its own "
+      "host");
 }
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const TlsSettings& tls) {
@@ -142,7 +143,9 @@ class DaemonService final : public v1::DaemonService::CallbackService {
   grpc::ServerUnaryReactor* VerifyCache(grpc::CallbackServerContext* context,
                                         const v1::VerifyCacheRequest* request,
                                         v1::VerifyCacheResponse* response) override {
-    return Defer(scanning_, context, CheckAllKnown(*request), [=, this] {
+    absl::Status allowed = CheckAllKnown(*request);
+    allowed.Update(CheckNotThroughTls(*context));
+    return Defer(scanning_, context, allowed, [=, this] {
       *response = control_.cache.Verify([context] { return context->IsCancelled(); });
     });
   }

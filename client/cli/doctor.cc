@@ -205,7 +205,7 @@ class Examination {
       Pass("remote", fmt::format("{}, signed", remote.address()));
     } else {
       Note("remote", fmt::format("whoever can write to {} chooses the code that you run; give the "
-                                 "daemons --remote-signing-key",
+                                 "daemons --remote-signing-key-file",
                                  remote.address()));
     }
   }

@@ -57,9 +57,13 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> TlsCredentials() {
         "KCD_CLIENT_CERT, that of your certificate, with its key there or in KCD_CLIENT_KEY");
   }
   const absl::StatusOr<std::string> roots = ReadTlsAuthorities(authorities);
-  const absl::StatusOr<TlsIdentity> own = ReadTlsIdentity(certificate, variable("KCD_CLIENT_KEY"));
+  const std::filesystem::path key = variable("KCD_CLIENT_KEY");
+  const absl::StatusOr<TlsIdentity> own = ReadTlsIdentity(certificate, key);
   if (!roots.ok()) return FailedPrecondition("KCD_SERVER_CA: {}", Message(roots.status()));
-  if (!own.ok()) return FailedPrecondition("KCD_CLIENT_CERT: {}", Message(own.status()));
+  if (!own.ok()) {
+    return FailedPrecondition("KCD_CLIENT_CERT{}: {}", key.empty() ? "" : " and KCD_CLIENT_KEY",
+                              Message(own.status()));
+  }
   return grpc::SslCredentials({*roots, own->key, own->chain});
 }
 

@@ -55,7 +55,7 @@ std::string SerialiseTable(const Records& records) {
 Records Merge(const Records& known, Records added, bool fresh) {
   const auto order = [](const v1::TuningRecord& record) {
     return std::make_tuple(record.stored_micros(), record.key(), record.device(),
-                           record.configuration(), record.withdrawn());
+                           record.withdrawn(), record.configuration());
   };
   std::map<std::pair<std::string, std::string>, v1::TuningRecord> merged;
   for (const v1::TuningRecord& record : known) merged[{record.key(), record.device()}] = record;

@@ -121,7 +121,7 @@ TEST_CASE("A signing key reads the same however it was saved, and a weak one is 
   const fs::path file = folder / "key";
   const auto parse = [&](const std::string& text) {
     Write(file, text);
-    return Parse({"--remote-cache=redis://host", "--remote-signing-key", file.c_str()});
+    return Parse({"--remote-cache=redis://host", "--remote-signing-key-file", file.c_str()});
   };
   const std::string key(32, 'k');
   for (const std::string& text : {key, key + "\n", "\xef\xbb\xbf " + key + "\r\n\r\n"}) {

@@ -1,4 +1,4 @@
-"""Prints the fleet's figures in docs/daemon.md: python -m tests.fleet.measure"""
+"""Prints the figures of docs/fleet.md: python -m tests.fleet.measure"""
 
 import contextlib
 import itertools
@@ -61,14 +61,14 @@ def added_to_a_miss(fleet, name, spoil):
         with Redis(fleet.folder) as redis, BadNetwork(redis) as network:
 
             def store(key=keys[1], redis=redis, requests=requests):
-                flags = ("--remote-cache", redis.url, "--remote-signing-key", key)
+                flags = ("--remote-cache", redis.url, "--remote-signing-key-file", key)
                 with fleet.host(*fleet.stand_in.flags, *flags) as writer:
                     for request in requests:
                         writer.compile(request)
                     writer.stop()
 
             url = network.url if name.startswith(("silent", "slow")) else redis.url
-            flags = ("--remote-cache", url, "--remote-signing-key", keys[0])
+            flags = ("--remote-cache", url, "--remote-signing-key-file", keys[0])
             with (
                 fleet.host(*fleet.stand_in.flags) as alone,
                 fleet.host(*fleet.stand_in.flags, *flags) as host,
@@ -111,6 +111,25 @@ def faults(fleet):
         "wrongly signed entries": lambda _, __, store: store(),
     }.items():
         added_to_a_miss(fleet, name, spoil)
+
+
+def behind_a_burst(fleet):
+    print("\nms for a miss 0.2 s behind another client's 400: median, most")
+    for name, delay in {"no remote cache": None, "slow by 90 ms": 0.09}.items():
+        times = []
+        for _ in range(DAEMONS):
+            with Redis(fleet.folder) as redis, BadNetwork(redis) as network:
+                flags = ("--remote-cache", network.url) if delay else ()
+                with fleet.host(*fleet.stand_in.flags, *flags) as host:
+                    network.delay = delay or 0
+                    *many, one = fleet.new_kernels(401)
+                    other = host.connect()
+                    calls = [other.submit(request) for request in many]
+                    time.sleep(0.2)
+                    times.append(seconds(host.compile, one))
+                    for call in calls:
+                        call.cancel()
+        print(f"{name:36} {milliseconds(times)}")
 
 
 def burst(hosts, requests):
@@ -192,5 +211,5 @@ def costs(fleet):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="kcd-", dir="/tmp") as scratch:
         shared = Fleet(Path(scratch))
-        for part in (faults, bursts, costs):
+        for part in (faults, behind_a_burst, bursts, costs):
             part(shared)

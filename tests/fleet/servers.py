@@ -120,6 +120,9 @@ class BadNetwork:
         # Replies are held back while it is clear.
         self.flowing = threading.Event()
         self.flowing.set()
+        # And so are new connections while this is.
+        self.accepting = threading.Event()
+        self.accepting.set()
         self._redis = redis
         self._sockets = [socket.create_server(("127.0.0.1", 0))]
         self.url = f"redis://127.0.0.1:{self._sockets[0].getsockname()[1]}"
@@ -144,6 +147,7 @@ class BadNetwork:
     def _accept(self):
         while True:
             near, _ = self._sockets[0].accept()
+            self.accepting.wait()
             far = socket.create_connection(("127.0.0.1", self._redis.port))
             for one in (near, far):
                 one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

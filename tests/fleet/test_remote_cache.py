@@ -33,7 +33,7 @@ def phases(daemon):
 
 def write_key(path, letter):
     path.write_text(letter * 32 + "\n")
-    return ("--remote-signing-key", path)
+    return ("--remote-signing-key-file", path)
 
 
 def test_four_hosts_that_miss_together_compile_each_kernel_once_and_a_fifth_none(start_host, redis):
@@ -116,6 +116,25 @@ def test_a_live_look_up_goes_before_those_in_the_background(start_host, redis, n
     assert [served_from(call.result()) for call in calls] == ["compiled"] * 99 + ["remote"]
 
 
+def test_a_burst_of_look_ups_keeps_no_job_from_its_turn(start_host, redis, network, stand_in):
+    publish(start_host(redis.url), kernel(99))
+    host = start_host(network.url, "--workers=1")
+    publish(host, kernel(100))
+    network.flowing.clear()
+    stand_in.order("wait")
+    calls = []
+    for number in range(100):
+        calls.append(host.client.submit(kernel(number)))
+        wait_for(lambda: len(host.status().jobs) == len(calls))
+    assert phases(host) == ["claiming"] + ["fetching"] * 64 + ["queued"] * 35
+    wait_for(lambda: redis.keys("lease"))
+    network.flowing.set()
+    # A hit at the back of the queue still waits for no worker.
+    assert served_from(calls[99].result()) == "remote"
+    stand_in.order("succeed")
+    assert {served_from(call.result()) for call in calls[:99]} == {"compiled"}
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_only_live_jobs_take_their_leases_early_from_a_distant_redis(
     background, start_host, redis, network, stand_in
@@ -155,8 +174,23 @@ def test_a_lease_that_never_ends_is_not_waited_for_for_ever(start_host, redis):
     publish(start_host(redis.url), kernel())
     (entry,) = redis.keys("entry")
     redis("RENAME", entry, entry.replace("entry", "lease"))
-    assert publish(start_host(redis.url, "--compile-timeout=1s"), kernel())
-    assert (redis.keys("entry"), redis.keys("lease")) == ([entry], [])
+    host = start_host(redis.url, "--compile-timeout=1s")
+    assert publish(host, kernel())
+    assert (redis.keys("entry"), redis.keys("lease"), remote(host).waits) == ([entry], [], 1)
+
+
+def test_a_lease_lasts_until_its_entry_is_written(start_host, redis, network):
+    host = start_host(network.url, "--remote-lease=1500ms")
+    wait_for(lambda: redis.counter("keyspace_misses") > 0)
+    # Writes have a connection of their own.
+    network.accepting.clear()
+    host.compile(kernel())
+    (lease,) = redis.keys("lease")
+    for _ in range(2):
+        end = redis("PEXPIRETIME", lease)
+        wait_for(lambda end=end: redis("PEXPIRETIME", lease) > end)
+    network.accepting.set()
+    wait_for(lambda: redis.keys("entry") and not redis.keys("lease"))
 
 
 def test_a_compile_that_fails_frees_its_lease_and_each_host_gets_the_error(
@@ -238,6 +272,20 @@ def test_the_password_comes_from_the_url_or_a_file_and_shows_nowhere(
         assert b"zebra" not in host.client.call("kcd.v1.DaemonService/GetTrace")
 
 
+@pytest.mark.parametrize("secret", ["zebra" * 8, "/zebra", "a/zebra+" * 40, "-----\nzebra\n-----"])
+def test_a_secret_in_place_of_its_path_is_not_repeated(secret, start_daemon, user, pki):
+    settings = {"KCD_REMOTE_CACHE": "rediss://127.0.0.1:1"}
+    for flag in ("remote-signing-key-file", "remote-password-file", "remote-cert", "tls-key"):
+        flags = (f"--{flag}={secret}", "--tls-cert", pki.server, "--tls-client-ca", pki.farm_ca)
+        daemon = start_daemon(*flags, env=settings, wait=False)
+        assert daemon.exit_code() == 2
+        assert f"--{flag}: there is no such file" in daemon.log and "zebra" not in daemon.log
+    user.env |= {"KCD_SERVER_CA": pki.farm_ca, "KCD_CLIENT_CERT": pki.client}
+    user.env |= {"KCD_CLIENT_KEY": secret, "KCD_ADDRESS": "tls:127.0.0.1:1"}
+    message = user.refusal("status")
+    assert "KCD_CLIENT_KEY: there is no such file" in message and "zebra" not in message
+
+
 def test_a_worker_has_neither_the_password_nor_a_connection(start_host, redis):
     host = start_host(redis.url.replace("//", "//default:zebra@"), "--worker-compiles=1")
     publish(host, kernel())
@@ -290,6 +338,8 @@ def test_over_tls_the_server_must_have_a_certificate_for_its_name(start_host, sh
     with Redis(short_dir, tls=(pki.server, pki.clients_ca)) as redis:
         publish(start_host(redis.url, *flags), kernel())
         assert served_from(start_host(redis.url, *flags).compile(kernel())) == "remote"
+        by_the_systems_authorities = start_host(redis.url, *flags[2:])
+        wait_for(lambda: "certificate verify failed" in remote(by_the_systems_authorities).problem)
     for certificate in (pki.misnamed, pki.stranger):
         with Redis(short_dir, tls=(certificate, pki.clients_ca)) as redis:
             host = start_host(redis.url, *flags)
@@ -313,7 +363,7 @@ def test_a_users_own_daemon_takes_the_url_from_the_environment_and_kcdctl_report
     assert 'kcd_calls_total{result="remote"} 1' in lines
     assert 'kcd_remote_reads_total{result="hit"} 1' in lines
     assert 'kcd_cache_failing{tier="remote"} 0' in lines
-    assert "--remote-signing-key" in user.kcdctl("doctor")
+    assert "--remote-signing-key-file" in user.kcdctl("doctor")
     redis.kill()
     doctor = user.start_kcdctl("doctor")
     assert "FAIL  remote" in doctor.communicate()[0]

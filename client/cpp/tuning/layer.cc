@@ -16,11 +16,12 @@ class RecordFetch {
     if (!MayUseGrpc()) return absl::OkStatus();
     std::unique_lock lock(mutex_, std::defer_lock);
     while (!lock.try_lock_for(Hooks::kPollInterval)) KCD_RETURN_IF_ERROR(hooks.Poll());
-    const std::shared_ptr<Channel> channel = done_ ? nullptr : connection.LastUsed();
+    const std::shared_ptr<Channel> channel = attempts_left_ > 0 ? connection.LastUsed() : nullptr;
     if (!channel) return absl::OkStatus();
     const auto listed = channel->ListTuningRecords(hooks);
     if (absl::IsCancelled(listed.status())) return listed.status();
-    done_ = true;
+    // After the next compile, another daemon of a farm may answer.
+    attempts_left_ = absl::IsUnavailable(listed.status()) ? attempts_left_ - 1 : 0;
     if (listed.ok()) {
       AddTuningRecords({listed->records().begin(), listed->records().end()}, Origin::kDaemon);
     }
@@ -30,7 +31,7 @@ class RecordFetch {
  private:
   // A hook may compile.
   std::recursive_timed_mutex mutex_;
-  bool done_ = false;
+  int attempts_left_ = 3;
 };
 
 }  // namespace
