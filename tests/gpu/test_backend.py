@@ -375,8 +375,10 @@ def test_a_log_softmax_is_rounded_only_where_it_is_stored_or_compared():
 
     x, weights = randn(2, 512, 3, dtype=torch.bfloat16) * 9
     total, is_best = compiled(function)(x, weights)
-    exact = function(x.double(), weights.double())[0]
-    torch.testing.assert_close(total, exact.bfloat16())
+    # A sum widens its terms with a cast, which rounds them.
+    expected = (x.double().log_softmax(1) * weights).bfloat16().sum(1)
+    torch.testing.assert_close(total, expected)
+    assert not torch.allclose(function(x, weights)[0], expected, 1.6e-2, 1e-5)
     assert torch.equal(is_best, x == x.amax(1, True))
 
 
