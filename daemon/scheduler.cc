@@ -38,7 +38,11 @@ std::optional<Outcome> Scheduler::Submit(Job job, const Caller& caller, Clock::t
   flight.live_waits += caller.background ? 0 : 1;
   Count(flight, +1);
   waits_by_call_.emplace(caller.call, &wait);
-  if (!flight.running && !flight.held) queue_.emplace(wait.place, id);
+  if (flight.held) {
+    held_places_.insert(wait.place);
+  } else if (!flight.running) {
+    queue_.emplace(wait.place, id);
+  }
   return std::nullopt;
 }
 
@@ -62,7 +66,10 @@ void Scheduler::CancelAll(const absl::Status& why) {
 std::optional<std::pair<Scheduler::JobId, Job>> Scheduler::Next() {
   if (queue_.empty()) return std::nullopt;
   const auto [place, id] = *queue_.begin();
-  const auto [background, round, arrival] = place;
+  // Rounds do not pass a held job, or a newcomer would stand behind all that come back.
+  const auto held = held_places_.lower_bound({std::get<0>(place), 0, 0});
+  const auto [background, round, arrival] =
+      held == held_places_.end() ? place : std::min(place, *held);
   round_[background] = std::max(round_[background], round);
 
   Flight& flight = flights_.at(id);
@@ -110,7 +117,10 @@ void Scheduler::Hold(JobId id) {
   flight.running = false;
   flight.held = true;
   Count(flight, +1);
-  for (const auto& [arrival, wait] : flight.waits) queue_.erase(wait.place);
+  for (const auto& [arrival, wait] : flight.waits) {
+    queue_.erase(wait.place);
+    held_places_.insert(wait.place);
+  }
 }
 
 void Scheduler::Resume(JobId id, Job job) {
@@ -119,7 +129,10 @@ void Scheduler::Resume(JobId id, Job job) {
   Count(flight, -1);
   flight.held = false;
   Count(flight, +1);
-  for (const auto& [arrival, wait] : flight.waits) queue_.emplace(wait.place, id);
+  for (const auto& [arrival, wait] : flight.waits) {
+    held_places_.erase(wait.place);
+    queue_.emplace(wait.place, id);
+  }
 }
 
 void Scheduler::Supply(JobId id, const Blob& module, v1::ServedFrom from) {
@@ -193,6 +206,7 @@ void Scheduler::EndWait(Wait& wait, const Outcome& outcome) {
   wait.done({outcome, wait.from});
 
   queue_.erase(wait.place);
+  held_places_.erase(wait.place);
   const auto [first, last] = waits_by_call_.equal_range(caller.call);
   waits_by_call_.erase(std::find_if(first, last, [&](auto& own) { return own.second == &wait; }));
   auto& turns = turns_[caller.background];

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <unordered_map>
@@ -122,6 +123,7 @@ class Scheduler {
   std::unordered_map<JobId, Flight> flights_;
   std::unordered_map<Digest, JobId, DigestHash> joinable_;
   std::map<Place, JobId> queue_;
+  std::set<Place> held_places_;
   std::multimap<uint64_t, Wait*> waits_by_call_;
   // Both by Caller::background.
   std::array<uint64_t, 2> round_{};

@@ -210,6 +210,17 @@ TEST_CASE("A held job takes no worker, keeps its place, and can be joined, suppl
   CHECK(bench.RunAll() == "z later");
 }
 
+TEST_CASE("A newcomer takes turns with jobs that were overtaken while they were held") {
+  Bench bench;
+  for (const char* name : {"1", "2", "3", "4"}) bench.Ask(name);
+  const std::vector<Scheduler::JobId> held = bench.scheduler.Front(3);
+  for (const Scheduler::JobId id : held) bench.scheduler.Hold(id);
+  CHECK(bench.RunAll() == "4");
+  for (const Scheduler::JobId id : held) bench.scheduler.Resume(id, bench.scheduler.Look(id).job);
+  bench.Ask("new", "b");
+  CHECK(bench.RunAll() == "1 2 new 3");
+}
+
 TEST_CASE("Whatever happens, each caller hears once and equal jobs never run together") {
   CHECK(rc::check([](const std::vector<std::tuple<uint8_t, uint8_t, uint8_t>>& steps) {
     Bench bench(4);
