@@ -138,8 +138,15 @@ def burst(hosts, requests):
         served_from(call.result())
 
 
+def compile_seconds(host):
+    trace = host.schema.GetTraceResponse.FromString(
+        host.client.call("kcd.v1.DaemonService/GetTrace")
+    )
+    return sum(span.duration_micros for span in trace.spans if "worker" in span.track) / 1e6
+
+
 def bursts(fleet):
-    print("\nms for 50 misses at once, with NVRTC: median, most")
+    print("\nms for 50 misses at once, beyond NVRTC's own on 2 workers: median, most")
     cases = {
         "no remote cache": None,
         "healthy": {},
@@ -147,12 +154,14 @@ def bursts(fleet):
         "slow by 90 ms": {"delay": 0.09},
     }
     times = {name: [] for name in cases}
-    for _, (name, fault) in itertools.product(range(3), cases.items()):
+    for _, (name, fault) in itertools.product(range(DAEMONS), cases.items()):
         with Redis(fleet.folder) as redis, BadNetwork(redis) as network:
             flags = () if fault is None else ("--remote-cache", network.url)
             with fleet.host(*flags) as host:
                 vars(network).update(fault or {})
-                times[name].append(seconds(burst, [host], fleet.new_kernels(50)))
+                before = compile_seconds(host)
+                took = seconds(burst, [host], fleet.new_kernels(50))
+                times[name].append(took - (compile_seconds(host) - before) / 2)
     for name, samples in times.items():
         print(f"{name:36} {milliseconds(samples)}")
 
