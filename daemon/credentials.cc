@@ -19,7 +19,7 @@ absl::StatusOr<T> For(std::string_view flag, absl::StatusOr<T> result) {
 // Hosts must agree on it, however their editors saved it.
 absl::StatusOr<std::string> ReadSecret(const std::filesystem::path& path) {
   KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadSecretFile(path, size_t{64} << 10));
-  const std::string secret(absl::StripAsciiWhitespace(DecodeText(bytes).value_or("")));
+  std::string secret(absl::StripAsciiWhitespace(DecodeText(bytes).value_or("")));
   if (!secret.empty() && secret.find('\n') == secret.npos) return secret;
   return InvalidArgument("{} must hold one line of text", Printable(path.native()));
 }

@@ -111,7 +111,7 @@ absl::StatusOr<Records> RecordStore::Read(const std::string& owner) const {
   const absl::StatusOr<std::string> value = entry.ok() ? DecodeEntry(KeyOf(owner), *entry) : entry;
   absl::StatusOr<Records> records = value.ok() ? ParseTable(*value) : value.status();
   if (records.ok()) return records;
-  const absl::Status why = At(Printable(path.native()), records.status());
+  absl::Status why = At(Printable(path.native()), records.status());
   if (absl::IsFailedPrecondition(why)) return why;
   LogWarning("{}; its kernels run untuned until they are tuned again", Message(why));
   return Records();

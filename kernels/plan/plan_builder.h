@@ -94,8 +94,9 @@ class PlanBuilder {
   // the default. Every value must give a right kernel, or be refused. The list may depend on
   // earlier choices. Knobs that come first are tried first, so declare those that matter most
   // early.
-  int Choose(const std::string& name, const std::vector<int64_t>& values) {
-    return static_cast<int>(knobs_.Choose(name, values));
+  int Choose(const std::string& name, const std::vector<int>& values) {
+    return static_cast<int>(
+        knobs_.Choose(name, std::vector<int64_t>(values.begin(), values.end())));
   }
   // For values that do not go together. Planning may carry on, and Finish fails.
   void RefuseConfiguration(std::string_view reason) { knobs_.Refuse(reason); }

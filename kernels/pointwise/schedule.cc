@@ -28,7 +28,7 @@ int ChooseSlots(const Schedule& schedule, int most_elements, PlanBuilder& plan) 
   }
   const int wanted = std::clamp(kBytesInFlight / std::max(bytes, 1), 1, kMaxSlots);
   const int most = most_elements / schedule.width;
-  std::vector<int64_t> values = {std::min(wanted, most)};
+  std::vector<int> values = {std::min(wanted, most)};
   for (int slots = 1; slots <= std::min(most, kMaxSlots); slots *= 2) values.push_back(slots);
   return plan.Choose("runs_per_thread", values);
 }

@@ -223,7 +223,7 @@ TEST_CASE("An artifact serves only requests for its own configuration") {
 }
 
 TEST_CASE("An artifact serves a request exactly when the binder takes that request's examples") {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto pick = [&](std::vector<int64_t> among) { return among[random() % among.size()]; };
   const auto any_request = [&](const std::string& kernel, const std::string& target) {
     Request request = Parsed(kernel, target);

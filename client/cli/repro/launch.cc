@@ -151,9 +151,10 @@ absl::Status MakeUpInputs(const v1::LaunchPlan& plan, Repro& repro) {
     KCD_ASSIGN_OR_RETURN(const client::Layout layout, LayoutOf(*tensor));
     const int64_t extent = *client::ExtentBytes(layout);
     if (kept && std::ssize(*kept) == extent) continue;
-    if (extent > kMostBytes || (total += extent) > kMostBytes) {
+    if (extent > kMostBytes - total) {
       return FailedPrecondition("its random inputs would pass the limit of 4 GiB");
     }
+    total += extent;
     std::seed_seq seed(name.begin(), name.end());
     std::mt19937_64 random(seed);
     repro.Attach(InputName(name), RandomElements(*ParseDType(operand.dtype()),

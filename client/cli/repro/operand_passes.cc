@@ -69,8 +69,9 @@ void Relay(Repro& repro, v1::Tensor& tensor, const Layout& view, int64_t start,
 // Strides for `sizes` that keep the order of `old`'s, its broadcast dimensions, and its gaps.
 std::vector<int64_t> StridesLike(const Layout& old, const std::vector<int64_t>& sizes) {
   std::vector<size_t> order(sizes.size());
-  std::iota(order.rbegin(), order.rend(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t dim) { return old.strides[dim]; });
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {},
+                    [&](size_t dim) { return std::pair(old.strides[dim], sizes.size() - dim); });
   std::vector<int64_t> strides(sizes.size());
   int64_t next = 1, old_next = 1;
   for (const size_t dim : order) {

@@ -284,7 +284,7 @@ absl::StatusOr<Outcome> Runner::Try(Repro repro, Depth depth, const client::Hook
   Outcome outcome{.repro = std::move(repro)};
   // A warm cache would hide a compile that fails only at a limit.
   const bool no_cache = depth == Depth::kCompile || daemon_;
-  if (const absl::Status status = Compile(outcome.repro, no_cache, hooks); !status.ok()) {
+  if (absl::Status status = Compile(outcome.repro, no_cache, hooks); !status.ok()) {
     const Failure::Kind kind = client::repro::KindOfCompileError(status);
     if (kind == Failure::KIND_UNSPECIFIED) return status;
     outcome.failure = MakeFailure(kind, Message(status));

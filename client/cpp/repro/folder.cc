@@ -100,7 +100,7 @@ absl::StatusOr<fs::path> Keep(const Settings& settings, std::string_view occasio
   // Closing would not unlock it while a process forked meanwhile has the descriptor.
   const absl::Cleanup unlock = [&] { flock(lock.get(), LOCK_UN); };
 
-  const fs::path file =
+  fs::path file =
       folder / fmt::format("{}-{}.repro", occasion, Hex(Sha256Of(text)).substr(0, kDigits));
   MakeRoom(file, settings.folder_bytes - needed, spared);
   KCD_RETURN_IF_ERROR(WriteFileAtomically(file, text));

@@ -144,7 +144,7 @@ class Tuner {
     for (const Entrant& entrant : std::span(entrants_).subspan(1)) {
       KCD_RETURN_IF_ERROR(hooks_.Poll());
       std::string& dropped = report_.candidates[entrant.index].dropped;
-      const absl::Status launched = found.Launch(*entrant.binding, workspace_, /*spoil=*/true);
+      absl::Status launched = found.Launch(*entrant.binding, workspace_, /*spoil=*/true);
       // The fault may be another thread's, and must not be lost.
       if (absl::IsOutOfRange(launched)) return launched;
       if (launched.ok()) {

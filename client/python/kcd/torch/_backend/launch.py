@@ -136,7 +136,7 @@ class _OnHost(TorchOnHost):
 
 
 def _is_lazy(tensor: Tensor) -> bool:
-    """Whether its memory is not its values. Autograd makes such gradients, and nothing guards it."""
+    """Whether its memory is not its values. Autograd makes such gradients, unguarded."""
     return tensor.is_neg() or tensor._is_zerotensor()
 
 

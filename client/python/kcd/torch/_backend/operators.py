@@ -143,7 +143,8 @@ def _convert(b: Builder, x: View, _: Any) -> View:
     """Only PyTorch's and kcd's rewrites have this. What it narrows is a result, not a cast."""
     if x.dtype == b.wide != b.dtype:
         return b.result(f'cast({{0}}, {dtype_name(b.dtype)}, rounding="late")', x)
-    return _copy(b, x)
+    copy: View = _copy(b, x)
+    return copy
 
 
 @_rule("clone _to_copy lift_fresh_copy")
