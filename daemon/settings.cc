@@ -11,6 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
@@ -52,8 +53,12 @@ std::string VariableFor(const std::string& option) {
   return "KCD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(option, {{"-", "_"}}));
 }
 
-std::string Trimmed(const std::string& text) {
-  return std::string(absl::StripAsciiWhitespace(text));
+// Of no-break spaces too, which come with what is copied from a web page.
+std::string Trimmed(absl::string_view text) {
+  do {
+    text = absl::StripAsciiWhitespace(text);
+  } while (absl::ConsumePrefix(&text, "\u00a0") || absl::ConsumeSuffix(&text, "\u00a0"));
+  return std::string(text);
 }
 
 // No shell has expanded a tilde that is in a file or follows "=".
@@ -280,7 +285,7 @@ std::vector<Given> ValuesFor(const Option& option, const CLI::App& app, const Gi
   if (const std::string text = Variable(variable); !text.empty()) {
     if (!option.repeatable) return {{variable, text}};
     for (const auto part : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
-      values.push_back({variable, Trimmed(std::string(part))});
+      values.push_back({variable, Trimmed(part)});
     }
     return values;
   }

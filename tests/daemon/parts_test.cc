@@ -68,12 +68,12 @@ TEST_CASE("A flag wins over a variable, and that over the config file") {
   CHECK(settings.compile_timeout == 120s);
 }
 
-TEST_CASE("A config file reads the same with a mark, CRLF, quotes and comments") {
+TEST_CASE("A config file reads the same with a mark, CRLF, odd spaces, quotes and comments") {
   const ScratchFolder folder;
   const ScopedVariable home("HOME", "/home/u"), config("KCD_CONFIG", folder / "kcd.conf");
   Write(folder / "kcd.conf",
         "\xef\xbb\xbf# Mine\r\n\r\n  Cache_Size=2G  # Small\r\n"
-        "prefetch = \"/a #1, b\" # Odd\r\nprefetch = ~/c#d");
+        "prefetch = \"/a #1, b\" # Odd\r\nprefetch\u00a0=\u00a0 ~/c#d\u00a0");
   const Settings settings = Must(Parse({}));
   CHECK(settings.cache_size == uint64_t{2} << 30);
   CHECK(settings.prefetch == std::vector<fs::path>{"/a #1, b", "/home/u/c#d"});
