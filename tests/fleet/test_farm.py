@@ -134,8 +134,8 @@ def test_no_request_fails_when_one_of_three_daemons_goes_under_load(
     files = write_kernels(user, range(90))
     stand_in.order("wait")
     clients = [user.start_kcdctl("compile", "--json", *files[start:]) for start in (0, 20, 40, 60)]
-    victim = farm.daemons[1]
-    wait_for(lambda: len(victim.status().jobs) > 2)
+    # Not just any: on a busy machine, one may fail its check and lose its share.
+    victim = wait_for(lambda: [each for each in farm.daemons if len(each.status().jobs) > 2])[0]
     victim.process.send_signal(end)
     stand_in.order("succeed")
     answers = [results(finish(client), "sha256") for client in clients]
