@@ -65,6 +65,8 @@ int AskForAll(Builder& builder, int client) {
 
 TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compiled once",
           "[threads]") {
+  // protobuf makes this at its first use, behind a guard that ThreadSanitizer cannot see.
+  google::protobuf::UnknownFieldSet::default_instance();
   const ScratchFolder folder;
   const ScopedVariable runtime("XDG_RUNTIME_DIR", folder.path());
   const Settings settings = WithStandIn(folder);
