@@ -75,7 +75,8 @@ struct CacheOptions {
 };
 
 // A command that reports its own errors returns their code with an empty message.
-absl::Status Compile(client::Connection& connection, const CompileOptions& options);
+absl::Status Compile(const std::shared_ptr<client::Connection>& connection,
+                     const CompileOptions& options);
 absl::Status Prefetch(client::Connection& connection, const PrefetchOptions& options);
 absl::Status Run(const std::shared_ptr<client::Connection>& connection, const RunOptions& options);
 absl::Status Bench(const std::shared_ptr<client::Connection>& connection,

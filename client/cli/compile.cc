@@ -191,15 +191,15 @@ class ProgressBar {
 
 }  // namespace
 
-absl::Status Compile(client::Connection& connection, const CompileOptions& options) {
+absl::Status Compile(const std::shared_ptr<client::Connection>& connection,
+                     const CompileOptions& options) {
   v1::Source source;
   for (const std::string& name : options.name_expressions) source.add_name_expressions(name);
   for (const std::string& option : options.nvrtc_options) source.add_options(option);
   source.set_ptx(options.ptx);
   const std::vector<fs::path> folders(options.include_folders.begin(),
                                       options.include_folders.end());
-  const std::shared_ptr<client::Connection> borrowed(std::shared_ptr<void>(), &connection);
-  KCD_ASSIGN_OR_RETURN(const auto recorder, client::repro::Recorder::Create(borrowed));
+  KCD_ASSIGN_OR_RETURN(const auto recorder, client::repro::Recorder::Create(connection));
   std::vector<Job> jobs;
   for (const std::string& file : options.files) {
     jobs.push_back({.file = file,
@@ -211,7 +211,7 @@ absl::Status Compile(client::Connection& connection, const CompileOptions& optio
   }
   if (!options.output.empty()) KCD_RETURN_IF_ERROR(PlaceOutputs(options.output, jobs));
 
-  return RunAll(connection, jobs, [&](const Job& job, const Outcome& outcome) {
+  return RunAll(*connection, jobs, [&](const Job& job, const Outcome& outcome) {
     if (!outcome.status.ok()) return;
     // The artifact itself may be going to stdout.
     std::FILE* stream = job.output == "/dev/stdout" ? stderr : stdout;

@@ -152,7 +152,7 @@ absl::Status Dispatch(const std::string& command, const Options& options) {
   }
   KCD_ASSIGN_OR_RETURN(const auto connection, client::Connection::Create(options.connection));
   if (options.actions.contains(command)) return options.actions.at(command)(connection);
-  if (command == "compile") return Compile(*connection, options.compile);
+  if (command == "compile") return Compile(connection, options.compile);
   if (command == "prefetch") return Prefetch(*connection, options.prefetch);
   if (command == "bench") return Bench(connection, options.bench);
   if (command == "run") return Run(connection, options.run);
