@@ -139,10 +139,7 @@ def burst(hosts, requests):
 
 
 def compile_seconds(host):
-    trace = host.schema.GetTraceResponse.FromString(
-        host.client.call("kcd.v1.DaemonService/GetTrace")
-    )
-    return sum(span.duration_micros for span in trace.spans if "worker" in span.track) / 1e6
+    return sum(span.duration_micros for span in host.client.spans() if "worker" in span.track) / 1e6
 
 
 def bursts(fleet):

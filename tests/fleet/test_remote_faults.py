@@ -64,10 +64,7 @@ def test_the_breaker_opens_on_a_bad_server_and_closes_when_it_mends(
 
     # No call meets the server now.
     def asked():
-        trace = host.schema.GetTraceResponse.FromString(
-            host.client.call("kcd.v1.DaemonService/GetTrace")
-        )
-        return sum(span.track in ("fetching", "claiming") for span in trace.spans)
+        return sum(span.track in ("fetching", "claiming") for span in host.client.spans())
 
     before = asked()
     assert assert_right(host, range(40, 50)) == {"compiled"}

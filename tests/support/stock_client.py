@@ -89,6 +89,11 @@ class Client:
     def status(self):
         return self.schema.GetStatusResponse.FromString(self.call("kcd.v1.DaemonService/GetStatus"))
 
+    def spans(self):
+        return self.schema.GetTraceResponse.FromString(
+            self.call("kcd.v1.DaemonService/GetTrace")
+        ).spans
+
     def stop(self):
         self.call("kcd.v1.DaemonService/Stop")
 
