@@ -17,7 +17,9 @@ template <>
 constexpr bool kIsHalf<Half> = true;
 
 inline int FragmentRow(int half) { return Lane() / 4 + 8 * half; }
-inline int FragmentColumn(int i) { return Lane() % 4 * 2 + (i / 4 * 8 + i % 2); }
+// How far element i is to the right of element 0.
+constexpr int ColumnInLane(int i) { return i / 4 * 8 + i % 2; }
+inline int FragmentColumn(int i) { return Lane() % 4 * 2 + ColumnInLane(i); }
 
 // Two floats, rounded to the 16-bit type T.
 template <class T>

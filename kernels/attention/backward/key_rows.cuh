@@ -39,7 +39,7 @@ class KeyRows {
 #pragma unroll
       for (int r = 0; r < 2; ++r) columns_[r] = ScoreMod::AtColumn(captures_, head_, Key(r));
     }
-    return step.partial && kMaskComesFirst ? Mask(step) : FragmentMask{{~0U, ~0U}};
+    return step.partial && kMaskComesFirst ? Mask(step) : FragmentMask::All();
   }
 
   // From `scores`, K Q', and `gradients`, V dO'. It overwrites both.
@@ -50,8 +50,7 @@ class KeyRows {
     for (int i = 0; i < kScoreCount; ++i) {
       const float4 pair = reinterpret_cast<const float4*>(terms)[FragmentColumn(i & ~1) / 2];
       const QueryTerms term = i % 2 ? QueryTerms{pair.z, pair.w} : QueryTerms{pair.x, pair.y};
-      DifferentiateOne(scores[i], gradients[i], i / 2 % 2, step.first_query + FragmentColumn(i),
-                       term, mask.Keeps(i));
+      DifferentiateOne(scores[i], gradients[i], i, step.first_query, term, mask.Keeps(i));
       if (i % 2 == 0) continue;
       result.weights[0].SetPair(i / 2, scores[i - 1], scores[i]);
       result.grad_scores[0].SetPair(i / 2, gradients[i - 1], gradients[i]);
@@ -73,7 +72,7 @@ class KeyRows {
     if (ScoreMod::kSites == 0 || b_ < 0) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const ScoreMod::Result result = Evaluate(r, 0, 0);
+      const ScoreMod::Result result = Evaluate(2 * r, 0, 0);
 #pragma unroll
       for (int site = 0; site < ScoreMod::kSites; ++site) {
         if (ScoreMod::Moves(site)) continue;
@@ -95,23 +94,27 @@ class KeyRows {
                                          step.first_query, params_.queries);
   }
 
-  ScoreMod::Result Evaluate(int r, int query, float score) const {
-    return ScoreMod::At(captures_, head_, ScoreMod::AtRow(captures_, head_, query), columns_[r],
-                        score);
+  // For element i of a fragment.
+  ScoreMod::Result Evaluate(int i, int first_query, float score) const {
+    const int r = i / 2 % 2;
+    const int first_distance = Key(0) - (first_query + FragmentColumn(0));
+    return ScoreMod::At(captures_, head_,
+                        ScoreMod::AtRow(captures_, head_, first_query + FragmentColumn(i)),
+                        columns_[r], first_distance + (8 * r - ColumnInLane(i)), score);
   }
 
   void AddToSite(float* address, float gradient) const {
     if (counts_ && gradient != 0) atomicAdd(address, gradient);
   }
 
-  void DifferentiateOne(float& score, float& gradient, int r, int query, QueryTerms terms,
+  void DifferentiateOne(float& score, float& gradient, int i, int first_query, QueryTerms terms,
                         bool kept) {
     const float excess = gradient - terms.delta;
     if constexpr (!ScoreMod::kPresent) {
       score = FastExp2(fmaf(score, params_.scale * kLog2E, terms.offset));
       gradient = score * excess;
     } else {
-      const ScoreMod::Result mod = Evaluate(r, query, score * params_.scale);
+      const ScoreMod::Result mod = Evaluate(i, first_query, score * params_.scale);
       const float weight = FastExp2((mod.value + terms.offset) * kLog2E);
       // Where the mod gave -inf, its slope may be infinite or NaN.
       const auto chain = [&](float slope) { return weight == 0 ? 0 : weight * excess * slope; };
@@ -123,7 +126,7 @@ class KeyRows {
         if (ScoreMod::Moves(site)) {
           AddToSite(mod.sites[site].address, share);
         } else {
-          site_sums_[r][site] += share;
+          site_sums_[i / 2 % 2][site] += share;
         }
       }
     }

@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(32)
                                                SumOverColumns(shared.key[index % kStages]));
     const Run run = queue[0];
     rows.ModifyAndMask(
-        scores[0], run.first_key,
+        scores[0], run.first_key, true,
         rows.Mask<kRunKeys>(run.first_key, params.keys, {~0U, run.partial ? ~0U : 0}));
     float rescale[2];
     if (rows.softmax().Weigh(scores[0], rescale)) ScaleRows(out[0], rescale);

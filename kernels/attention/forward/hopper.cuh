@@ -242,11 +242,7 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     FinishProducts<1>(scores);
     shared.key_pipe.Release(use);
     if (flags & Step::kLast) shared.query_pipe.Release(tiles_done++);
-    if (flags & Step::kPartial) {
-      rows.ModifyAndMask(scores, first_key, mask);
-    } else {
-      rows.Modify(scores, first_key);
-    }
+    rows.ModifyAndMask(scores, first_key, flags & Step::kPartial, mask);
     float rescale[2];
     const bool must_rescale = rows.softmax().Weigh(scores, rescale);
 

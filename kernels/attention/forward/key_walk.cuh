@@ -86,12 +86,9 @@ class KeyWalk {
       const bool partial = visit.partial || first_key + kTileKeys > params_.keys;
 #pragma unroll
       for (int m = 0; m < kFragments; ++m) {
-        if (partial) {
-          const FragmentMask mask = rows_[m].Mask<kTileKeys>(first_key, params_.keys);
-          rows_[m].ModifyAndMask(scores[m], first_key, mask);
-        } else {
-          rows_[m].Modify(scores[m], first_key);
-        }
+        FragmentMask mask;
+        if (partial) mask = rows_[m].Mask<kTileKeys>(first_key, params_.keys);
+        rows_[m].ModifyAndMask(scores[m], first_key, partial, mask);
         float rescale[2];
         const bool must_rescale = rows_[m].softmax().Weigh(scores[m], rescale);
         take(m, scores[m], must_rescale, rescale);

@@ -23,10 +23,12 @@ class QueryRows {
   // For consecutive queries of one head.
   void Start(int b, int h, int first_query) {
     Start(b, {h, h}, {first_query + FragmentRow(0), first_query + FragmentRow(1)});
+    gap_ = 8;
   }
 
   void Start(int b, const int (&h)[2], const int (&query)[2]) {
     b_ = b;
+    gap_ = query[1] - query[0];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       h_[r] = h[r];
@@ -64,27 +66,23 @@ class QueryRows {
     }));
   }
 
-  // For keys of which none is masked.
+  // `mask` is read only if `partial`. A fault counts only where it keeps the score.
   template <int kCount>
-  void Modify(float (&scores)[kCount], int first_key) {
-    if constexpr (ScoreMod::kPresent) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        faults_[i / 2 % 2] |= ModifyOne(scores[i], i / 2 % 2, first_key + FragmentColumn(i));
-      }
+  void ModifyAndMask(float (&scores)[kCount], int first_key, bool partial,
+                     const FragmentMask& mask) {
+    int faults[2] = {};
+    // A second copy of the mod is slow to compile, but spares full tiles a test for each score.
+    if (ScoreMod::kFaultsVary && partial) {
+      Modify(scores, first_key, mask, faults);
+    } else if (ScoreMod::kPresent) {
+      Modify(scores, first_key, FragmentMask::All(), faults);
     }
-  }
-
-  template <int kCount>
-  void ModifyAndMask(float (&scores)[kCount], int first_key, const FragmentMask& mask) {
+    if (partial) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if constexpr (ScoreMod::kPresent) {
-        const int faults = ModifyOne(scores[i], i / 2 % 2, first_key + FragmentColumn(i));
-        faults_[i / 2 % 2] |= mask.Keeps(i) ? faults : 0;
-      }
-      scores[i] = mask.Keeps(i) ? scores[i] : -Infinity();
+      for (int i = 0; i < kCount; ++i) scores[i] = mask.Keeps(i) ? scores[i] : -Infinity();
+      for (int r = 0; r < 2; ++r) faults[r] = mask.KeepsAny<kCount>(r) ? faults[r] : 0;
     }
+    for (int r = 0; r < 2; ++r) faults_[r] |= faults[r];
   }
 
   // Reports the row's faults, and gives the state of its softmax.
@@ -110,12 +108,20 @@ class QueryRows {
     return mask;
   }
 
-  int ModifyOne(float& score, int r, int key) const {
-    const ScoreMod::Result result =
-        ScoreMod::At(captures_, heads_[r], rows_[r], ScoreMod::AtColumn(captures_, heads_[r], key),
-                     score * params_.scale);
-    score = result.value;
-    return result.faults;
+  template <int kCount>
+  void Modify(float (&scores)[kCount], int first_key, const FragmentMask& counted,
+              int (&faults)[2]) const {
+    const int first_distance = first_key + FragmentColumn(0) - query_[0];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int r = i / 2 % 2;
+      const ScoreMod::Result result =
+          ScoreMod::At(captures_, heads_[r], rows_[r],
+                       ScoreMod::AtColumn(captures_, heads_[r], first_key + FragmentColumn(i)),
+                       first_distance + (ColumnInLane(i) - r * gap_), scores[i] * params_.scale);
+      scores[i] = result.value;
+      faults[r] |= counted.Keeps(i) ? result.faults : 0;
+    }
   }
 
   const Params& params_;
@@ -123,6 +129,8 @@ class QueryRows {
   int b_;
   int h_[2];
   int query_[2];
+  // Between those two. As a constant, it lets the rows share what follows from a distance.
+  int gap_;
   ScoreMod::Head heads_[2];
   ScoreMod::Row rows_[2];
   int faults_[2];

@@ -37,6 +37,8 @@ MapWord ReadBlocks(const Params& params, int b, int h, int query, int key) {
 }
 
 struct FragmentMask {
+  static FragmentMask All() { return {{~0U, ~0U}}; }
+
   // For a fragment of kColumns, at most 128, of which only the first `existing` can be kept.
   // `mod(r, column)` evaluates the mask mod in this lane's row r.
   template <int kColumns, class Mod>
@@ -47,16 +49,21 @@ struct FragmentMask {
     const unsigned consulted = blocks.partial & listed;
     FragmentMask mask = {};
     if (blocks.partial != 0) {
-      // Unrolling a mod with look-ups in full would spill registers.
-      constexpr int kUnroll = MaskMod::kLight ? 32 : 8;
-#pragma unroll kUnroll
-      for (int bit = 0; bit < kColumns / 4; ++bit) {
+      // Unrolling in full would be slow to compile, and a mod with look-ups would spill registers.
+      constexpr int kRun = kColumns < 32 ? kColumns / 4 : 8;
+      static_assert(kColumns / 4 % kRun == 0);
+#pragma unroll 1
+      for (int first = 0; first < kColumns / 4; first += kRun) {
+        unsigned runs[2] = {};
 #pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          const MaskMod::Result result = mod(r, ColumnOfBit(bit));
-          if (result.value) mask.rows[r] |= 1U << bit;
-          if (consulted >> bit & 1) mask.faults[r] |= result.faults;
+        for (int i = 0; i < 2 * kRun; ++i) {
+          const int r = i % 2;
+          const int bit = i / 2;
+          const MaskMod::Result result = mod(r, 4 * first + ColumnOfBit(bit));
+          if (result.value) runs[r] |= 1U << bit;
+          if (consulted >> first >> bit & 1) mask.faults[r] |= result.faults;
         }
+        for (int r = 0; r < 2; ++r) mask.rows[r] |= runs[r] << first;
       }
     }
     for (unsigned& row : mask.rows) row = listed & (row | ~consulted);
@@ -65,6 +72,12 @@ struct FragmentMask {
 
   bool Keeps(int element) const {
     return rows[element / 2 % 2] >> (element / 4 * 2 + element % 2) & 1;
+  }
+
+  // In row r of a fragment of kCount elements.
+  template <int kCount>
+  bool KeepsAny(int r) const {
+    return rows[r] << (32 - kCount / 2) != 0;
   }
 
   unsigned rows[2];

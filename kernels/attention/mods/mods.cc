@@ -23,6 +23,26 @@ absl::Status CheckName(const std::string& name) {
   return absl::OkStatus();
 }
 
+constexpr int kLastIndex = (1 << 30) - 1;
+
+NodeId IndexVariable(expr::Graph& graph, Variable number) {
+  return graph.Variable(number, DType::kInt32, {0, kLastIndex});
+}
+
+// Scores on one diagonal of a fragment then share all that follows from their relative position,
+// which the compiler does not see from the two indices. A lane has two scores on most diagonals.
+void UseDistance(expr::Graph& graph, expr::Value& score) {
+  const NodeId query = IndexVariable(graph, kQueryIndex);
+  const NodeId key = IndexVariable(graph, kKeyIndex);
+  const NodeId distance = graph.Variable(kDistance, DType::kInt32, {-kLastIndex, kLastIndex});
+  const std::vector roots =
+      graph.Substitute(std::array{score.node, score.faults},
+                       {{graph.Apply(Op::kSub, {key, query}), distance},
+                        {graph.Apply(Op::kSub, {query, key}), graph.Apply(Op::kNeg, {distance})}});
+  score.node = roots[0];
+  score.faults = roots[1];
+}
+
 // A mask must come out alike in every kernel, so it has one form, whose arithmetic is never fused.
 expr::EmitOptions MaskOptions() { return {.no_calls = true}; }
 
@@ -37,7 +57,7 @@ absl::Status Mods::Compile(expr::Source score_mod, expr::Source mask_mod, const 
   for (const auto& [name, number] :
        {std::pair{"b", kB}, std::pair{"h", kH}, std::pair{"q_idx", kQueryIndex},
         std::pair{"kv_idx", kKeyIndex}}) {
-    scope.variables.push_back({name, graph_.Variable(number, DType::kInt32, {0, (1 << 30) - 1})});
+    scope.variables.push_back({name, IndexVariable(graph_, number)});
   }
   score_variable_ = graph_.Variable(kScore, DType::kFloat32);
   const auto admit = [&](const std::string& name) {
@@ -82,6 +102,7 @@ absl::Status Mods::Compile(expr::Source score_mod, expr::Source mask_mod, const 
                       score_mod.field));
     }
     score_.node = graph_.Cast(DType::kFloat32, score_.node);
+    UseDistance(graph_, score_);
   }
   has_score_mod_ = score_.node != score_variable_ || score_.faults != no_faults;
   captures_.AddFaults(compiler.faults());
@@ -164,8 +185,9 @@ void Mods::WriteForward(Kernel& kernel, Use use) const {
   WriteCommon(kernel, roots, use);
   kernel.Text(ModText("ScoreMod", roots, ScoreOptions(use),
                       fmt::format("  static constexpr bool kPresent = {};\n"
+                                  "  static constexpr bool kFaultsVary = {};\n"
                                   "  struct Result {{ float value; int faults; }};\n",
-                                  has_score_mod_),
+                                  has_score_mod_, StageOf(graph_[score_.faults]) > Stage::kRow),
                       [&](const expr::Emitter& emitter) {
                         return fmt::format("{}, {}", emitter.Ref(roots[0]), emitter.Ref(roots[1]));
                       }));
@@ -259,7 +281,8 @@ std::string Mods::ModText(std::string_view name, std::span<const NodeId> roots,
       "struct {} {{\n{}{}"
       "  static Result At(const Captures& captures, const Head& head, const Row& row,\n"
       "                   const Column& column{}) {{\n{}    return {{{}}};\n  }}\n}};\n",
-      name, staged.EarlyStages(), fields, scores ? ", float score" : "", body, result(emitter));
+      name, staged.EarlyStages(), fields, scores ? ", int distance, float score" : "", body,
+      result(emitter));
 }
 
 }  // namespace kcd::attention

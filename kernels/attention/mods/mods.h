@@ -3,7 +3,7 @@
 // A kernel gets the struct Captures, `ReportFaults(captures, faults)`, and the structs MaskMod and
 // ScoreMod. Each of those has the stages of staged.h, and then
 //
-//   static Result At(captures, head, row, column[, score]);
+//   static Result At(captures, head, row, column[, distance, score]);
 //
 // whose result has the `value` and the `faults`. For the backward pass, ScoreMod's has the `slope`
 // with respect to the score instead, and one of `sites` for each look-up into a tensor whose

@@ -88,8 +88,8 @@ void StagedMod::BindMembers(Stage stage, expr::Emitter& emitter) const {
 }
 
 void StagedMod::BindVariables(Stage stage, expr::Emitter& emitter) const {
-  static constexpr std::array<const char*, kVariableCount> kNames = {"score", "b", "h", "q_idx",
-                                                                     "kv_idx"};
+  static constexpr std::array<const char*, kVariableCount> kNames = {"score", "b",      "h",
+                                                                     "q_idx", "kv_idx", "distance"};
   for (const NodeId id : variables_) {
     if (StageOf(graph_[id]) == stage) emitter.Bind(id, kNames.at(graph_[id].operand));
   }

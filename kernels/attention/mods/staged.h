@@ -4,7 +4,7 @@
 //   struct Row;     static Row AtRow(captures, head, q_idx);
 //   struct Column;  static Column AtColumn(captures, head, kv_idx);
 //
-// What is left is computed for each score, from `captures`, `head`, `row`, `column` and `score`.
+// What is left is computed for each score, from those and `captures`, `distance` and `score`.
 
 #pragma once
 
@@ -18,8 +18,8 @@
 
 namespace kcd::attention {
 
-// The numbers of a mod's variables.
-enum Variable { kScore, kB, kH, kQueryIndex, kKeyIndex, kVariableCount };
+// The numbers of a mod's variables. In a score mod, kDistance stands for kv_idx - q_idx.
+enum Variable { kScore, kB, kH, kQueryIndex, kKeyIndex, kDistance, kVariableCount };
 
 enum class Stage { kHead, kRow, kColumn, kElement };
 
