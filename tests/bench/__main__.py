@@ -3,7 +3,6 @@
 import argparse
 import fnmatch
 import os
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -26,7 +25,7 @@ from tests.bench import (
 )
 from tests.bench.measure import Report
 
-# These time compiles, so nothing else may run even while they prepare.
+# These time compiles, so they compile nothing before their turn.
 SOLITARY = (tuning, latency, masks, models, scale)
 SUITES = {
     name: suite
@@ -45,16 +44,23 @@ def run_one(name, arguments):
     return 0
 
 
+def batches(names, width):
+    return [names[first : first + width] for first in range(0, len(names), width)]
+
+
 def run_all(names, arguments):
     command = [sys.executable, "-W", "ignore", "-m", "tests.bench", "--child"]
     command += ["--tuned"] * arguments.tuned + ["--json", arguments.json]
     together = [name for name in names if SUITES[name] not in SOLITARY]
-    width = max(min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (5 << 30)), 1)
-    passed = [
-        turns.run_in_turn([[*command, name] for name in together[first : first + width]])
-        for first in range(0, len(together), width)
-    ]
-    passed += [subprocess.call([*command, n]) == 0 for n in names if n not in together]
+    cpus = len(os.sched_getaffinity(0))
+    width = max(min(cpus, torch.cuda.mem_get_info()[0] // (5 << 30)), 1)
+    passed = []
+    for group in batches(together, width):
+        # A full pool of Inductor's in each would only crowd the others.
+        threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(cpus // len(group), 1))}
+        passed.append(turns.run_in_turn([[*command, name] for name in group], threads))
+    for group in batches([name for name in names if name not in together], width):
+        passed.append(turns.run_in_turn([[*command, name] for name in group], {}))
     return 0 if all(passed) else 1
 
 
@@ -70,7 +76,7 @@ def main():
     if not names:
         parser.error("no workload has such a name")
     if arguments.child:
-        turns.join()
+        turns.join(compiles_early=SUITES[names[0]] not in SOLITARY)
         return run_one(names[0], arguments)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
     with tempfile.NamedTemporaryFile() as scratch:

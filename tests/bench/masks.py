@@ -12,6 +12,7 @@ from tests.bench import workloads
 from tests.bench.attention import as_function
 from tests.bench.measure import timed
 from tests.bench.solitary import own_caches
+from tests.bench.turns import alone
 
 WORKLOADS = {"mesh-mask": workloads.WORKLOADS["mesh"]}
 
@@ -19,7 +20,7 @@ WORKLOADS = {"mesh-mask": workloads.WORKLOADS["mesh"]}
 def run(name, _tuned, report):
     w = WORKLOADS[name]
     mask_mod = as_function("b, h, q_idx, kv_idx", w.mask_mod, w.tables(w.length))
-    with own_caches() as environment:
+    with alone(), own_caches() as environment:
         os.environ.clear()
         os.environ.update(environment)
         builders = {

@@ -8,12 +8,13 @@ import torch
 from triton.testing import do_bench
 
 
-def race(contenders, rounds=3):
-    """The median milliseconds of each function. They take turns, since a hot card slows down."""
+def race(contenders, rounds=6):
+    """The median milliseconds of each function. A card slows down after drawing much power, so they
+    take turns, and every other round is in reverse."""
     times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, function in contenders.items():
-            times[name].append(do_bench(function, warmup=10, rep=50, return_mode="median"))
+    for turn in range(rounds):
+        for name in reversed(contenders) if turn % 2 else contenders:
+            times[name].append(do_bench(contenders[name], warmup=10, rep=50, return_mode="median"))
     return {name: statistics.median(each) for name, each in times.items()}
 
 

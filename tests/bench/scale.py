@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from tests.bench.measure import Report
+from tests.bench.turns import alone
 from tests.e2e.measure import Bench, seconds
 from tests.support.daemon import example, kernel
 from tests.support.stock_client import served_from
@@ -118,7 +119,7 @@ WORKLOADS = {
 
 
 def run(name, _tuned, report):
-    with tempfile.TemporaryDirectory(prefix="kcd-bench-", dir="/tmp") as folder:
+    with alone(), tempfile.TemporaryDirectory(prefix="kcd-bench-", dir="/tmp") as folder:
         WORKLOADS[name](Bench(Path(folder)), report)
 
 

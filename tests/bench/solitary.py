@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.bench.turns import alone
 from tests.support.daemon import BUILD_DIR
 
 READY = "ready\n"
@@ -25,6 +26,8 @@ def environment_in(folder):
         "TRITON_CACHE_DIR": f"{folder}/triton",
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
         "TORCHINDUCTOR_COMPILE_THREADS": workers,
+        # Or else its pool would go to sleep while it waits for its turn.
+        "TORCHINDUCTOR_QUIESCE_ASYNC_COMPILE_POOL": "0",
     }
 
 
@@ -60,6 +63,7 @@ def one_at_a_time(module, jobs):
         for child, _ in children:
             while child.stdout.readline() not in (READY, ""):
                 pass
+        stack.enter_context(alone())
         for child, errors in children:
             printed = child.communicate("\n")[0]
             if child.returncode:

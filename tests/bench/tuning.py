@@ -96,7 +96,7 @@ def second_process():
             "forward": {who: partial(problem.forward, each) for who, each in sides.items()},
             "backward": {who: partial(problem.backward, out, True) for who, out in outs.items()},
         }
-        return figures | {name: race(each, rounds=7) for name, each in passes.items()}
+        return figures | {name: race(each, rounds=8) for name, each in passes.items()}
 
     return step
 

@@ -1,5 +1,5 @@
-"""Lets workloads compile their peers side by side, each in its own process, and then be timed one
-at a time with the machine otherwise idle."""
+"""Lets workloads get ready side by side, each in its own process, and then be timed one at a time
+with the machine otherwise idle."""
 
 import contextlib
 import fcntl
@@ -14,18 +14,13 @@ VARIABLE = "KCD_BENCH_TURN"
 PATIENCE = float(os.environ.get("KCD_BENCH_PATIENCE", 900))
 
 
-def run_in_turn(commands):
+def run_in_turn(commands, environment):
     """Whether all of them succeeded. One that takes PATIENCE seconds to get ready is ended."""
-    # A full pool of Inductor's in each would only crowd the others.
-    threads = max(len(os.sched_getaffinity(0)) // len(commands), 1)
     with tempfile.NamedTemporaryFile() as lock:
         children = []
         for command in commands:
             ours, theirs = socket.socketpair()
-            added = {
-                VARIABLE: f"{theirs.fileno()} {lock.name}",
-                "TORCHINDUCTOR_COMPILE_THREADS": str(threads),
-            }
+            added = environment | {VARIABLE: f"{theirs.fileno()} {lock.name}"}
             with theirs:
                 child = subprocess.Popen(
                     command, env=os.environ | added, pass_fds=[theirs.fileno()]
@@ -48,17 +43,20 @@ def run_in_turn(commands):
 _line = None
 
 
-def join():
-    """Makes Inductor take a lock while it times its candidates, so that it chooses as it would
-    alone."""
+def join(compiles_early):
+    """`compiles_early` is for a workload that runs Inductor before its turn."""
     global _line
-    if VARIABLE not in os.environ:
-        return
-    from torch._inductor.runtime.benchmarking import benchmarker
-
     descriptor, lock = os.environ.pop(VARIABLE).split(" ", 1)
     _line = socket.socket(fileno=int(descriptor))
     _line.set_inheritable(False)
+    if compiles_early:
+        time_candidates_under(lock)
+
+
+def time_candidates_under(lock):
+    """So that Inductor chooses among them as it would alone."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
     unlocked = benchmarker.benchmark_gpu
 
     def locked(function, *arguments, **options):
@@ -73,7 +71,7 @@ def join():
 
 @contextlib.contextmanager
 def alone():
-    """Once in a process, after all that is slow to compile has been called."""
+    """Once in a process, after all the slow work that is not to be timed."""
     if _line is None:
         yield
         return
