@@ -317,6 +317,24 @@ def test_a_bad_index_is_reported_only_where_it_counts(torch, kcd, case, queries,
             case(queries, 300, captured=captured, options=options, **(mods | wrong)).forward()
 
 
+@both_paths
+@pytest.mark.parametrize(("queries", "dim"), [(16, 64), (300, 64), (300, 256)])
+def test_a_bad_index_of_a_whole_row_counts_if_any_key_is_kept(
+    torch, kcd, case, queries, dim, options
+):
+    fields = {
+        "score_mod": "score * gain[15 - q_idx % 16]",
+        "reference_score_mod": "score * gain[clamp(15 - q_idx % 16, 0, 7)]",
+        "captured": {"gain": torch.rand(8, device="cuda")},
+        "options": options,
+    }
+    mask = "(q_idx % 16 >= 8) & (kv_idx % 3 != 1)"
+    case(queries, 300, dim, mask_mod=mask, **fields).check()
+    for wrong in (f"({mask}) | ((q_idx == 3) & (kv_idx == 299))", ""):
+        with pytest.raises(kcd.Error, match="gain"):
+            case(queries, 300, dim, mask_mod=wrong, **fields).forward()
+
+
 @pytest.mark.parametrize("name", ["causal", "alibi", "sliding_window", "softcap_backward"])
 def test_the_examples_run_at_their_own_and_at_odd_lengths(torch, kcd, support, case, name):
     request = json.loads((EXAMPLES / f"{name}.json").read_text())

@@ -41,7 +41,10 @@ struct FragmentMask {
 
   // For a fragment of kColumns, at most 128, of which only the first `existing` can be kept.
   // `mod(r, column)` evaluates the mask mod in this lane's row r.
-  template <int kColumns, class Mod>
+  //
+  // A loop takes kRun columns of a lane at a time. Longer runs are slower to compile, and spill
+  // registers if the mod has look-ups.
+  template <int kColumns, int kRun = (kColumns < 32 ? kColumns / 4 : 8), class Mod>
   static FragmentMask Of(MapWord blocks, int existing, Mod mod) {
     const int left = max(min(existing, kColumns) - ColumnOfBit(0), 0);
     const unsigned listed =
@@ -49,8 +52,6 @@ struct FragmentMask {
     const unsigned consulted = blocks.partial & listed;
     FragmentMask mask = {};
     if (blocks.partial != 0) {
-      // Unrolling in full would be slow to compile, and a mod with look-ups would spill registers.
-      constexpr int kRun = kColumns < 32 ? kColumns / 4 : 8;
       static_assert(kColumns / 4 % kRun == 0);
 #pragma unroll 1
       for (int first = 0; first < kColumns / 4; first += kRun) {
@@ -63,7 +64,8 @@ struct FragmentMask {
           if (result.value) runs[r] |= 1U << bit;
           if (consulted >> first >> bit & 1) mask.faults[r] |= result.faults;
         }
-        for (int r = 0; r < 2; ++r) mask.rows[r] |= runs[r] << first;
+        mask.rows[0] |= runs[0] << first;
+        mask.rows[1] |= runs[1] << first;
       }
     }
     for (unsigned& row : mask.rows) row = listed & (row | ~consulted);
@@ -103,7 +105,9 @@ FragmentMask WorkOutMask(const Params& params, const Captures& captures, int b, 
   } else {
     const MaskMod::Column keys[2] = {MaskMod::AtColumn(captures, head, row),
                                      MaskMod::AtColumn(captures, head, row + 8)};
-    FragmentMask mask = FragmentMask::Of<kColumns>(
+    // The backward kernels have no register to spare for a loop.
+    constexpr int kRun = MaskMod::kLight || kColumns < 32 ? kColumns / 4 : 8;
+    FragmentMask mask = FragmentMask::Of<kColumns, kRun>(
         ReadBlocks<false>(params, b, h, first_column, row & ~15), end_column - first_column,
         [&](int r, int column) {
           return MaskMod::At(captures, head, MaskMod::AtRow(captures, head, first_column + column),
