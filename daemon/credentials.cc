@@ -63,14 +63,15 @@ absl::Status LoadRemote(const CredentialFiles& files, RemoteSettings& remote) {
                          For("--remote-cert", ReadTlsIdentity(files.remote_cert, {})));
   }
   for (const std::filesystem::path& file : files.remote_signing_keys) {
-    KCD_ASSIGN_OR_RETURN(std::string secret, For("--remote-signing-key-file", ReadSecret(file)));
+    KCD_ASSIGN_OR_RETURN(const std::string secret,
+                         For("--remote-signing-key-file", ReadSecret(file)));
     if (secret.size() < kShortestSigningKey) {
       return InvalidArgument(
           "--remote-signing-key-file: {} has under {} characters; make a key with `openssl rand "
           "-hex 32`",
           Printable(file.native()), kShortestSigningKey);
     }
-    remote.secrets.push_back(std::move(secret));
+    remote.secrets.push_back(secret);
   }
   return absl::OkStatus();
 }

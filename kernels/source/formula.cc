@@ -9,6 +9,8 @@ namespace {
 
 using Kind = expr::Term::Kind;
 
+constexpr size_t kMostTerms = 100'000;
+
 bool IsMeasure(const expr::Term& term) {
   return term.kind == Kind::kCall && !term.children.empty() &&
          (term.text == "numel" || term.text == "size" || term.text == "stride");
@@ -52,6 +54,12 @@ absl::StatusOr<Formula> Formulas::Read(const std::string& field, const std::stri
   KCD_ASSIGN_OR_RETURN(const expr::Program program, expr::Parse({field, text}));
   if (program.empty()) return InvalidArgument("{}: it is empty; write a name or a formula", field);
   const std::vector<expr::Term>& terms = program.terms;
+  terms_read_ += terms.size();
+  if (terms_read_ > kMostTerms) {
+    return InvalidArgument(
+        "{}: the launch's formulas have over {} terms in all; pass their results as scalars", field,
+        kMostTerms);
+  }
 
   Formula formula;
   size_t root = terms.size() - 1;

@@ -52,6 +52,7 @@ class Formulas {
   std::vector<PlanScalar> scalars_;
   std::set<uint32_t> strided_;
   std::vector<v1::Guard> guards_;
+  size_t terms_read_ = 0;
 };
 
 }  // namespace kcd::source

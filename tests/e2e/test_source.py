@@ -207,6 +207,10 @@ def test_wrong_source_requests_are_refused_with_the_place_and_the_cure(start_dae
         (launching("", grid=["x // 2"]), "`x` is a tensor; write numel(x)"),
         (launching("", grid=["n / 2"]), "grid[0], line 1, column 3"),
         (launching("", grid=["m = 2; m"]), "a formula has only"),
+        (
+            launching("", arguments=["1" + "+1" * 5000] * 100),
+            "[9]: the launch's formulas have over",
+        ),
         (launching("", "2 * a"), "`a` is a float"),
         (launching("", "1.5"), "pass any other number as a scalar"),
         (launching("", "size(x, 2)"), "`x` has 2 dimensions"),

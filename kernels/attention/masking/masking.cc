@@ -114,15 +114,6 @@ std::optional<TileMap> Masking::Map(TileSize tile, bool by_key) {
   return Remap(*first_map_, tile, by_key, plan_);
 }
 
-Extent Masking::Distinct() const {
-  Extent distinct = extent_;
-  if (!mods_.MaskDependsOn(kB))
-    distinct.batch = Min(extent_.batch, lists_ ? lists_->extent.batch : 1);
-  if (!mods_.MaskDependsOn(kH))
-    distinct.heads = Min(extent_.heads, lists_ ? lists_->extent.heads : 1);
-  return distinct;
-}
-
 bool Masking::StoresMasks() const {
   if (mods_.MaskIsLight()) return false;
   // Any tile may be partial, so there is room for a bit at every position. Past this, memory would
@@ -131,7 +122,7 @@ bool Masking::StoresMasks() const {
   constexpr int64_t kRoomPerQuery = 256;
   // No tile is longer than this, either way.
   constexpr int kPadding = 192;
-  const Extent distinct = Distinct();
+  const Extent distinct = DistinctMasks(mods_, extent_, lists_);
   const SymInt room =
       Max(extent_.batch * extent_.heads * extent_.queries * kRoomPerQuery, kLeastRoom);
   return (distinct.batch * distinct.heads * (extent_.queries + kPadding) <=
@@ -153,7 +144,7 @@ void Masking::DescribeMasks(Kernel& kernel, const std::optional<TileMap>& map,
   DescribeBlocks(kernel, !stores);
   if (!stores) return;
 
-  const Extent distinct = Distinct();
+  const Extent distinct = DistinctMasks(mods_, extent_, lists_);
   const int rows = map->by_key ? map->tile.keys : map->tile.queries;
   const int columns = map->by_key ? map->tile.queries : map->tile.keys;
   const SymInt row_stride = map->tiles_per_line() * (16 * columns / 8);

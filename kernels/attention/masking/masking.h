@@ -39,8 +39,6 @@ class Masking {
   Masking(const Extent& extent, const Mods& mods, PlanBuilder& plan)
       : extent_(extent), mods_(mods), plan_(plan) {}
 
-  // Its batch or heads is 1 where all have the same mask.
-  Extent Distinct() const;
   void DescribeBlocks(Kernel& kernel, bool reads_lists) const;
 
   Extent extent_;

@@ -103,10 +103,14 @@ void Describe(Kernel& kernel, const std::optional<BlockLists>& lists) {
   kernel.params().Int32("fault_code", lists ? lists->fault_code : 0);
 }
 
+Extent DistinctMasks(const Mods& mods, Extent extent, const std::optional<BlockLists>& lists) {
+  if (!mods.MaskDependsOn(kB)) extent.batch = Min(extent.batch, lists ? lists->extent.batch : 1);
+  if (!mods.MaskDependsOn(kH)) extent.heads = Min(extent.heads, lists ? lists->extent.heads : 1);
+  return extent;
+}
+
 TileMap MapMask(const Mods& mods, const Extent& extent, TileSize tile, PlanBuilder& plan) {
-  Extent distinct = extent;
-  if (!mods.MaskDependsOn(kB)) distinct.batch = Min(extent.batch, 1);
-  if (!mods.MaskDependsOn(kH)) distinct.heads = Min(extent.heads, 1);
+  const Extent distinct = DistinctMasks(mods, extent, std::nullopt);
   TileMap map = NewMap(distinct, tile, false, plan);
   map.counter = plan.Workspace(4);
 

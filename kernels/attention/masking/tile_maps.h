@@ -64,6 +64,9 @@ struct BlockLists {
 void Describe(Kernel& kernel, std::string_view name, const std::optional<TileMap>& map);
 void Describe(Kernel& kernel, const std::optional<BlockLists>& lists);
 
+// `extent`, with a batch or heads of 1 where all of them have the same mask.
+Extent DistinctMasks(const Mods& mods, Extent extent, const std::optional<BlockLists>& lists);
+
 // Each of these adds one launch.
 
 TileMap MapMask(const Mods& mods, const Extent& extent, TileSize tile, PlanBuilder& plan);
