@@ -30,6 +30,23 @@ def test_a_second_process_gets_the_winner_with_no_timing(tuner, daemon):
     assert tuner.run(call, REQUEST, True) == "1 False"
 
 
+def prepare(request):
+    from kcd._kernel import prepare_tuning
+
+    prepare_tuning(request).result()
+
+
+def test_preparing_compiles_the_candidates_that_tuning_would_and_no_others(tuner, daemon):
+    tuner.run(prepare, REQUEST | {"configuration": ""})
+    assert daemon.status().compiles == 0
+    tuner.run(prepare, REQUEST)
+    prepared = daemon.status().compiles
+    assert records(tuner) == []
+    assert tuner.run(call, REQUEST, True) == "4 True"
+    # The one more compares their results.
+    assert daemon.status().compiles == prepared + 1 > 2
+
+
 def test_a_default_that_wins_is_not_timed_again(tuner):
     assert tuner.run(call, REQUEST, True, 1) == "1 True"
     assert tuner.run(call, REQUEST, True) == "1 False"

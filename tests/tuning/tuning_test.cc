@@ -38,6 +38,26 @@ TEST_CASE("The fastest entrant wins although the clock drifts either way") {
   }
 }
 
+TEST_CASE("In a full and close field the fastest wins, and few run every heat") {
+  std::vector<double> costs(kMaxCandidates);
+  for (size_t i = 0; i < costs.size(); ++i) costs[i] = 1 + 0.001 * static_cast<double>(i);
+  for (unsigned seed = 0; seed < 100; ++seed) {
+    std::vector<double> field = costs;
+    const size_t fastest = 1 + seed % (field.size() - 1);
+    field[fastest] = 0.93;
+    CHECK(WinnerOf(field, seed % 2 ? 0.003 : -0.003, 0.02, seed) == fastest);
+  }
+  size_t turns = 0;
+  const Round round = [&](std::span<const size_t> order) {
+    turns += order.size();
+    std::vector<double> seconds;
+    for (const size_t entrant : order) seconds.push_back(costs[entrant]);
+    return seconds;
+  };
+  CHECK(HoldContest(costs.size(), round)->winner == 0);
+  CHECK(turns < 3 * costs.size());
+}
+
 TEST_CASE("Neither drift nor luck lets a slower entrant or a slight gain displace the default") {
   std::vector<double> costs(kMaxCandidates, 1.01);
   costs[0] = 1;

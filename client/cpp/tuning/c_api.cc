@@ -4,6 +4,7 @@
 
 #include "client/cpp/tuning/tuner.h"
 #include "kcd/tuning.h"
+#include "proto/support/request_file.h"
 
 kcd_error* kcd_tune(kcd_client* client, kcd_kernel* kernel, int32_t device,
                     const kcd_operand* operands, size_t count, void* stream, const kcd_hooks* hooks,
@@ -25,6 +26,17 @@ kcd_error* kcd_tune(kcd_client* client, kcd_kernel* kernel, int32_t device,
     const auto was_timed = [](const TuneReport::Candidate& each) { return each.seconds > 0; };
     if (timed) *timed = std::ranges::count_if(report.candidates, was_timed);
     return absl::OkStatus();
+  });
+}
+
+kcd_error* kcd_prepare_tuning(kcd_client* client, const char* request, size_t request_bytes,
+                              const kcd_hooks* hooks) {
+  using namespace kcd::client;  // NOLINT(google-build-using-namespace)
+  return Guarded([&]() -> absl::Status {
+    KCD_RETURN_IF_ERROR(NotNull("kcd_prepare_tuning", {client, request}));
+    KCD_ASSIGN_OR_RETURN(const Hooks callbacks, ReadHooks(hooks));
+    KCD_ASSIGN_OR_RETURN(auto parsed, kcd::ParseRequest({request, request_bytes}));
+    return PrepareTuning(*client->connection, std::move(parsed), callbacks);
   });
 }
 

@@ -7,9 +7,11 @@ namespace kcd::client {
 namespace {
 
 constexpr int kHeats = 6;
-// After this many, an entrant whose best time is so much more than the best of all is out.
+// After this many, an entrant whose best time is so much more than the best of all is out, and so
+// is one that is not among the few fastest. The default stays.
 constexpr int kOpenHeats = 2;
 constexpr double kHopeless = 1.15;
+constexpr size_t kQualifiers = 5;
 
 // The final is this many groups of default, leader, leader, default, in which a steady drift
 // cancels. The leader may lose one group, and at the median must take at most this of the time.
@@ -31,7 +33,13 @@ absl::StatusOr<std::vector<double>> HoldHeats(std::vector<size_t>& field, const 
     std::ranges::reverse(field);
     if (heat != kOpenHeats) continue;
     const double limit = kHopeless * best(std::ranges::min(field, {}, best));
-    std::erase_if(field, [&](size_t entrant) { return entrant != 0 && best(entrant) > limit; });
+    std::vector<double> ranking(times.size());
+    std::ranges::transform(times, ranking.begin(), Median);
+    std::ranges::sort(ranking);
+    const double cut = ranking[std::min(kQualifiers, ranking.size()) - 1];
+    std::erase_if(field, [&](size_t entrant) {
+      return entrant != 0 && (best(entrant) > limit || Median(times[entrant]) > cut);
+    });
   }
   std::vector<double> medians(times.size());
   std::ranges::transform(times, medians.begin(), Median);

@@ -269,4 +269,14 @@ absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, K
   return report;
 }
 
+absl::Status PrepareTuning(Connection& connection, v1::CompileKernelRequest request,
+                           const Hooks& hooks) {
+  KCD_ASSIGN_OR_RETURN(const bool alone, RunsFromBundlesAlone());
+  if (alone || WhyNotTuned(request) || request.call().no_cache() || !MayUseGrpc()) {
+    return absl::OkStatus();
+  }
+  KCD_RETURN_IF_ERROR(FillInTarget(request));
+  return CompileCandidates(connection, request, hooks).status();
+}
+
 }  // namespace kcd::client

@@ -165,6 +165,14 @@ def compiler_for(
     return run
 
 
+def prepare_tuning(request: Mapping[str, Any]) -> Future[None]:
+    """Compiles its configurations in the background. Tuning itself will meet any error again."""
+    text = json.dumps(_plain(request, "")).encode()
+    return _background.submit(
+        lambda: must(library().kcd_prepare_tuning(_library.client(), text, len(text), None))
+    )
+
+
 def compile(request: Mapping[str, Any], *, tune: bool = False) -> Kernel:
     """Compiles a CompileKernelRequest, given as a dict in protobuf's JSON mapping.
 

@@ -99,6 +99,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kcd_binding_free": (None, c_void_p),
     "kcd_check": (c_void_p,),
     "kcd_tune": (c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_size_t, *[c_void_p] * 3),
+    "kcd_prepare_tuning": (c_void_p, c_void_p, c_char_p, c_size_t, c_void_p),
     "kcd_kernel_ignore_tuning": (None, c_void_p),
     "kcd_binding_configuration": (c_char_p, c_void_p),
 }

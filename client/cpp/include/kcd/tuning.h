@@ -23,6 +23,12 @@ KCD_API kcd_error* kcd_tune(kcd_client* client, kcd_kernel* kernel, int32_t devi
                             const kcd_operand* operands, size_t count, void* stream,
                             const kcd_hooks* hooks, size_t* timed);
 
+// Has the daemon compile what kcd_tune would time for this request, which is as for kcd_compile,
+// and waits until it has. kcd_tune does not need it, but takes one kernel at a time. Calling this
+// first, on a thread for each kernel, lets all their configurations compile side by side.
+KCD_API kcd_error* kcd_prepare_tuning(kcd_client* client, const char* request, size_t request_bytes,
+                                      const kcd_hooks* hooks);
+
 // From now on, the kernel is bound as its request says, whatever records there are.
 KCD_API void kcd_kernel_ignore_tuning(kcd_kernel* kernel);
 

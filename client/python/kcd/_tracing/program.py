@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import _background, _library
-from .._kernel import Kernel, compiler_for
+from .._kernel import Kernel, compiler_for, prepare_tuning
 from .._library import Error
 from .trace import Traced
 
@@ -130,6 +130,9 @@ class Variant:
         if key not in self.kernels and key not in self._started:
             job = compiler_for(self._request(family, operands), lambda _: None)
             self._started[key] = _background.submit(job)
+
+    def prepare_tuning(self, family: Family, operands: Mapping[str, Any]) -> None:
+        prepare_tuning(self._request(family, operands))
 
     def compile(
         self, key: Hashable, family: Family, operands: Mapping[str, Any], tune: bool = False

@@ -103,9 +103,12 @@ class Kernels:
         kernel = variant.kernels.get(key)
         if kernel is None:
             request = _Request(*key)
-            if self.options.learned is not None:
-                backward = request.for_backward()
-                variant.start(backward, backward.fields, operands)
+            ahead = [] if self.options.learned is None else [request.for_backward()]
+            for each in ahead:
+                variant.start(each, each.fields, operands)
+            if self.options.tune and not request.deterministic:
+                for each in (request, *ahead):
+                    variant.prepare_tuning(each.fields, operands)
             kernel = variant.compile(request, request.fields, operands, self.options.tune)
         results = kernel(**operands, **outputs)
         return results if type(results) is tuple else (results,)
