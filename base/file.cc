@@ -90,4 +90,10 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
   return status;
 }
 
+bool IsTemporaryName(std::string_view name) {
+  constexpr std::string_view kStart = ".tmp-";
+  return name.starts_with(kStart) && name.size() == kStart.size() + 16 &&
+         name.find_first_not_of("0123456789abcdef", kStart.size()) == name.npos;
+}
+
 }  // namespace kcd

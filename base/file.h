@@ -49,4 +49,7 @@ absl::StatusOr<std::string> ReadSecretFile(const std::filesystem::path& path, si
 // exists and is no regular file, such as /dev/stdout, is written to and not replaced.
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view bytes);
 
+// Whether it is of the kind that WriteFileAtomically leaves behind when its process dies.
+bool IsTemporaryName(std::string_view name);
+
 }  // namespace kcd

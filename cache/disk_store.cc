@@ -63,7 +63,7 @@ std::vector<File> ListEntriesAndTidy(const fs::path& folder, const std::stop_tok
       const std::string name = path.filename();
       if (IsHex(name, kNameDigits)) {
         entries.push_back(*std::move(file));
-      } else if (name.starts_with(".tmp-") &&
+      } else if (IsTemporaryName(name) &&
                  file->last_use.first < time(nullptr) - kAbandonedSeconds) {
         unlink(path.c_str());
       }

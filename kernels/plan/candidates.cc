@@ -29,7 +29,7 @@ void Extend(const Attempt& attempt, std::deque<Attempt>& queue) {
   const std::vector<Knob>& knobs = attempt.knobs;
   const auto last = std::ranges::find(knobs, attempt.last, &Knob::name);
   for (auto knob = last == knobs.end() ? knobs.begin() : last + 1; knob != knobs.end(); ++knob) {
-    for (const int64_t value : std::span(knob->values).subspan(1)) {
+    for (const int value : std::span(knob->values).subspan(1)) {
       queue.push_back({fmt::format("{}{}{}={}", attempt.configuration,
                                    attempt.configuration.empty() ? "" : " ", knob->name, value),
                        knob->name, knobs});

@@ -51,16 +51,16 @@ absl::StatusOr<Knobs> Knobs::Parse(std::string_view configuration) {
   return knobs;
 }
 
-int64_t Knobs::Choose(const std::string& name, std::span<const int64_t> values) {
+int Knobs::Choose(const std::string& name, std::span<const int> values) {
   if (std::ranges::count(declared_, name, &Knob::name) == 0) {
-    std::vector<int64_t>& distinct = declared_.emplace_back(Knob{name}).values;
-    for (const int64_t value : values) {
+    std::vector<int>& distinct = declared_.emplace_back(Knob{name}).values;
+    for (const int value : values) {
       if (std::ranges::count(distinct, value) == 0) distinct.push_back(value);
     }
   }
   const auto chosen = chosen_.find(name);
   if (chosen == chosen_.end()) return values.front();
-  if (std::ranges::count(values, chosen->second) > 0) return chosen->second;
+  if (std::ranges::count(values, chosen->second) > 0) return static_cast<int>(chosen->second);
   const Knob& knob = *std::ranges::find(declared_, name, &Knob::name);
   refusal_.Update(InvalidArgument("configuration: `{}` cannot be {} in this kernel; choose from {}",
                                   name, chosen->second, absl::StrJoin(knob.values, ", ")));

@@ -16,7 +16,7 @@ namespace kcd {
 struct Knob {
   std::string name;
   // The default first, and none twice.
-  std::vector<int64_t> values;
+  std::vector<int> values;
 };
 
 class Knobs {
@@ -25,7 +25,7 @@ class Knobs {
   static absl::StatusOr<Knobs> Parse(std::string_view configuration);
 
   // See PlanBuilder::Choose and PlanBuilder::RefuseConfiguration.
-  int64_t Choose(const std::string& name, std::span<const int64_t> values);
+  int Choose(const std::string& name, std::span<const int> values);
   void Refuse(std::string_view reason);
 
   // Once the planner is done: whether it took all of the configuration.

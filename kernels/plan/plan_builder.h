@@ -95,8 +95,7 @@ class PlanBuilder {
   // earlier choices. Knobs that come first are tried first, so declare those that matter most
   // early.
   int Choose(const std::string& name, const std::vector<int>& values) {
-    return static_cast<int>(
-        knobs_.Choose(name, std::vector<int64_t>(values.begin(), values.end())));
+    return knobs_.Choose(name, values);
   }
   // For values that do not go together. Planning may carry on, and Finish fails.
   void RefuseConfiguration(std::string_view reason) { knobs_.Refuse(reason); }

@@ -184,15 +184,17 @@ TEST_CASE("A sweep removes abandoned temporary files, and nothing that is not th
   fs::create_directories(folder / "ab");
   fs::create_directories(folder / "photos");
   const auto long_ago = fs::file_time_type::clock::now() - std::chrono::hours(2);
-  for (const char* name : {"ab/.tmp-old", "ab/notes.txt", "photos/.tmp-old", "notes.txt"}) {
+  for (const char* name :
+       {"ab/.tmp-0123456789abcdef", "ab/notes.txt", "photos/.tmp-0123456789abcdef", "notes.txt"}) {
     Must(WriteFileAtomically(folder / name, "text"));
     fs::last_write_time(folder / name, long_ago);
   }
-  Must(WriteFileAtomically(folder / "ab/.tmp-new", "text"));
+  Must(WriteFileAtomically(folder / "ab/.tmp-fedcba9876543210", "text"));
 
   DiskStore(folder.path(), 0).Sweep();
-  CHECK_FALSE(fs::exists(folder / "ab/.tmp-old"));
-  for (const char* name : {"ab/.tmp-new", "ab/notes.txt", "photos/.tmp-old", "notes.txt"}) {
+  CHECK_FALSE(fs::exists(folder / "ab/.tmp-0123456789abcdef"));
+  for (const char* name :
+       {"ab/.tmp-fedcba9876543210", "ab/notes.txt", "photos/.tmp-0123456789abcdef", "notes.txt"}) {
     CHECK(fs::exists(folder / name));
   }
 }

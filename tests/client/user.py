@@ -48,6 +48,11 @@ class User:
         self._processes.append(process)
         return process
 
+    def shell(self, script, status=0):
+        """As `finish`, with the build's programs and this Python on the path."""
+        self.env["PATH"] = f"{BUILD_DIR / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+        return finish(self.start("bash", "-e", "-c", script), status)
+
     def start_kcdctl(self, *arguments, **options):
         return self.start(BUILD_DIR / "bin/kcdctl", *arguments, **options)
 

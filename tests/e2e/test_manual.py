@@ -8,7 +8,6 @@ import shutil
 import pytest
 
 from tests.client.conftest import user  # noqa: F401
-from tests.client.user import finish
 from tests.support import manual
 from tests.support.daemon import BUILD_DIR, SOURCE_DIR
 
@@ -65,8 +64,7 @@ def shell(user):  # noqa: F811
     for path in shutil.copytree(SOURCE_DIR / "examples", user.folder / "examples").iterdir():
         path.write_text(path.read_text().replace("16384", "64"))
     (user.folder / "build").symlink_to(BUILD_DIR)
-    user.env["PATH"] = f"{BUILD_DIR / 'bin'}:{user.env['PATH']}"
-    return lambda script: finish(user.start("bash", "-e", "-c", script))
+    return user.shell
 
 
 def test_the_readmes_commands(shell):

@@ -1,15 +1,11 @@
 """The commands of docs/fleet.md, in which only the addresses are changed, to loopback ones."""
 
-import os
 import re
 
-import pytest
-
-from tests.client.user import finish
 from tests.fleet.servers import Balancer, Process, find_server, free_port
 from tests.fleet.test_remote_cache import publish
 from tests.support import manual
-from tests.support.daemon import BUILD_DIR, kernel, wait_for
+from tests.support.daemon import kernel, wait_for
 from tests.support.stock_client import served_from
 
 CACHE = manual.example("fleet.md", "redis-server")
@@ -24,12 +20,6 @@ def changed(script, old, new):
     return script.replace(old, new)
 
 
-@pytest.fixture
-def shell(user):
-    user.env["PATH"] = f"{BUILD_DIR / 'bin'}:{os.environ['PATH']}"
-    return lambda script: finish(user.start("bash", "-e", "-c", script))
-
-
 class Served(Process):
     """A script whose last line starts a server."""
 
@@ -42,13 +32,15 @@ class Served(Process):
         self.wait_until_it_says(ready)
 
 
-def test_its_commands_make_a_cluster(shell, user):
+def test_its_commands_make_a_cluster(user):
     port = free_port()
     server = f"{find_server('redis-server')} --bind 127.0.0.1 --port {port} "
     with Served(user, changed(CACHE, "redis-server ", server), "accept connections"):
-        shell(re.search(r"`(openssl [^`]*>signing.key)`", manual.PAGES["fleet.md"].read_text())[1])
+        user.shell(
+            re.search(r"`(openssl [^`]*>signing.key)`", manual.PAGES["fleet.md"].read_text())[1]
+        )
         user.env["KCD_REMOTE_TIMEOUT"] = "30s"
-        report = shell(changed(HOST, "cache.example:6379", f"127.0.0.1:{port}"))
+        report = user.shell(changed(HOST, "cache.example:6379", f"127.0.0.1:{port}"))
         assert f"ok    remote   redis://kcd:...@127.0.0.1:{port}, signed" in report
         assert user.status()["remote_cache"]["writes"] == 1
 
@@ -70,14 +62,14 @@ def test_its_acl_refuses_no_command_of_a_daemon(start_host, redis, stand_in):
     assert redis("ACL", "LOG") == []
 
 
-def test_its_commands_make_a_farm(shell, user):
-    shell(changed(CERTIFICATES, "DNS:farm.example", "DNS:localhost"))
+def test_its_commands_make_a_farm(user):
+    user.shell(changed(CERTIFICATES, "DNS:farm.example", "DNS:localhost"))
     daemon = f"127.0.0.1:{free_port()}"
     with (
         Served(user, changed(DAEMON, "0.0.0.0:7433", daemon), " listens on "),
         Balancer(user.folder, user.folder, [daemon] * 3) as balancer,
     ):
         address = balancer.address.replace("127.0.0.1", "localhost")
-        assert "compiled a kernel" in shell(changed(CLIENT, "farm.example:7433", address))
+        assert "compiled a kernel" in user.shell(changed(CLIENT, "farm.example:7433", address))
         user.env["KCD_ADDRESS"] = "unix:kcd.sock"
         assert user.status()["compiles"] == 1

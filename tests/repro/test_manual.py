@@ -1,13 +1,5 @@
-import os
-import sys
-from pathlib import Path
-
-import pytest
-
-from tests.client.user import finish
 from tests.repro.support import code_in, files_in, fused
 from tests.support import manual
-from tests.support.daemon import BUILD_DIR
 
 TRAIN = f"""
 import kcd, numpy as np
@@ -20,25 +12,19 @@ SPILLING = """__global__ void __launch_bounds__(1024, 2) k(volatile float* x) {
 """
 
 
-@pytest.fixture
-def shell(user):
-    user.env["PATH"] = f"{BUILD_DIR / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    return lambda command, status=0: finish(user.start("sh", "-c", command), status)
-
-
-def test_a_script_leaves_a_repro_that_replays_and_shrinks(user, shell):
+def test_a_script_leaves_a_repro_that_replays_and_shrinks(user):
     replay, minify, train = manual.example("repros.md", "python train.py").splitlines()
     user.break_the_compiler()
     user.env["KCD_REPRO_SHRINK_TIME"] = 0
     (user.folder / "train.py").write_text(TRAIN)
-    (repro,) = files_in(shell(train, 1))
+    (repro,) = files_in(user.shell(train, 1))
     repro.rename(user.folder / "REPRO")
-    assert "it fails as it was recorded" in shell(replay, 1)
-    shell(minify)
+    assert "it fails as it was recorded" in user.shell(replay, 1)
+    user.shell(minify)
     assert code_in(user.folder / "small.repro") == "out = erf(x)"
 
 
-def test_a_kernel_shrinks_to_what_spills(user, shell):
+def test_a_kernel_shrinks_to_what_spills(user):
     (user.folder / "big.cu").write_text(SPILLING + "__global__ void other(int* y) { *y = 1; }\n")
-    shell(manual.example("repros.md", "grep -q spills"))
+    user.shell(manual.example("repros.md", "grep -q spills"))
     assert (user.folder / "small.cu").read_text() == SPILLING

@@ -39,12 +39,10 @@ bool IsOurs(const fs::path& path) {
          stem.size() - dash == kDigits + 1;
 }
 
-// What WriteFileAtomically leaves when its process dies, which at level 3 is to be expected.
+// At level 3, a process that dies as it writes is to be expected.
 bool IsAbandoned(const fs::directory_entry& entry) {
-  const std::string name = entry.path().filename();
   std::error_code gone;
-  return name.starts_with(".tmp-") && name.size() == 5 + kDigits &&
-         name.find_first_not_of(kHex, 5) == name.npos &&
+  return IsTemporaryName(entry.path().filename().native()) &&
          entry.last_write_time(gone) < fs::file_time_type::clock::now() - std::chrono::minutes(10);
 }
 
