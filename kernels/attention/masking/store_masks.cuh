@@ -11,7 +11,7 @@
 
 namespace kcd {
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
+extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     store_masks(const __grid_constant__ Params params, const __grid_constant__ Captures captures) {
   StartNextKernel();
   AwaitPreviousKernel();
