@@ -45,8 +45,8 @@ def contenders(name):
     counts = torch.full((batch, 1, 1), keys // PAGE, device="cuda", dtype=torch.int32)
     indices = table.new_zeros(batch, 1, 1, len(table))
     indices[:, 0, 0, : keys // PAGE] = table.view(batch, -1)
-    lists = (torch.zeros_like(counts), torch.zeros_like(indices), counts, indices)
-    mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=PAGE, seq_lengths=(1, batch * keys))
+    # As full blocks, FlexAttention would give all of a sequence's pages to one of its splits.
+    mask = BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=PAGE, seq_lengths=(1, batch * keys))
     options = {"block_mask": mask, "enable_gqa": True}
     return {
         "kcd": partial(kcd.torch.flex_attention, q, k, v, **options),

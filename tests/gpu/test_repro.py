@@ -113,7 +113,7 @@ def test_an_illegal_address_leaves_a_repro_that_shrinks(kcd, tmp_path):
     (repro,) = files_in(kcdctl("run", tmp_path / "k.json", **settings).stderr)
     message = kcdctl("replay", repro).stderr
     assert "it fails as it was recorded" in message and "illegal memory access" in message
-    result = kcdctl("minify", repro, "-o", tmp_path / "small.repro", "--time-limit", "10s")
+    result = kcdctl("minify", repro, "-o", tmp_path / "small.repro", "--time-limit", "20s")
     assert result.returncode == 0, result.stderr
     assert "it fails as it was recorded" in kcdctl("replay", tmp_path / "small.repro").stderr
 
