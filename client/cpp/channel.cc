@@ -87,8 +87,10 @@ absl::StatusOr<Response> Call(const Start& start, bool limited, const Hooks& hoo
   absl::Status interruption;
   void* tag = nullptr;
   bool ok = false;
-  while (queue.AsyncNext(&tag, &ok, Clock::now() + Hooks::kPollInterval) ==
-         grpc::CompletionQueue::TIMEOUT) {
+  const auto next_poll = [&] {
+    return hooks.interrupted ? Clock::now() + Hooks::kPollInterval : Clock::time_point::max();
+  };
+  while (queue.AsyncNext(&tag, &ok, next_poll()) == grpc::CompletionQueue::TIMEOUT) {
     if (interruption.ok()) interruption = hooks.Poll();
     if (!interruption.ok()) context.TryCancel();
   }

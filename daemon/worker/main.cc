@@ -3,6 +3,7 @@
 // Compiles what arrives on its socket, one order at a time, until that closes.
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -35,6 +36,10 @@ void PrepareProcess() {
   // Writing a core would hold up the retry.
   const rlimit no_core{};
   setrlimit(RLIMIT_CORE, &no_core);
+  // A small compile frees some 5 MB at its end. Giving that back, to fault it in again for the
+  // next, would take a fifteenth of its time.
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
   // When the host runs out of memory, a worker is the cheapest thing on it to lose.
   if (const UniqueFd score(open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC)); score) {
     WriteAll(score.get(), "1000").IgnoreError();

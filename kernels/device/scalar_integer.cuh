@@ -1,56 +1,10 @@
-// Operations on integers. They wrap, and have a result for any arguments.
+// Powers and division of integers. They wrap, and have a result for any arguments.
 
 #pragma once
 
-#include "kernels/device/scalar_hardware.cuh"
+#include "kernels/device/scalar_basic.cuh"
 
 namespace kcd::op {
-
-template <class T>
-concept Integer = !Real<T>;
-
-// Wide enough that C++ does not promote it to a signed type.
-template <class T>
-using Wrapping = typename UnsignedOf<sizeof(T) == 8 ? 8 : 4>::Type;
-
-// NVRTC would warn of `a < 0` for a uint8.
-KCD_INLINE bool IsNegative(int64 a) { return a < 0; }
-
-template <Integer T>
-KCD_INLINE T Add(T a, T b) {
-  return Wrapping<T>(a) + Wrapping<T>(b);
-}
-
-template <Integer T>
-KCD_INLINE T Sub(T a, T b) {
-  return Wrapping<T>(a) - Wrapping<T>(b);
-}
-
-template <Integer T>
-KCD_INLINE T Mul(T a, T b) {
-  return Wrapping<T>(a) * Wrapping<T>(b);
-}
-
-template <Integer T>
-KCD_INLINE T Neg(T a) {
-  return 0 - Wrapping<T>(a);
-}
-
-template <Integer T>
-KCD_INLINE T Abs(T a) {
-  return IsNegative(a) ? Neg(a) : a;
-}
-
-template <Integer T>
-KCD_INLINE T ShiftLeft(T a, T count) {
-  return Wrapping<T>(count) < 8 * sizeof(T) ? Wrapping<T>(a) << count : 0;
-}
-
-template <Integer T>
-KCD_INLINE T ShiftRight(T a, T count) {
-  if (Wrapping<T>(count) < 8 * sizeof(T)) return a >> count;
-  return IsNegative(a) ? -1 : 0;
-}
 
 template <Integer T>
 KCD_INLINE T Pow(T base, T exponent) {

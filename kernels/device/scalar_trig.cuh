@@ -1,11 +1,12 @@
-// Sine and cosine of a float. Unlike the toolkit's they need no stack, and the two of one angle
+// Sine and cosine. Those of a float, unlike the toolkit's, need no stack, and the two of one angle
 // share nearly all their work.
 
 #pragma once
 
 #include "kernels/device/scalar_hardware.cuh"
 
-namespace kcd::op::trig {
+namespace kcd::op {
+namespace trig {
 
 // sin(angle + quadrant pi/2), for an angle of at most about pi/4.
 KCD_INLINE float SinOfReduced(float angle, uint32 quadrant) {
@@ -68,4 +69,18 @@ KCD_INLINE float Sin(float x, uint32 quarter_turns) {
   return result;
 }
 
-}  // namespace kcd::op::trig
+}  // namespace trig
+
+template <Form kForm = kPlain>
+KCD_INLINE float Sin(float x) {
+  return trig::Sin<kForm>(x, 0);
+}
+KCD_INLINE double Sin(double x) { return ::sin(x); }
+
+template <Form kForm = kPlain>
+KCD_INLINE float Cos(float x) {
+  return trig::Sin<kForm>(x, 1);
+}
+KCD_INLINE double Cos(double x) { return ::cos(x); }
+
+}  // namespace kcd::op

@@ -66,6 +66,28 @@ std::string_view Operator(const Node& node, bool fuse_multiply_add) {
   }
 }
 
+// The smallest header that is enough for it.
+std::string_view HeaderOf(Op op) {
+  switch (op) {
+    case Op::kDiv:
+    case Op::kSqrt:
+    case Op::kRsqrt:
+    case Op::kExp:
+    case Op::kExp2:
+    case Op::kLog:
+    case Op::kLog2:
+    case Op::kTanh:
+    case Op::kErf:
+    case Op::kSigmoid:
+      return "scalar_common";
+    case Op::kSin:
+    case Op::kCos:
+      return "scalar_trig";
+    default:
+      return op < Op::kPow ? "scalar_basic" : "scalar";
+  }
+}
+
 }  // namespace
 
 void Emitter::Bind(NodeId node, std::string expression) { names_[node] = std::move(expression); }
@@ -141,6 +163,16 @@ std::string Emitter::Compute(NodeId id) const {
     function = fmt::format("op::Outlined<{}, {}>", CType(node.dtype), function);
   }
   return fmt::format("{}({})", function, fmt::join(args, ", "));
+}
+
+std::string Includes(const Graph& graph) {
+  std::set<std::string_view> headers;
+  for (NodeId id = 0; id < graph.size(); ++id) headers.insert(HeaderOf(graph[id].op));
+  std::string lines;
+  for (const std::string_view name : headers) {
+    lines += fmt::format("#include \"kernels/device/{}.cuh\"\n", name);
+  }
+  return lines;
 }
 
 std::string_view CType(DType dtype) {

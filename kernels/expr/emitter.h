@@ -1,5 +1,6 @@
-// Writes nodes of a Graph as straight-line C++, which needs kernels/device/scalar.cuh and stands
-// inside namespace kcd. Nothing that a user wrote is in it but numbers.
+// Writes nodes of a Graph as straight-line C++, which needs kernels/device/scalar.cuh, or the
+// parts of it that Includes names, and stands inside namespace kcd. Nothing that a user wrote is in
+// it but numbers.
 
 #pragma once
 
@@ -56,6 +57,9 @@ class Emitter {
   EmitOptions options_;
   std::unordered_map<NodeId, std::string> names_;
 };
+
+// The #include lines for any code that is emitted from `graph`.
+std::string Includes(const Graph& graph);
 
 // Such as "float", "int64" or "BFloat16".
 std::string_view CType(DType dtype);

@@ -5,7 +5,7 @@
 
 #pragma once
 
-#include "kernels/device/scalar.cuh"
+#include "kernels/device/scalar_basic.cuh"
 #include "kernels/pointwise/walk.cuh"
 
 namespace kcd::pointwise {

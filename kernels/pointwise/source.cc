@@ -11,7 +11,7 @@ namespace {
 using expr::NodeId;
 using expr::Op;
 
-constexpr std::string_view kTemplate = R"(#include "kernels/pointwise/pointwise.cuh"
+constexpr std::string_view kTemplate = R"({includes}#include "kernels/pointwise/pointwise.cuh"
 
 namespace kcd::pointwise {{
 
@@ -151,7 +151,8 @@ std::string WriteSource(const Body& body, const Schedule& schedule, ParameterStr
       fmt::format("{}, {}, {}", IndexType(schedule), schedule.sizes.size(), schedule.width);
   const std::string walk = schedule.tiled ? fmt::format("TileWalk<{}>", shape)
                                           : fmt::format("FlatWalk<{}, {}>", shape, schedule.slots);
-  return fmt::format(kTemplate, fmt::arg("params", params.Declaration()), fmt::arg("walk", walk),
+  return fmt::format(kTemplate, fmt::arg("includes", expr::Includes(graph)),
+                     fmt::arg("params", params.Declaration()), fmt::arg("walk", walk),
                      fmt::arg("threads", kThreads), fmt::arg("symbol", kSymbol),
                      fmt::arg("before", before), fmt::arg("element", element),
                      fmt::arg("after", after));

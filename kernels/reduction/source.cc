@@ -17,7 +17,7 @@ using pointwise::AccessName;
 using pointwise::Folded;
 using pointwise::Stream;
 
-constexpr std::string_view kModule = R"(#include "kernels/reduction/reduction.cuh"
+constexpr std::string_view kModule = R"({includes}#include "kernels/reduction/reduction.cuh"
 
 namespace kcd::reduction {{
 
@@ -288,7 +288,8 @@ std::string WriteSource(const pointwise::Body& body, const Schedule& schedule,
   }
   constexpr std::array kForms = {"kRow", "kColumn", "kTiled"};
   return fmt::format(
-      kModule, fmt::arg("params", params.Declaration()), fmt::arg("index", pointwise::IndexType(s)),
+      kModule, fmt::arg("includes", expr::Includes(body.graph)),
+      fmt::arg("params", params.Declaration()), fmt::arg("index", pointwise::IndexType(s)),
       fmt::arg("form", kForms[static_cast<int>(s.form)]), fmt::arg("rank", s.sizes.size()),
       fmt::arg("inner_rank", s.inner_rank), fmt::arg("whole", s.whole), fmt::arg("width", s.width),
       fmt::arg("slots", s.slots), fmt::arg("block", s.threads), fmt::arg("team", s.team),

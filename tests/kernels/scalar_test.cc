@@ -72,7 +72,7 @@ bool WithinUlps(Number got, Number want, DType dtype, double ulps) {
 // One generated function for each of `roots`, of the variables 0 and 1.
 std::string Functions(const Graph& graph, std::span<const NodeId> roots,
                       const EmitOptions& options) {
-  std::string source = R"(#include "kernels/device/scalar.cuh"
+  std::string source = Includes(graph) + R"(
     #ifdef __CUDACC__
     #define EXPORT extern "C" __global__
     #else
@@ -250,6 +250,21 @@ TEST_CASE("Every operation and cast compiles for the oldest GPU without a warnin
   }
   const EmitOptions options = {.outline = GENERATE(false, true)};
   CHECK_THAT(CompileForGpu(Functions(graph, nodes, options), "sm_75").log, !Has("warning"));
+}
+
+TEST_CASE("Each operation compiles alone, with only the headers that are named for it") {
+  for (const OpInfo& info : AllOps()) {
+    if (info.op <= Op::kSelect) continue;
+    CAPTURE(info.name);
+    Graph graph;
+    std::vector<NodeId> nodes;
+    for (const DType dtype : {kBool, kInt32, kFloat32, kFloat64}) {
+      if ((info.domain & DomainOf(dtype)) == 0) continue;
+      const std::array args = {graph.Variable(0, dtype), graph.Variable(1, dtype)};
+      nodes.push_back(graph.Apply(info.op, std::span(args).first(info.arity)));
+    }
+    CHECK_THAT(CompileForGpu(Functions(graph, nodes, {}), "sm_90a").log, !Has("warning"));
+  }
 }
 
 TEST_CASE("On request, no float32 or integer operation compiles to a call or uses the stack") {
