@@ -3,13 +3,14 @@
 import json
 import os
 import subprocess
+from functools import partial
 
 import pytest
 
 from tests.gpu import test_attention_random
 from tests.gpu.fused_case import described, example
 from tests.repro.support import checking, files_in, relabelled
-from tests.support.daemon import BUILD_DIR, SOURCE_DIR
+from tests.support.daemon import BUILD_DIR
 
 
 @pytest.fixture
@@ -119,9 +120,13 @@ def test_an_illegal_address_leaves_a_repro_that_shrinks(kcd, tmp_path):
 
 
 def test_a_failure_that_a_driver_variable_causes_replays_without_it(kcd, tmp_path):
-    saxpy = SOURCE_DIR / "examples/saxpy.json"
-    settings = {"KCD_REPRO_LEVEL": "3", "KCD_REPRO_DIR": tmp_path, "CUDA_FORCE_PTX_JIT": "1"}
-    assert kcdctl("run", saxpy).returncode == 0
-    assert kcdctl("run", saxpy, **settings).returncode == 1
-    replay = kcdctl("replay", tmp_path / "latest.repro")
-    assert replay.returncode == 1 and "with CUDA_FORCE_PTX_JIT=1" in replay.stderr
+    request = example("saxpy")
+    request["source"]["ptx"] = True
+    (file := tmp_path / "k.json").write_text(json.dumps(request))
+    # Or else the driver would need to compile the PTX only once.
+    kcdctl_uncached = partial(kcdctl, CUDA_CACHE_DISABLE="1")
+    settings = {"KCD_REPRO_LEVEL": "3", "KCD_REPRO_DIR": tmp_path, "CUDA_DISABLE_PTX_JIT": "1"}
+    assert kcdctl_uncached("run", file).returncode == 0
+    assert kcdctl_uncached("run", file, **settings).returncode == 1
+    replay = kcdctl_uncached("replay", tmp_path / "latest.repro")
+    assert replay.returncode == 1 and "with CUDA_DISABLE_PTX_JIT=1" in replay.stderr
