@@ -87,6 +87,8 @@ struct HopperShape {
   int stages = 2;
   int query_stages = 2;
   int out_columns = 128;
+  // In registers, which spares the first product a third of its reads of shared memory.
+  bool holds_queries = false;
 
   int tile_queries() const { return 64 * math_groups; }
 
@@ -118,6 +120,8 @@ HopperShape ChooseHopperShape(const Pass& pass) {
     plan.RefuseConfiguration("the tile does not fit the registers");
   }
   shape.stages = plan.Choose("stages", {2, 3, 4});
+  shape.holds_queries = shape.math_groups == 2 && std::max(p.head_dim, p.value_dim) <= 128 &&
+                        !pass.mods.has_score_mod() && pass.TileModsAreLight();
   const auto fits = [&] { return shape.SharedBytes(p) <= SharedMemoryLimit(plan.target()); };
   if (!fits()) shape.query_stages = 1;
   if (!fits()) shape.out_columns = 64;
@@ -140,6 +144,7 @@ void LaunchHopper(const Pass& pass, const Outputs& outputs) {
   kernel.Constant("kStages", shape.stages);
   kernel.Constant("kQueryStages", shape.query_stages);
   kernel.Constant("kOutColumns", shape.out_columns);
+  kernel.Flag("kHoldsQueries", shape.holds_queries);
   kernel.Constant("kMathRegisters", shape.math_groups == 2 ? 232 : 160);
   kernel.Constant("kLoaderRegisters", shape.math_groups == 2 ? 40 : 32);
   kernel.Launch({Min(tiles, pass.plan.SmCount())}, (shape.math_groups + 1) * 128,

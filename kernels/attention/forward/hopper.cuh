@@ -207,6 +207,8 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
   unsigned weights[kTileKeys / 4] = {};
   // Were this left undefined, NVRTC 12.4 would serialise the products.
   float out[kOutCount] = {};
+  // Unused without kHoldsQueries.
+  unsigned queries[4 * kKeySteps] = {};
 
   unsigned tiles_done = 0;
   bool starts_tile = true;
@@ -217,11 +219,23 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     shared.key_pipe.Await(use);
     const Step step = shared.steps[stage];
     const int flags = Uniform(step.key_and_flags);
-    if (starts_tile && !(flags & Step::kEnd)) shared.query_pipe.Await(tiles_done);
+    if (starts_tile && !(flags & Step::kEnd)) {
+      shared.query_pipe.Await(tiles_done);
+      if constexpr (kHoldsQueries) {
+#pragma unroll
+        for (int i = 0; i < kKeySteps; ++i) {
+          LoadMatrices(query_tile.Fragment(warp * 16, 16 * i), queries + 4 * i);
+        }
+      }
+    }
 
     turns.Take();
-    StartProduct<Element, kKeySteps>(scores, SumOverColumns(query_tile, group * kWarpgroupRows),
-                                     SumOverColumns(shared.key[stage]), false);
+    if constexpr (kHoldsQueries) {
+      StartProduct<Element, kKeySteps>(scores, queries, SumOverColumns(shared.key[stage]), false);
+    } else {
+      StartProduct<Element, kKeySteps>(scores, SumOverColumns(query_tile, group * kWarpgroupRows),
+                                       SumOverColumns(shared.key[stage]), false);
+    }
     shared.value_pipe.Await(use);
     StartProduct<Element, kTileKeys / 16>(out, weights, SumOverRows(shared.value[stage]),
                                           has_output);
