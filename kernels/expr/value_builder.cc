@@ -25,6 +25,12 @@ Standing Highest(std::span<const Value> values) {
   return std::ranges::max(values, {}, &Value::standing).standing;
 }
 
+// Whether eager rounds that argument to a 16-bit common dtype, where this can move the result far.
+bool RoundsArgument(Op op, bool is_last, Standing standing) {
+  if (op == Op::kFloorDiv || op == Op::kTruncDiv) return !is_last || standing == Standing::kTensor;
+  return op == Op::kMod || op == Op::kFmod || op == Op::kPow;
+}
+
 // What an operation on bools is, for those that PyTorch allows on them.
 Op OnBools(Op op) {
   if (op == Op::kAdd || op == Op::kMax) return Op::kOr;
@@ -146,7 +152,10 @@ Value ValueBuilder::Apply(Op op, std::initializer_list<Value> args) {
   std::vector<NodeId> nodes;
   for (Value arg : args) {
     if (op == Op::kMin || op == Op::kMax) arg = Fitted(arg, dtype);
-    nodes.push_back(GivesBool(op) ? Rounded(arg, dtype) : Promoted(arg, dtype));
+    const bool is_last = nodes.size() + 1 == args.size();
+    const bool rounds = GivesBool(op) || (IsStorageOnly(dtype) && arg.dtype != dtype &&
+                                          RoundsArgument(op, is_last, arg.standing));
+    nodes.push_back(rounds ? Rounded(arg, dtype) : Promoted(arg, dtype));
     faults = Join(faults, arg.faults);
   }
   if (dtype == DType::kBool && (op == Op::kAnd || op == Op::kOr)) faults = LogicalFaults(op, a, b);

@@ -19,6 +19,11 @@ EXPRESSIONS = [
     "x // 7",
     "x // 8",
     "x % 8",
+    # 16 bits do not hold these numbers.
+    *(f"x {operator} 2.1" for operator in ("//", "%", "**")),
+    *(f"100.1 {operator} x" for operator in ("//", "%", "**")),
+    "fmod(x, 0.1)",
+    "x ** 257",
     "x == 3.14",
     "x + 2.5",
     "clamp(x, max=y)",
@@ -113,7 +118,9 @@ def test_every_operation_agrees_with_eager(torch, runner, dtype):
     assert len(expected) > 70
 
     wrong = []
-    results = runner.run(list(expected), x=x, y=y)
+    # A kernel may have 128 tensors.
+    batches = [*expected][:100], [*expected][100:]
+    results = [each for batch in batches if batch for each in runner.run(batch, x=x, y=y)]
     for (expression, want), got in zip(expected.items(), results, strict=True):
         if expression == "gelu(x)":  # Only eager's CPU kernel makes gelu(inf) NaN.
             want = torch.where(x == math.inf, x, want)

@@ -16,6 +16,15 @@ def test_dtypes_promote_as_in_eager(torch, runner, rank):
         torch.testing.assert_close(got, eager(torch, expression, **tensors), msg=expression)
 
 
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+def test_an_integer_is_rounded_to_16_bits_where_that_moves_the_result_far(torch, runner, narrow):
+    i = torch.arange(2049, 2449)
+    tensors = {"i": i, "y": (i % 17 + 12).to(getattr(torch, narrow)), "z": torch.tensor(2049)}
+    expressions = ["i % y", "fmod(i, y)", "i // y", "z % y", "(-y / y) ** i", "(y * 128) % z"]
+    for expression, got in zip(expressions, runner.run(expressions, **tensors), strict=True):
+        torch.testing.assert_close(got, eager(torch, expression, **tensors), msg=expression)
+
+
 @pytest.mark.parametrize("narrow", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_casts_round_as_in_eager(torch, runner, narrow):
     dtype = getattr(torch, narrow)
