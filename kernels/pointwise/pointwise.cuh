@@ -171,13 +171,12 @@ struct Output {
                            walk.template Offset<kAccess == kVector ? 0 : -1>(slot, strides);
       if (kAccess == kVector && walk.length[slot] == Walk::kWidth) [[likely]] {
         *reinterpret_cast<Run*>(first) = run;
-        continue;
-      }
-      if (kAccess == kVector && Walk::kWhole) continue;
+      } else if constexpr (kAccess != kVector || !Walk::kWhole) {
 #pragma unroll
-      for (int lane = 0; lane < Walk::kWidth - (kAccess == kVector); ++lane) {
-        if (lane < walk.length[slot]) {
-          first[kAccess == kVector ? lane : lane * strides[0]] = run.Get(lane);
+        for (int lane = 0; lane < Walk::kWidth - (kAccess == kVector); ++lane) {
+          if (lane < walk.length[slot]) {
+            first[kAccess == kVector ? lane : lane * strides[0]] = run.Get(lane);
+          }
         }
       }
     }
