@@ -335,6 +335,21 @@ def test_a_bad_index_of_a_whole_row_counts_if_any_key_is_kept(
             case(queries, 300, dim, mask_mod=wrong, **fields).forward()
 
 
+def test_the_window_is_right_cold_warm_and_with_no_cache(torch, kcd, case, daemon, tmp_path):
+    from tests.support.stock_client import served_from
+
+    request = json.loads((EXAMPLES / "sliding_window.json").read_text())
+    request["target"] = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    problem = case(
+        4096, 4096, 16, torch.float32, batch=1, heads=1, mask_mod=request["attention"]["mask_mod"]
+    )
+    for no_cache, source in [(False, "compiled"), (False, "memory"), (True, "compiled")]:
+        response = daemon.compile(request | {"call": {"no_cache": no_cache}})
+        assert served_from(response) == source
+        (tmp_path / "k.kcd").write_bytes(response.artifact)
+        problem.check_forward(kcd.load(tmp_path / "k.kcd")(**problem.arguments))
+
+
 @pytest.mark.parametrize("name", ["causal", "alibi", "sliding_window", "softcap_backward"])
 def test_the_examples_run_at_their_own_and_at_odd_lengths(torch, kcd, support, case, name):
     request = json.loads((EXAMPLES / f"{name}.json").read_text())

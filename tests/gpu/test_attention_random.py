@@ -29,7 +29,7 @@ def draw_length(draw):
     return draw.choice([edge, draw.randint(1, 16), draw.randint(17, 1100), draw.randint(17, 1100)])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KCD_TEST_CASES", 100))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KCD_TEST_CASES", 500))))
 def test_a_random_problem_matches_the_reference(torch, kcd, seed):
     from tests.gpu.attention_case import Blocks, Case
 
