@@ -15,7 +15,7 @@ NOT_RUN = {
     # They run these tests, or need a GPU.
     "README.md": ["scripts/test"],
     "performance.md": ["scripts/gpu test"],
-    # They need root, so tests/e2e/under_systemd has them.
+    # They need root. tests/e2e/under_systemd runs the last two, and installs with dpkg.
     "systemd.md": ["scripts/package", "[Service]", "openssl rand"],
 }
 

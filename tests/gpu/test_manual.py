@@ -66,8 +66,7 @@ def test_a_pretrained_model(run, tmp_path):
     config = transformers.LlamaConfig(vocab_size=99, num_hidden_layers=1, **sizes)
     original = transformers.LlamaForCausalLM(config).to(DEVICE)
     original.save_pretrained(tmp_path)
-    given = {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "name": tmp_path}
-    model = run(manual.example("pytorch.md", "from_pretrained"), **given)["model"].to(DEVICE)
+    model = run(manual.example("pytorch.md", "from_pretrained"), name=tmp_path)["model"]
     tokens = torch.randint(99, (1, 30), device=DEVICE)
     assert model.config._attn_implementation == "kcd"
     assert_close(model(tokens).logits, original(tokens).logits, rtol=1e-4, atol=1e-4)
@@ -91,9 +90,9 @@ def test_the_backend(run, backend):
 
 def test_explain(package, backend):
     text = manual.example("backend.md", ">>>")
-    test = doctest.DocTestParser().get_doctest(text, {"kcd": package, "torch": torch}, "", "", 0)
+    test = doctest.DocTestParser().get_doctest(text, {}, "", "", 0)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    assert runner.run(test) == (0, 1)
+    assert runner.run(test) == (0, 2)
 
 
 def test_a_first_kernel(run):
