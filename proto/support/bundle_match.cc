@@ -89,6 +89,11 @@ class Evaluation {
     for (const uint32_t index : guard.message_args()) args.push_back((*this)[index].value_or(0));
     const std::string message = Printable(FormatGuardMessage(guard.message(), args));
     if (guard.kind() == v1::Guard::KIND_INVALID) return absl::InvalidArgumentError(message);
+    // A planner's longer conditions mean nothing to a user.
+    constexpr size_t kLongestShown = 80;
+    if (message.size() > kLongestShown) {
+      return FailedPrecondition("it was planned for other sizes or strides");
+    }
     return FailedPrecondition("it needs that {}", message);
   }
 

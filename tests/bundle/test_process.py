@@ -96,7 +96,7 @@ def run_alone(why):
     assert missing.startswith(
         "NOT_FOUND: the pointwise kernel `out = scale * x` on x float32 [9, 32]"
     )
-    assert "a variant there does not serve: it needs that" in missing
+    assert "a variant there does not serve: it was planned for other sizes or strides" in missing
     missing = error_of(kcd.compile, scaling(code="out = scale + x"))
     assert "used.kcdb" in missing
     assert "no kernel there has this code" in missing
