@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.gpu.backend_support import assert_same, check, compiled, kernels, left
+from tests.gpu.backend_support import assert_same, check, compiled, kernels, left, with_gradients
 from tests.gpu.torch_support import DEVICE, needs_gpu, randn
 
 pytest_plugins = ["tests.gpu.backend_support"]
@@ -195,6 +195,42 @@ def test_gradients_use_the_value_that_an_input_had_before_it_was_overwritten(lea
     assert_same(two_steps(compiled(function)), two_steps(function))
 
 
+def test_gradients_use_the_data_that_an_input_had_before_it_was_replaced():
+    def function(x, mean):
+        y = (x - mean).tanh() * (mean + 1)
+        mean.data = mean * 3
+        return y
+
+    def results(step):
+        x, mean = torch.ones(3, device=DEVICE, requires_grad=True), torch.ones(3, device=DEVICE)
+        step(x, mean).sum().backward()
+        return x.grad, mean
+
+    assert_same(results(compiled(function)), results(function))
+
+
+AT_MOST_ONE = {
+    "amax": lambda z, dim: (z - z.clone().amax(dim, True)).exp(),
+    "amin": lambda z, dim: (z - z.amin(dim, True) + 1).rsqrt(),
+    "wide": lambda z, dim: (z - z.float().amax(dim, True)).exp(),
+    "logsumexp": lambda z, dim: (z - z.logsumexp(dim, True)).exp(),
+    "log_softmax": lambda z, dim: z.log_softmax(dim).exp(),
+}
+
+
+@pytest.mark.parametrize("name", AT_MOST_ONE)
+@pytest.mark.parametrize(("dim", "grad"), [(0, False), (0, True), (1, True)])
+def test_no_16_bit_value_passes_a_bound_of_its_own_row(name, dim, grad):
+    def function(x, y):
+        product = x * y
+        return AT_MOST_ONE[name](product * 1e4, dim), product
+
+    x, y = (randn(64, 33, dtype=torch.bfloat16, grad=grad) for _ in range(2))
+    (result, _), gradients = with_gradients(compiled(function), x, y)
+    assert result.max() == 1
+    assert all(each.abs().max() < 1e6 for each in gradients)
+
+
 def test_an_input_that_both_passes_write_is_written_twice():
     class Counted(torch.autograd.Function):
         @staticmethod
@@ -369,17 +405,18 @@ def test_cublas_is_given_gpt_2s_last_products_in_aligned_parts():
 
 
 def test_a_log_softmax_is_rounded_only_where_it_is_stored_or_compared():
-    def function(x, weights):
+    def function(x, weights, stored):
         logs = x.log_softmax(1)
-        return (logs * weights).sum(1), logs == logs.amax(1, True)
+        return (logs * weights).sum(1), logs == stored
 
     x, weights = randn(2, 512, 3, dtype=torch.bfloat16) * 9
-    total, is_best = compiled(function)(x, weights)
+    stored = compiled(lambda x: x.log_softmax(1))(x)
+    total, is_equal = compiled(function)(x, weights, stored)
     # A sum widens its terms with a cast, which rounds them.
     expected = (x.double().log_softmax(1) * weights).bfloat16().sum(1)
     torch.testing.assert_close(total, expected)
-    assert not torch.allclose(function(x, weights)[0], expected, 1.6e-2, 1e-5)
-    assert torch.equal(is_best, x == x.amax(1, True))
+    assert not torch.allclose(function(x, weights, stored)[0], expected, 1.6e-2, 1e-5)
+    assert is_equal.all()
 
 
 @needs_gpu
@@ -419,7 +456,7 @@ def test_a_group_that_cannot_be_compiled_runs_in_pytorch_with_one_warning():
         explanation = check(too_many_dimensions, randn(*[2] * 9, grad=True), options=None)
     (message,) = [str(each.message) for each in caught if "kcd" in str(each.message)]
     assert "aten.add.Tensor" in message and "8" in message
-    assert explanation["options"] == {"strict": False}
+    assert (explanation["options"], explanation["tuning"]) == ({"strict": False}, False)
     reasons = {each["operator"]: each["reason"] for each in explanation["left_to_pytorch"]}
     assert "cannot compile" in reasons["aten.add.Tensor"]
     assert "not an operator that kcd fuses" in reasons["aten.cumsum.default"]

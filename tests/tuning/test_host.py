@@ -117,7 +117,7 @@ def train(bundle):
     """Gives the lines of kcd's log, in deterministic mode and then outside it."""
     import os
 
-    import kcd
+    import kcd.torch
     import torch
     from kcd.torch._backend import backend
 
@@ -133,6 +133,7 @@ def train(bundle):
         compiled = torch.compile(model, backend=backend, mode="max-autotune")
         found, expected = ([y := f(x), *torch.autograd.grad(y, x, x)] for f in (compiled, model))
         torch.testing.assert_close(found, expected)
+        assert kcd.torch.explain(compiled, x)["tuning"]
         print("deterministic" if deterministic else "done")
     if not loads:
         kcd.save_artifacts(bundle)

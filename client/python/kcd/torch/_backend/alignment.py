@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from .lowering import may_write
 from .report import KNOWN_AS
-from .values import PADDED
+from .values import PADDED, PINNED
 
 aten = torch.ops.aten
 
@@ -44,6 +44,8 @@ def align_products(graph: Graph) -> None:
         result.meta[KNOWN_AS] = node.target.overloadpacket.out if _is_odd(node) else node.target
         if _is_odd(node):
             node.target, node.args = aten.clone.default, (result,)
+            # A copy is the same wherever it is made.
+            node.meta.pop(PINNED, None)
             node.kwargs = {"memory_format": torch.contiguous_format}
         else:
             node.replace_all_uses_with(result)

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from .operators import RULES
 from .sizes import Size, evaluate, layout_of, symbols_in, tidy
-from .values import Builder, Kind, Unsupported, Value, View, cast_text
+from .values import PINNED, Builder, Kind, Unsupported, Value, View, cast_text
 
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -208,5 +208,7 @@ class Lowering:
         if not (fresh and view == value.whole() and (view.dtype, *view[1:3]) == (dtype, *layout)):
             text = "{0}" if view.dtype == dtype else cast_text("{0}", dtype)
             view = builder.compute(text, view, dtype=dtype, layout=layout)
+        if PINNED in node.meta and view.value.kind is Kind.POINTWISE:
+            view.value.text = cast_text(view.value.text, dtype)
         view.value.node = node
         return view

@@ -11,15 +11,22 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._prims_common import clone_preserve_strides
 from torch.fx import Graph, GraphModule, Node
 
+from .rounding import pin_bounded_values
 
-def partition(*args: Any, num_fwd_outputs: int, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+_WRITES = (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
+
+
+def partition(
+    joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
+) -> tuple[GraphModule, GraphModule]:
     """PyTorch's min-cut, but an input that the forward pass overwrites is saved as a copy.
 
     To save memory the min-cut keeps `x`, and has the backward pass compute `x - 1` again. It does
     so even if `x` has changed by then, as a running mean has, and autograd need not notice.
     """
+    pin_bounded_values(joint.graph)
     forward, backward = min_cut_rematerialization_partition(
-        *args, num_fwd_outputs=num_fwd_outputs, **kwargs
+        joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
     )
     graph, writes = forward.graph, _writes(forward.graph)
     # What the backward pass writes too must be the input itself.
@@ -42,7 +49,7 @@ def _writes(graph: Graph) -> dict[str, Node]:
     results = output.meta.get("desc", ())
     later = [each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput)]
     inputs = graph.find_nodes(op="placeholder")
-    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    copies = [node for node in graph.nodes if node.target in _WRITES]
     return {node.name: output for node in inputs if node.meta.get("desc") in later} | {
         _base(node.args[0]).name: node for node in reversed(copies)
     }

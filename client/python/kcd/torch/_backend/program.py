@@ -18,6 +18,7 @@ from .alignment import align_products
 from .launch import Plan, launcher, plan_of
 from .lowering import Lowering
 from .report import KNOWN_AS, Report
+from .rounding import pin_bounded_values
 from .schedule import Schedule
 from .sizes import Size, evaluate, symbols_in
 from .values import Value
@@ -48,6 +49,7 @@ def _launches(schedule: Schedule) -> list[_Launch]:
 
 def compile_pass(report: Report, name: str, module: GraphModule, _: Any) -> Callable[..., Any]:
     """The result takes a list of the inputs and empties it, so that each can be freed early."""
+    pin_bounded_values(module.graph)
     align_products(module.graph)
     refused: dict[Node, str] = {}
     kernels: dict[Plan, Future[Kernel]] = {}

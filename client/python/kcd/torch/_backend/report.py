@@ -59,7 +59,8 @@ class Report:
 def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """Calls a module or function compiled with backend="kcd", and says how that call was run.
 
-    Gives "options", "kernels" and "left_to_pytorch". A backward pass is there once it has run.
+    Gives "options", "tuning", "kernels" and "left_to_pytorch". A backward pass is there once it
+    has run.
     """
     reports: list[Report] = []
     token = _called.set(reports)
@@ -74,6 +75,7 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[
         )
     return {
         "options": dict(reports[0].options),
+        "tuning": reports[0].tune,
         "kernels": [dict(each) for report in reports for each in report.kernels],
         "left_to_pytorch": [dict(each) for report in reports for each in report.left],
     }

@@ -16,6 +16,8 @@ from .sizes import Size, Sizes, contiguous, dense_order, layout_of
 
 # In the meta of a node that kcd added, whose matrix may have gaps between its rows.
 PADDED = "kcd_padded"
+# In the meta of a node whose 16-bit value must be the same for all its users.
+PINNED = "kcd_pinned"
 
 
 class Unsupported(Exception):
