@@ -32,6 +32,11 @@ SUITES = {
     for suite in (attention, decode, fused, calls, *SOLITARY)
     for name in suite.WORKLOADS
 }
+# Or else max-autotune's tables would bury the figures.
+QUIET = {
+    "TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED": "0",
+    "TORCHINDUCTOR_MAX_AUTOTUNE_REPORT_CHOICES_STATS": "0",
+}
 
 
 def run_one(name, arguments):
@@ -57,8 +62,8 @@ def run_all(names, arguments):
     passed = []
     for group in batches(together, width):
         # A full pool of Inductor's in each would only crowd the others.
-        threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(cpus // len(group), 1))}
-        passed.append(turns.run_in_turn([[*command, name] for name in group], threads))
+        settings = QUIET | {"TORCHINDUCTOR_COMPILE_THREADS": str(max(cpus // len(group), 1))}
+        passed.append(turns.run_in_turn([[*command, name] for name in group], settings))
     for group in batches([name for name in names if name not in together], width):
         passed.append(turns.run_in_turn([[*command, name] for name in group], {}))
     return 0 if all(passed) else 1
@@ -85,6 +90,8 @@ def main():
         status = run_all(names, arguments)
         costs = targets.read_costs([arguments.json])
     print(*targets.verdict(costs), sep="\n")
+    if not arguments.tuned and any(SUITES[name] is attention for name in names):
+        print("The targets count FlexAttention's max-autotune too; add --tuned")
     if arguments.charts:
         # It alone needs matplotlib.
         from tests.bench import charts

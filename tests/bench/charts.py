@@ -6,7 +6,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tests.bench.targets import GROUPS, read_costs, standing, verdict
 
@@ -45,9 +45,11 @@ def ratio_chart(title, rows):
     labels = [f"{target.row}, to {PEERS.get(peer, peer)}" for target, peer, _ in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=9)
     axes.set(xscale="log", xlim=(low / margin, high * margin), ylim=(len(rows) - 0.4, -0.6))
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low > 4 else "all"))
+    axes.xaxis.set_major_locator(
+        LogLocator(subs=(1, 2, 5)) if high / low > 4 else MaxNLocator(7, steps=(1, 2, 5))
+    )
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel("The peer's cost over kcd's. A tick marks the target.")
     return axes.figure
 
