@@ -26,6 +26,11 @@ double Median(std::vector<double> values) {
 absl::StatusOr<std::vector<double>> HoldHeats(std::vector<size_t>& field, const Round& round) {
   std::vector<std::vector<double>> times(field.size());
   const auto best = [&](size_t entrant) { return std::ranges::min(times[entrant]); };
+  const auto medians = [&] {
+    std::vector<double> each(times.size());
+    std::ranges::transform(times, each.begin(), Median);
+    return each;
+  };
   for (int heat = 1; heat <= kHeats && field.size() > 1; ++heat) {
     KCD_ASSIGN_OR_RETURN(const std::vector<double> seconds, round(field));
     for (size_t turn = 0; turn < field.size(); ++turn) times[field[turn]].push_back(seconds[turn]);
@@ -33,17 +38,14 @@ absl::StatusOr<std::vector<double>> HoldHeats(std::vector<size_t>& field, const 
     std::ranges::reverse(field);
     if (heat != kOpenHeats) continue;
     const double limit = kHopeless * best(std::ranges::min(field, {}, best));
-    std::vector<double> ranking(times.size());
-    std::ranges::transform(times, ranking.begin(), Median);
+    std::vector<double> ranking = medians();
     std::ranges::sort(ranking);
     const double cut = ranking[std::min(kQualifiers, ranking.size()) - 1];
     std::erase_if(field, [&](size_t entrant) {
       return entrant != 0 && (best(entrant) > limit || Median(times[entrant]) > cut);
     });
   }
-  std::vector<double> medians(times.size());
-  std::ranges::transform(times, medians.begin(), Median);
-  return medians;
+  return medians();
 }
 
 }  // namespace

@@ -43,7 +43,8 @@ absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, K
                                 int ordinal, const Operands& operands, const TuneOptions& options,
                                 const Hooks& hooks);
 
-// Fills the daemon's cache with the request's candidates, unless Tune would skip it.
+// Fills the daemon's cache with the request's candidates, if it can be tuned. It has no operands,
+// so it does so even where a record will spare Tune the work.
 absl::Status PrepareTuning(Connection& connection, v1::CompileKernelRequest request,
                            const Hooks& hooks);
 
