@@ -417,6 +417,8 @@ def test_a_log_softmax_is_rounded_only_where_it_is_stored_or_compared():
     torch.testing.assert_close(total, expected)
     assert not torch.allclose(function(x, weights, stored)[0], expected, 1.6e-2, 1e-5)
     assert is_equal.all()
+    is_best = compiled(lambda x: (logs := x.log_softmax(1)) == logs.amax(1, True))(x)
+    assert torch.equal(is_best, x == x.amax(1, True))
 
 
 @needs_gpu
