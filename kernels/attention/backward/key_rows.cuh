@@ -7,7 +7,7 @@
 
 #include "kernels/attention/backward/query_sums.cuh"
 #include "kernels/attention/backward/query_walk.cuh"
-#include "kernels/attention/masking/fragment_mask.cuh"
+#include "kernels/attention/masking/find_mask.cuh"
 #include "kernels/device/mma.cuh"
 
 namespace kcd {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/attention/forward/softmax.cuh"
-#include "kernels/attention/masking/fragment_mask.cuh"
+#include "kernels/attention/masking/find_mask.cuh"
 #include "kernels/device/fragment.cuh"
 
 namespace kcd {

@@ -9,6 +9,7 @@
 
 #include "kernels/attention/masking/tile_map.cuh"
 #include "kernels/attention/mods/interval.cuh"
+#include "kernels/attention/mods/terms.cuh"
 #include "kernels/device/warp.cuh"
 
 namespace kcd {
@@ -57,14 +58,13 @@ class Surveyor {
     int faults = 0;
 #pragma unroll 1
     for (int i = 0; i < kTileQueries; i += 32) {
-      const int first = query_tile * kTileQueries + i;
+      const MaskMod::Row own = Row(query_tile * kTileQueries + i + Lane());
       // Neighbouring queries often agree in all that the mod reads of them, such as a document's
       // id.
-      const bool differs =
-          Lane() == 0 || !MaskBounds::Same(Row(first + Lane()), Row(first + max(Lane() - 1, 0)));
+      const bool differs = DiffersFromLane(own, Lane() - 1) || Lane() == 0;
       unsigned rest = __ballot_sync(kAllLanes, differs && i + Lane() < kTileQueries);
       for (; rest != 0; rest &= rest - 1) {
-        const MaskMod::Row row = Row(first + __ffs(rest) - 1);
+        const MaskMod::Row row = TermsOfLane(own, __ffs(rest) - 1);
         bool kept = false;
         bool masked = false;
 #pragma unroll

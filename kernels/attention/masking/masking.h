@@ -27,7 +27,7 @@ class Masking {
   // that go through tiles have no mask mod.
   bool StoresMasks() const;
 
-  // What fragment_mask.cuh needs in a kernel that goes through `map`. Adds any launch that stores
+  // What find_mask.cuh needs in a kernel that goes through `map`. Adds any launch that stores
   // the masks.
   void DescribeMasks(Kernel& kernel, const std::optional<TileMap>& map, bool report_faults) const;
 

@@ -7,7 +7,7 @@
 
 #pragma once
 
-#include "kernels/attention/masking/fragment_mask.cuh"
+#include "kernels/attention/masking/find_mask.cuh"
 
 namespace kcd {
 

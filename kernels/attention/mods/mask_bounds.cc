@@ -80,21 +80,6 @@ class Writer {
         body, Ref(mask.node), Ref(mask.faults));
   }
 
-  std::string Same() const {
-    std::string test = "true";
-    for (const NodeId id : staged_.Members(Stage::kRow)) {
-      // Floats are compared by their bits, since a mod can tell 0 from -0.
-      const std::string_view form =
-          IsFloat(graph_[id].dtype) ? "op::BitCast<int64>(op::Cast<double>({}.{}))" : "{}.{}";
-      const std::string member = StagedMod::MemberName(id);
-      test += fmt::format(" && {} == {}", fmt::format(fmt::runtime(form), "a", member),
-                          fmt::format(fmt::runtime(form), "b", member));
-    }
-    return fmt::format(
-        "  static bool Same(const MaskMod::Row& a, const MaskMod::Row& b) {{ return {}; }}\n",
-        test);
-  }
-
  private:
   std::string Ref(NodeId id) const {
     const auto name = names_.find(id);
@@ -116,7 +101,7 @@ std::string MaskBoundsText(const expr::Graph& graph, const StagedMod& staged,
   text += writer.Terms(Stage::kRow, "Row", "rows");
   text += writer.Terms(Stage::kColumn, "Column", "columns");
   text += writer.Over(mask);
-  return text + writer.Same() + "};\n";
+  return text + "};\n";
 }
 
 }  // namespace kcd::attention

@@ -6,7 +6,6 @@
 //
 //   static void RowTerms(row, long long* terms);       and ColumnTerms
 //   static Result Over(captures, head, const Interval* rows, const Interval* columns);
-//   static bool Same(row, row);                         whether the mod cannot tell them apart
 
 #pragma once
 

@@ -162,6 +162,15 @@ bool Mods::MaskIsLight() const {
   return AreLight(MaskRoots()) && std::ranges::none_of(graph_.Reachable(MaskRoots()), is_long);
 }
 
+bool Mods::HaveCostlyTerms(std::span<const NodeId> roots) const {
+  return std::ranges::any_of(graph_.Reachable(roots), [&](NodeId id) {
+    const expr::Node& node = graph_[id];
+    const Stage stage = StageOf(node);
+    return (stage == Stage::kRow || stage == Stage::kColumn) &&
+           (node.op == Op::kLoad || expr::IsLong(node.op));
+  });
+}
+
 bool Mods::AreLight(std::span<const NodeId> roots) const {
   constexpr int kMostOperations = 8;
   int operations = 0;
@@ -262,8 +271,9 @@ void Mods::WriteCommon(Kernel& kernel, std::vector<NodeId> score_roots, Use use)
       "  if (faults != 0) *captures.fault = __ffs(faults);\n}\n");
   kernel.Text(ModText("MaskMod", mask_roots, MaskOptions(),
                       fmt::format("  static constexpr bool kLight = {};\n"
+                                  "  static constexpr bool kHasCostlyTerms = {};\n"
                                   "  struct Result {{ bool value; int faults; }};\n",
-                                  AreLight(mask_roots)),
+                                  AreLight(mask_roots), HaveCostlyTerms(mask_roots)),
                       [&](const expr::Emitter& emitter) {
                         return fmt::format("static_cast<bool>({}), {}", emitter.Ref(mask.node),
                                            emitter.Ref(mask.faults));

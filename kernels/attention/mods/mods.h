@@ -74,6 +74,8 @@ class Mods {
   };
 
   bool AreLight(std::span<const expr::NodeId> roots) const;
+  // Whether they look something up, or compute at length, for each query or each key.
+  bool HaveCostlyTerms(std::span<const expr::NodeId> roots) const;
   expr::EmitOptions ScoreOptions(Use use) const;
   std::vector<expr::NodeId> MaskRoots() const { return {mask_.node, mask_.faults}; }
   // Writes all but ScoreMod, which is computed from `score_roots`.

@@ -70,15 +70,18 @@ std::string StagedMod::EarlyStage(Stage stage) const {
   BindVariables(stage, emitter);
   const std::string body = emitter.Emit(Members(stage), "    ");
   std::string declarations;
+  std::string visits;
   std::vector<std::string> values;
   for (const NodeId id : Members(stage)) {
     declarations += fmt::format(" {} {};", expr::CType(graph_[id].dtype), MemberName(id));
+    visits += fmt::format(" visit({});", MemberName(id));
     values.push_back(emitter.Ref(id));
   }
   return fmt::format(
-      "  struct {0} {{{1} }};\n"
+      "  struct {0} {{{1} template <class Visit> void Each(Visit visit) {{{5} }} }};\n"
       "  static {0} At{0}(const Captures& captures, {2}) {{\n{3}    return {{{4}}};\n  }}\n",
-      NamesOf(stage).type, declarations, NamesOf(stage).parameters, body, fmt::join(values, ", "));
+      NamesOf(stage).type, declarations, NamesOf(stage).parameters, body, fmt::join(values, ", "),
+      visits);
 }
 
 void StagedMod::BindMembers(Stage stage, expr::Emitter& emitter) const {

@@ -4,6 +4,7 @@
 //   struct Row;     static Row AtRow(captures, head, q_idx);
 //   struct Column;  static Column AtColumn(captures, head, kv_idx);
 //
+// The structs' members are the terms, and `Each(visit)` calls `visit` with every one.
 // What is left is computed for each score, from those and `captures`, `distance` and `score`.
 
 #pragma once
