@@ -4,6 +4,7 @@ target_link_libraries(kcd_host_kernel PUBLIC kcd_client kcd_kernels kcd_test_sup
 target_compile_definitions(kcd_host_kernel PRIVATE KCD_CXX_COMPILER="${CMAKE_CXX_COMPILER}")
 kcd_add_test(expr_test SOURCES expr_test.cc LIBRARIES kcd_expr)
 kcd_add_test(scalar_test SOURCES scalar_test.cc LIBRARIES kcd_host_kernel rapidcheck)
-kcd_add_test(pointwise_test SOURCES pointwise_test.cc random_kernel_test.cc
-             LIBRARIES kcd_host_kernel rapidcheck)
+kcd_add_test(pointwise_test SOURCES pointwise_test.cc LIBRARIES kcd_host_kernel)
+kcd_add_test(random_kernel_test SOURCES random_kernel_test.cc gpu_kernel.cc
+             LIBRARIES kcd_host_kernel kcd_cli_support rapidcheck)
 kcd_add_test(attention_test SOURCES attention_test.cc LIBRARIES kcd_client kcd_kernels rapidcheck)

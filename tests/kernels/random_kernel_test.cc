@@ -1,4 +1,5 @@
-// Random code over random layouts and dimensions, on the host target against the interpreter.
+// Random code over random layouts and dimensions, against the interpreter. The cases tagged [gpu]
+// are run by tests/gpu/test_properties.py.
 
 #include <rapidcheck.h>
 
@@ -9,7 +10,7 @@
 
 #include "kernels/expr/compiler.h"
 #include "kernels/expr/interpreter.h"
-#include "tests/kernels/host_kernel.h"
+#include "tests/kernels/gpu_kernel.h"
 #include "tests/support/test.h"
 
 namespace kcd::test {
@@ -41,11 +42,12 @@ constexpr std::array kFolding = {"amax({0}) + 1",         "amin({0}) + 1",
                                  "any({0} > 40) + 1",     "all({0} < {1}) + 1"};
 
 struct Case {
-  Case(uint64_t seed, bool reduces) : random(seed) {
+  Case(uint64_t seed, bool reduces, int64_t most_elements) : random(seed) {
     do {
       sizes.resize(1 + random() % 3);
-      for (int64_t& size : sizes) size = Pick(Sizes{1, 2, 5, 17, 40, 70, 600});
-    } while (std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies()) > 3000);
+      for (int64_t& size : sizes) size = Pick(Sizes{1, 2, 5, 17, 40, 70, 600, 20000});
+    } while (std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies()) >
+             most_elements);
     Sizes part(sizes.begin() + static_cast<int>(random() % 2), sizes.end());
     for (int64_t& size : part) size = Pick(Sizes{size, size, size, 1});
     constexpr std::array kTypes = {kUint8, kInt32, kInt64, kBFloat16, kFloat32, kFloat64};
@@ -191,15 +193,21 @@ class Oracle {
   std::vector<NodeId> outputs_;
 };
 
+enum class Where : uint8_t { kHost, kGpu };
+
 // Each case costs a compile, so there are fewer than RapidCheck's hundred.
-bool HoldsForRandomCases(bool reduces, int count) {
+bool HoldsForRandomCases(Where where, bool reduces, int count) {
   rc::detail::TestParams params = rc::detail::configuration().testParams;
   params.maxSuccess = count;
-  const auto property = [reduces] {
+  const auto property = [=] {
+    // A GPU shares out long rows in other ways than short ones.
+    const int64_t most_elements = where == Where::kGpu ? 45000 : 3000;
     const Case given(*rc::gen::noShrink(rc::gen::resize(100, rc::gen::arbitrary<uint64_t>())),
-                     reduces);
+                     reduces, most_elements);
     RC_LOG() << given.Request().DebugString();
-    const HostTensors results = Must(HostKernel(given.Request()).Run(given.tensors));
+    const HostTensors results =
+        Must(where == Where::kGpu ? RunOnGpu(given.Request(), given.tensors)
+                                  : HostKernel(given.Request()).Run(given.tensors));
     RC_ASSERT(Oracle(given).CountWrong(results) == 0);
   };
   const auto result = rc::detail::checkTestable(property, rc::detail::TestMetadata(), params);
@@ -209,11 +217,19 @@ bool HoldsForRandomCases(bool reduces, int count) {
 }
 
 TEST_CASE("A random pointwise kernel gives the interpreter's values on any layouts") {
-  CHECK(HoldsForRandomCases(false, 12));
+  CHECK(HoldsForRandomCases(Where::kHost, false, 12));
 }
 
 TEST_CASE("A random reduction gives the interpreter's values over any dimensions") {
-  CHECK(HoldsForRandomCases(true, 20));
+  CHECK(HoldsForRandomCases(Where::kHost, true, 20));
+}
+
+TEST_CASE("A random pointwise kernel gives the interpreter's values on a GPU", "[.][gpu]") {
+  CHECK(HoldsForRandomCases(Where::kGpu, false, 12));
+}
+
+TEST_CASE("A random reduction gives the interpreter's values on a GPU", "[.][gpu]") {
+  CHECK(HoldsForRandomCases(Where::kGpu, true, 20));
 }
 
 }  // namespace

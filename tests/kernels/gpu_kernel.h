@@ -1,0 +1,12 @@
+// Runs a request on the current GPU, through the user's daemon, with tensors that are on the host.
+
+#pragma once
+
+#include "tests/kernels/host_kernel.h"
+
+namespace kcd::test {
+
+// Gives `tensors` and the new outputs. Each input keeps its strides and its alignment.
+absl::StatusOr<HostTensors> RunOnGpu(v1::CompileKernelRequest request, HostTensors tensors);
+
+}  // namespace kcd::test
