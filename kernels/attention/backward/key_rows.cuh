@@ -39,7 +39,7 @@ class KeyRows {
 #pragma unroll
       for (int r = 0; r < 2; ++r) columns_[r] = ScoreMod::AtColumn(captures_, head_, Key(r));
     }
-    return step.partial && kMaskComesFirst ? Mask(step) : FragmentMask::All();
+    return step.masked && kMaskComesFirst ? Mask(step) : FragmentMask::All();
   }
 
   // From `scores`, K Q', and `gradients`, V dO'. It overwrites both.
@@ -56,7 +56,7 @@ class KeyRows {
       result.grad_scores[0].SetPair(i / 2, gradients[i - 1], gradients[i]);
     }
     // Masking afterwards takes one copy of the mods, and gives zeros even where those gave NaN.
-    if (step.partial) {
+    if (step.masked) {
       const FragmentMask kept = kMaskComesFirst ? mask : Mask(step);
 #pragma unroll
       for (int i = 0; i < kScoreCount; ++i) {
@@ -91,7 +91,7 @@ class KeyRows {
 
   FragmentMask Mask(const Step& step) const {
     return FindMask<false, kTileQueries>(params_, captures_, step.b, step.h, Key(0),
-                                         step.first_query, params_.queries);
+                                         step.first_query, params_.queries, step.partial);
   }
 
   // For element i of a fragment.

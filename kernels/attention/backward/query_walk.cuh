@@ -15,9 +15,11 @@ struct alignas(16) Step {
   int b;
   int h;
   // Some position is masked, or past an end.
+  unsigned masked : 1;
+  // The map says so.
   unsigned partial : 1;
   // For QuerySums::AddInTurn.
-  unsigned turn : 31;
+  unsigned turn : 30;
 };
 
 // Goes through every head, and every batch, that shares the keys. So one block sums their
@@ -40,7 +42,8 @@ class QueryWalk {
     }
     const bool ragged = (visit.tile + 1) * kTileQueries > params_.queries ||
                         (keys_.rank + 1) * kTileKeys > params_.keys;
-    return {visit.tile * kTileQueries, b_, h_, visit.partial || ragged, Turn(visit.tile)};
+    return {visit.tile * kTileQueries, b_, h_, visit.partial || ragged, visit.partial,
+            Turn(visit.tile)};
   }
 
  private:

@@ -243,6 +243,7 @@ void LaunchDecode(const Pass& pass, const Outputs& outputs) {
   describe_parts(decode);
   decode.Constant("kStages", stages);
   decode.Flag("kMasksAreStored", false);
+  decode.Flag("kHasLists", lists.has_value());
   decode.Constant("kBlockQueries", lists ? lists->block.queries : 0);
   decode.Constant("kBlockKeys", lists ? lists->block.keys : 0);
   Describe(decode, lists);

@@ -39,14 +39,15 @@ constexpr int kOutCount = ValueTile::kPanels * kPanelColumns / 2;
 // What the loader tells the math warps with each tile of keys.
 struct alignas(16) Step {
   enum Flag {
-    kPartial = 1,  // Some position is masked, or past the last key.
-    kBlank = 2,    // Nothing was loaded, and every position is masked.
-    kLast = 4,     // The next step belongs to another tile of queries.
-    kEnd = 8,      // There is no more work. This step only finishes the one before.
-    kFlags = 15,
+    kMasked = 1,   // Some position is masked, or past the last key.
+    kPartial = 2,  // The map says so.
+    kBlank = 4,    // Nothing was loaded, and every position is masked.
+    kLast = 8,     // The next step belongs to another tile of queries.
+    kEnd = 16,     // There is no more work. This step only finishes the one before.
+    kFlags = 31,
   };
 
-  // The first key, a multiple of 16, with the flags.
+  // The first key, a multiple of 64, with the flags.
   int key_and_flags;
   int first_query;
   int b;
@@ -75,10 +76,17 @@ class Loader {
     for (unsigned index = blockIdx.x; index < params_.order.tiles; index = NextIndex(index)) {
       LoadQueryTile(params_.order.At(index), tiles_done++);
     }
-    Send({Step::kEnd | Step::kBlank | Step::kPartial, params_.queries, 0, 0});
+    Send({Step::kEnd | Step::kBlank | Step::kMasked, params_.queries, 0, 0}, {-1});
   }
 
  private:
+  // Of a tile of keys, or of values. A blank step's `key` is negative.
+  struct Place {
+    int key;
+    int h;
+    int b;
+  };
+
   // Without a mask all tiles cost the same, so there is nothing to balance.
   unsigned NextIndex(unsigned index) const {
     if constexpr (kMapped) index = atomicAdd(params_.work_counter, 1);
@@ -87,6 +95,7 @@ class Loader {
 
   void LoadQueryTile(Work work, unsigned use) {
     const int tile = params_.order.tiles_per_head - 1 - work.rank;
+    const int key_h = work.h / params_.heads_per_key_head;
     auto keys = TilesOfLine<kMapped>(params_.map, work.b, work.h, tile,
                                      (params_.keys + kTileKeys - 1) / kTileKeys);
     Visit visit = keys.Next();
@@ -94,34 +103,35 @@ class Loader {
          shared_.query_pipe.Claim(use));
     do {
       const Visit next = keys.Next();
-      int word = visit.tile < 0 ? Step::kBlank | Step::kPartial : visit.tile * kTileKeys;
-      if (visit.partial || (visit.tile + 1) * kTileKeys > params_.keys) word |= Step::kPartial;
+      const int key = visit.tile * kTileKeys;
+      int word = key < 0 ? Step::kBlank | Step::kMasked : key;
+      if (visit.partial) word |= Step::kPartial | Step::kMasked;
+      if (key + kTileKeys > params_.keys) word |= Step::kMasked;
       if (next.tile < 0) word |= Step::kLast;
-      Send({word, tile * kTileQueries, work.b, work.h});
+      Send({word, tile * kTileQueries, work.b, work.h},
+           {key, key_h, work.b * params_.key_batch_step});
       visit = next;
     } while (visit.tile >= 0);
   }
 
   // Loads this step's keys, and the values of the step before.
-  void Send(Step step) {
+  void Send(Step step, Place place) {
     const int stage = steps_sent_ % kStages;
     Barrier& keys_landed = shared_.key_pipe.Claim(steps_sent_);
     shared_.steps[stage] = step;
-    LoadUnlessBlank(shared_.key[stage], params_.key, step, keys_landed);
+    LoadUnlessBlank(shared_.key[stage], params_.key, place, keys_landed);
     LoadUnlessBlank(shared_.value[stage], params_.value, previous_,
                     shared_.value_pipe.Claim(steps_sent_));
-    previous_ = step;
+    previous_ = place;
     ++steps_sent_;
   }
 
   template <class Tile>
-  void LoadUnlessBlank(Tile& tile, const TensorMap& map, Step step, Barrier& landed) const {
-    if (step.key_and_flags & Step::kBlank) {
+  static void LoadUnlessBlank(Tile& tile, const TensorMap& map, Place place, Barrier& landed) {
+    if (place.key < 0) {
       landed.Arrive();
     } else {
-      Load(tile, map, step.key_and_flags & ~Step::kFlags,
-           static_cast<unsigned>(step.h) / params_.heads_per_key_head,
-           step.b * params_.key_batch_step, landed);
+      Load(tile, map, place.key, place.h, place.b, landed);
     }
   }
 
@@ -134,7 +144,7 @@ class Loader {
   const Params& params_;
   Shared& shared_;
   unsigned steps_sent_ = 0;
-  Step previous_ = {Step::kBlank};
+  Place previous_ = {-1};
 };
 
 // The order in which the math warpgroups start their products.
@@ -165,6 +175,7 @@ struct FinishedRows {
   int h;
 };
 
+// `out` has been scaled.
 inline void StoreOutput(const Params& params, OutTile& tile, const FinishedRows& rows,
                         const float (&out)[kOutCount]) {
 #pragma unroll
@@ -176,10 +187,9 @@ inline void StoreOutput(const Params& params, OutTile& tile, const FinishedRows&
       unsigned pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float factor = rows.factor[i % 2];
         const float* pair = out + column / 2 + 2 * i;
-        // A row with no key may have summed stale memory, so its zeros are selected.
-        pairs[i] = factor == 0 ? 0 : Pack<Element>(pair[0] * factor, pair[1] * factor);
+        // A row with no key may have summed stale memory. Choosing between Pack and 0 would branch.
+        pairs[i] = Pack<Element>(pair[0], pair[1]) & (rows.factor[i % 2] == 0 ? 0 : ~0U);
       }
       StoreMatrices(tile.Fragment(0, column - first), pairs);
     }
@@ -249,14 +259,15 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     const int first_key = flags & ~Step::kFlags;
     __builtin_assume(first_key >= 0 && first_key < 1 << 30);
     FragmentMask mask;
-    if (flags & Step::kPartial) {
-      mask = rows.Mask<kTileKeys>(first_key, flags & Step::kBlank ? 0 : params.keys);
+    if (flags & Step::kMasked) {
+      mask = rows.Mask<kTileKeys>(first_key, flags & Step::kBlank ? 0 : params.keys,
+                                  flags & Step::kPartial);
     }
 
     FinishProducts<1>(scores);
     shared.key_pipe.Release(use);
     if (flags & Step::kLast) shared.query_pipe.Release(tiles_done++);
-    rows.ModifyAndMask(scores, first_key, flags & Step::kPartial, mask);
+    rows.ModifyAndMask(scores, first_key, flags & Step::kMasked, mask);
     float rescale[2];
     const bool must_rescale = rows.softmax().Weigh(scores, rescale);
 
@@ -264,11 +275,11 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     FinishProducts<0>(out);
     shared.value_pipe.Release(use);
     PackFragment<Element>(scores, weights);
-    if (starts_tile) {
-      StoreOutput(params, shared.out[warp], finished, out);
+    if (starts_tile || must_rescale) {
+      ScaleRows(out, {starts_tile ? finished.factor[0] : rescale[0],
+                      starts_tile ? finished.factor[1] : rescale[1]});
+      if (starts_tile) StoreOutput(params, shared.out[warp], finished, out);
       if (flags & Step::kEnd) break;
-    } else if (must_rescale) {
-      ScaleRows(out, rescale);
     }
     has_output = !starts_tile;
     starts_tile = flags & Step::kLast;

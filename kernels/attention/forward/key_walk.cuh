@@ -83,12 +83,12 @@ class KeyWalk {
       start_copy(params_.key, tiles.key, next);
 
       const int first_key = visit.tile * kTileKeys;
-      const bool partial = visit.partial || first_key + kTileKeys > params_.keys;
+      const bool masked = visit.partial || first_key + kTileKeys > params_.keys;
 #pragma unroll
       for (int m = 0; m < kFragments; ++m) {
         FragmentMask mask;
-        if (partial) mask = rows_[m].Mask<kTileKeys>(first_key, params_.keys);
-        rows_[m].ModifyAndMask(scores[m], first_key, partial, mask);
+        if (masked) mask = rows_[m].Mask<kTileKeys>(first_key, params_.keys, visit.partial);
+        rows_[m].ModifyAndMask(scores[m], first_key, masked, mask);
         float rescale[2];
         const bool must_rescale = rows_[m].softmax().Weigh(scores[m], rescale);
         take(m, scores[m], must_rescale, rescale);

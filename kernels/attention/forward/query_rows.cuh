@@ -46,11 +46,12 @@ class QueryRows {
   bool exists(int r) const { return query_[r] < params_.queries; }
   Softmax& softmax() { return softmax_; }
 
-  // For rows that are consecutive queries. Keys from `end_key` on are masked too.
+  // For rows that are consecutive queries. Keys from `end_key` on are masked too. `partial` is the
+  // map's word on the tile.
   template <int kKeys>
-  FragmentMask Mask(int first_key, int end_key) {
-    return Noted(
-        FindMask<true, kKeys>(params_, captures_, b_, h_[0], query_[0], first_key, end_key));
+  FragmentMask Mask(int first_key, int end_key, bool partial) {
+    return Noted(FindMask<true, kKeys>(params_, captures_, b_, h_[0], query_[0], first_key, end_key,
+                                       partial));
   }
 
   // For any rows.
@@ -66,18 +67,18 @@ class QueryRows {
     }));
   }
 
-  // `mask` is read only if `partial`. A fault counts only where it keeps the score.
+  // `mask` is read only if `masked`. A fault counts only where it keeps the score.
   template <int kCount>
-  void ModifyAndMask(float (&scores)[kCount], int first_key, bool partial,
+  void ModifyAndMask(float (&scores)[kCount], int first_key, bool masked,
                      const FragmentMask& mask) {
     int faults[2] = {};
     // A second copy of the mod is slow to compile, but spares full tiles a test for each score.
-    if (ScoreMod::kFaultsVary && partial) {
+    if (ScoreMod::kFaultsVary && masked) {
       Modify(scores, first_key, mask, faults);
     } else if (ScoreMod::kPresent) {
       Modify(scores, first_key, FragmentMask::All(), faults);
     }
-    if (partial) {
+    if (masked) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] = mask.Keeps(i) ? scores[i] : -Infinity();
       for (int r = 0; r < 2; ++r) faults[r] = mask.KeepsAny<kCount>(r) ? faults[r] : 0;

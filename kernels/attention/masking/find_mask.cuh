@@ -10,16 +10,17 @@ namespace kcd {
 
 // For a whole warp, whose fragment has 16 consecutive rows of one head. `row` is this lane's first.
 // Columns from `end_column` on are masked, and so are rows past the last key. A lane may get the
-// faults of other lanes' rows, but not of those past the last query.
+// faults of other lanes' rows, but not of those past the last query. `partial` is the map's word on
+// the tile.
 template <bool kColumnsAreKeys, int kColumns, class Params>
 FragmentMask WorkOutMask(const Params& params, const Captures& captures, int b, int h, int row,
-                         int first_column, int end_column) {
+                         int first_column, int end_column, bool partial) {
   constexpr bool kPools = MaskMod::kHasCostlyTerms && kColumns >= 32;
   const MaskMod::Head head = MaskMod::AtHead(captures, b, h);
   const int existing = end_column - first_column;
   FragmentMask mask;
   if constexpr (kColumnsAreKeys) {
-    const MapWord blocks = ReadBlocks<true>(params, b, h, row & ~15, first_column);
+    const MapWord blocks = ReadBlocks<true>(params, b, h, row & ~15, first_column, partial);
     const MaskMod::Row queries[2] = {MaskMod::AtRow(captures, head, row),
                                      MaskMod::AtRow(captures, head, row + 8)};
     const auto key = [&](int column) {
@@ -36,7 +37,7 @@ FragmentMask WorkOutMask(const Params& params, const Captures& captures, int b, 
           blocks, existing, [&](int r, int column) { return mod(queries[r], key(column)); });
     }
   } else {
-    const MapWord blocks = ReadBlocks<false>(params, b, h, first_column, row & ~15);
+    const MapWord blocks = ReadBlocks<false>(params, b, h, first_column, row & ~15, partial);
     const MaskMod::Column keys[2] = {MaskMod::AtColumn(captures, head, row),
                                      MaskMod::AtColumn(captures, head, row + 8)};
     const auto query = [&](int column) {
@@ -85,13 +86,13 @@ class MaskSlot {
 // As WorkOutMask, for a tile that the map calls partial or that passes an end.
 template <bool kColumnsAreKeys, int kColumns, class Params>
 FragmentMask FindMask(const Params& params, const Captures& captures, int b, int h, int row,
-                      int first_column, int end_column) {
+                      int first_column, int end_column, bool partial) {
   if constexpr (kMasksAreStored) {
     if (end_column == 0) return {};
     return MaskSlot<kColumns>(params.masks, b, h, row, first_column).Load();
   } else {
     return WorkOutMask<kColumnsAreKeys, kColumns>(params, captures, b, h, row, first_column,
-                                                  end_column);
+                                                  end_column, partial);
   }
 }
 

@@ -1,7 +1,8 @@
 // Which elements of a fragment of scores are kept. That does not depend on the scores, so a kernel
 // can work it out while the product that makes them runs.
 //
-// Needs the generated MaskMod, kBlockQueries and kBlockKeys. Those two are 0 without block lists.
+// Needs the generated MaskMod, kHasLists, kBlockQueries and kBlockKeys. Those two are 0 unless a
+// tile can span several of the lists' blocks.
 
 #pragma once
 
@@ -10,8 +11,6 @@
 
 namespace kcd {
 
-constexpr bool kHasLists = kBlockKeys != 0;
-
 // Below, a word has one bit for each of a lane's columns, from left to right.
 inline int ColumnOfBit(int bit) { return FragmentColumn(bit / 2 * 4 + bit % 2); }
 
@@ -19,11 +18,11 @@ inline int ColumnOfBit(int bit) { return FragmentColumn(bit / 2 * 4 + bit % 2); 
 // The lists decide: an unlisted block is masked, a full one is kept, and only a partial one
 // consults the mask mod. Without lists, all is partial.
 template <bool kColumnsAreKeys, class Params>
-MapWord ReadBlocks(const Params& params, int b, int h, int query, int key) {
-  if constexpr (kHasLists) {
+MapWord ReadBlocks(const Params& params, int b, int h, int query, int key, bool tile_is_partial) {
+  if constexpr (kBlockKeys != 0) {
     // The compiler warns of a division by 0 even in code that it discards.
-    constexpr int kQueries = kHasLists ? kBlockQueries : 1;
-    constexpr int kKeys = kHasLists ? kBlockKeys : 1;
+    constexpr int kQueries = kBlockKeys != 0 ? kBlockQueries : 1;
+    constexpr int kKeys = kBlockKeys != 0 ? kBlockKeys : 1;
     (kColumnsAreKeys ? key : query) += Lane() / 2 * 8;
     MapWord block = {};
     if (query < params.queries && key < params.keys) {
@@ -31,7 +30,7 @@ MapWord ReadBlocks(const Params& params, int b, int h, int query, int key) {
     }
     return {__ballot_sync(kAllLanes, block.listed), __ballot_sync(kAllLanes, block.partial)};
   } else {
-    return {~0U, ~0U};
+    return {~0U, tile_is_partial || !kHasLists ? ~0U : 0};
   }
 }
 

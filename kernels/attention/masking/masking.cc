@@ -130,18 +130,22 @@ bool Masking::StoresMasks() const {
       .Decide("the distinct masks, as bits, fit in 64 MiB or 256 bytes for each query");
 }
 
-void Masking::DescribeBlocks(Kernel& kernel, bool reads_lists) const {
+void Masking::DescribeBlocks(Kernel& kernel, TileSize tile, bool reads_lists) const {
   const bool listed = lists_ && reads_lists;
+  // Where a tile lies within one block, the map says all that the lists do.
+  const bool spans =
+      listed && (lists_->block.queries % tile.queries != 0 || lists_->block.keys % tile.keys != 0);
+  kernel.Flag("kHasLists", listed);
   kernel.Flag("kMasksAreStored", !reads_lists);
-  kernel.Constant("kBlockQueries", listed ? lists_->block.queries : 0);
-  kernel.Constant("kBlockKeys", listed ? lists_->block.keys : 0);
-  if (listed) Describe(kernel, "blocks", first_map_);
+  kernel.Constant("kBlockQueries", spans ? lists_->block.queries : 0);
+  kernel.Constant("kBlockKeys", spans ? lists_->block.keys : 0);
+  if (spans) Describe(kernel, "blocks", first_map_);
 }
 
 void Masking::DescribeMasks(Kernel& kernel, const std::optional<TileMap>& map,
                             bool report_faults) const {
   const bool stores = map && StoresMasks();
-  DescribeBlocks(kernel, !stores);
+  DescribeBlocks(kernel, map ? map->tile : TileSize{}, !stores);
   if (!stores) return;
 
   const Extent distinct = DistinctMasks(mods_, extent_, lists_);
@@ -162,7 +166,7 @@ void Masking::DescribeMasks(Kernel& kernel, const std::optional<TileMap>& map,
   store.Constant("kColumns", columns);
   mods_.WriteMask(store);
   Describe(store, "map", map);
-  DescribeBlocks(store, true);
+  DescribeBlocks(store, map->tile, true);
   ParameterStruct& params = store.params();
   params.Struct("masks", masks);
   params.Int32("queries", extent_.queries);

@@ -39,7 +39,7 @@ class Masking {
   Masking(const Extent& extent, const Mods& mods, PlanBuilder& plan)
       : extent_(extent), mods_(mods), plan_(plan) {}
 
-  void DescribeBlocks(Kernel& kernel, bool reads_lists) const;
+  void DescribeBlocks(Kernel& kernel, TileSize tile, bool reads_lists) const;
 
   Extent extent_;
   const Mods& mods_;
