@@ -90,8 +90,8 @@ class KeyRows {
   int Key(int r) const { return first_key_ + FragmentRow(r); }
 
   FragmentMask Mask(const Step& step) const {
-    return FindMask<false, kTileQueries>(params_, captures_, step.b, step.h, Key(0),
-                                         step.first_query, params_.queries, step.partial);
+    return RowMasks<false>(captures_, step.b, step.h, Key(0))
+        .Find<kTileQueries>(params_, captures_, step.first_query, params_.queries, step.partial);
   }
 
   // For element i of a fragment.

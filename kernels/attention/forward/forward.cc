@@ -144,6 +144,7 @@ void LaunchHopper(const Pass& pass, const Outputs& outputs) {
   kernel.Constant("kStages", shape.stages);
   kernel.Constant("kQueryStages", shape.query_stages);
   kernel.Constant("kOutColumns", shape.out_columns);
+  kernel.Flag("kHasSpareRegisters", shape.math_groups == 2 && p.value_dim <= 128);
   kernel.Flag("kHoldsQueries", shape.holds_queries);
   kernel.Constant("kMathRegisters", shape.math_groups == 2 ? 232 : 160);
   kernel.Constant("kLoaderRegisters", shape.math_groups == 2 ? 40 : 32);
@@ -182,6 +183,7 @@ void LaunchWalk(const Pass& pass, const Outputs& outputs, const WalkShape& shape
   DescribeInputViews(pass.problem, kernel);
   DescribeQueryRows(pass, outputs, pass.TileMods(false), kernel);
   const auto [tiles, map] = DescribeTiles(pass, shape.tile, kernel);
+  kernel.Flag("kHasSpareRegisters", false);
   kernel.Constant("kFragments", shape.fragments);
   kernel.Launch({tiles}, shape.tile.queries / (16 * shape.fragments) * 32,
                 shape.SharedBytes(pass.problem), map.has_value());
@@ -242,6 +244,7 @@ void LaunchDecode(const Pass& pass, const Outputs& outputs) {
   DescribeQueryRows(pass, {}, {}, decode);
   describe_parts(decode);
   decode.Constant("kStages", stages);
+  decode.Flag("kHasSpareRegisters", false);
   decode.Flag("kMasksAreStored", false);
   decode.Flag("kHasLists", lists.has_value());
   decode.Constant("kBlockQueries", lists ? lists->block.queries : 0);

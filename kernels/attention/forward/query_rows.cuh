@@ -24,6 +24,7 @@ class QueryRows {
   void Start(int b, int h, int first_query) {
     Start(b, {h, h}, {first_query + FragmentRow(0), first_query + FragmentRow(1)});
     gap_ = 8;
+    if (kHoldsMaskTerms) masks_ = {captures_, b, h, query_[0]};
   }
 
   void Start(int b, const int (&h)[2], const int (&query)[2]) {
@@ -46,12 +47,12 @@ class QueryRows {
   bool exists(int r) const { return query_[r] < params_.queries; }
   Softmax& softmax() { return softmax_; }
 
-  // For rows that are consecutive queries. Keys from `end_key` on are masked too. `partial` is the
-  // map's word on the tile.
+  // For rows that are consecutive queries. Keys from `end_key` on are masked too. `partial` is what
+  // the map says of the tile.
   template <int kKeys>
   FragmentMask Mask(int first_key, int end_key, bool partial) {
-    return Noted(FindMask<true, kKeys>(params_, captures_, b_, h_[0], query_[0], first_key, end_key,
-                                       partial));
+    if (!kHoldsMaskTerms) masks_ = {captures_, b_, h_[0], query_[0]};
+    return Noted(masks_.Find<kKeys>(params_, captures_, first_key, end_key, partial));
   }
 
   // For any rows.
@@ -103,6 +104,9 @@ class QueryRows {
   }
 
  private:
+  // Otherwise they are worked out again for each tile that is masked.
+  static constexpr bool kHoldsMaskTerms = MaskMod::kHasCostlyTerms && kHasSpareRegisters;
+
   // Without lists, the kernel that mapped the tiles has reported the mask's faults.
   FragmentMask Noted(const FragmentMask& mask) {
     for (int r = 0; kHasLists && r < 2; ++r) faults_[r] |= mask.faults[r];
@@ -134,6 +138,7 @@ class QueryRows {
   int gap_;
   ScoreMod::Head heads_[2];
   ScoreMod::Row rows_[2];
+  RowMasks<true> masks_;
   int faults_[2];
   Softmax softmax_;
 };

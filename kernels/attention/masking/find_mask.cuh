@@ -8,57 +8,6 @@
 
 namespace kcd {
 
-// For a whole warp, whose fragment has 16 consecutive rows of one head. `row` is this lane's first.
-// Columns from `end_column` on are masked, and so are rows past the last key. A lane may get the
-// faults of other lanes' rows, but not of those past the last query. `partial` is the map's word on
-// the tile.
-template <bool kColumnsAreKeys, int kColumns, class Params>
-FragmentMask WorkOutMask(const Params& params, const Captures& captures, int b, int h, int row,
-                         int first_column, int end_column, bool partial) {
-  constexpr bool kPools = MaskMod::kHasCostlyTerms && kColumns >= 32;
-  const MaskMod::Head head = MaskMod::AtHead(captures, b, h);
-  const int existing = end_column - first_column;
-  FragmentMask mask;
-  if constexpr (kColumnsAreKeys) {
-    const MapWord blocks = ReadBlocks<true>(params, b, h, row & ~15, first_column, partial);
-    const MaskMod::Row queries[2] = {MaskMod::AtRow(captures, head, row),
-                                     MaskMod::AtRow(captures, head, row + 8)};
-    const auto key = [&](int column) {
-      return MaskMod::AtColumn(captures, head, first_column + column);
-    };
-    const auto mod = [&](const MaskMod::Row& query, const MaskMod::Column& key) {
-      return MaskMod::At(captures, head, query, key);
-    };
-    if constexpr (kPools) {
-      mask = PoolMask<kColumns>(blocks, params.queries - (row & ~15), existing, queries, key, mod);
-      if (kHasLists) mask.faults[0] = __reduce_or_sync(kAllLanes, mask.faults[0] | mask.faults[1]);
-    } else {
-      mask = FragmentMask::Of<kColumns>(
-          blocks, existing, [&](int r, int column) { return mod(queries[r], key(column)); });
-    }
-  } else {
-    const MapWord blocks = ReadBlocks<false>(params, b, h, first_column, row & ~15, partial);
-    const MaskMod::Column keys[2] = {MaskMod::AtColumn(captures, head, row),
-                                     MaskMod::AtColumn(captures, head, row + 8)};
-    const auto query = [&](int column) {
-      return MaskMod::AtRow(captures, head, first_column + column);
-    };
-    const auto mod = [&](const MaskMod::Column& key, const MaskMod::Row& query) {
-      return MaskMod::At(captures, head, query, key);
-    };
-    if constexpr (kPools) {
-      mask = PoolMask<kColumns>(blocks, 0, existing, keys, query, mod);
-    } else {
-      // The backward kernels have no register to spare for a loop.
-      constexpr int kRun = MaskMod::kLight || kColumns < 32 ? kColumns / 4 : 8;
-      mask = FragmentMask::Of<kColumns, kRun>(
-          blocks, existing, [&](int r, int column) { return mod(keys[r], query(column)); });
-    }
-    for (int r = 0; r < 2; ++r) mask.rows[r] = row + 8 * r < params.keys ? mask.rows[r] : 0;
-  }
-  return mask;
-}
-
 // A lane's stored bits, in a word that they fill.
 template <int kColumns>
 class MaskSlot {
@@ -83,17 +32,92 @@ class MaskSlot {
   Word* word_;
 };
 
-// As WorkOutMask, for a tile that the map calls partial or that passes an end.
-template <bool kColumnsAreKeys, int kColumns, class Params>
-FragmentMask FindMask(const Params& params, const Captures& captures, int b, int h, int row,
-                      int first_column, int end_column, bool partial) {
-  if constexpr (kMasksAreStored) {
-    if (end_column == 0) return {};
-    return MaskSlot<kColumns>(params.masks, b, h, row, first_column).Load();
-  } else {
-    return WorkOutMask<kColumnsAreKeys, kColumns>(params, captures, b, h, row, first_column,
-                                                  end_column, partial);
+// The masks of a warp's 16 consecutive rows of one head, which are queries if kColumnsAreKeys and
+// else keys. Each method is for the whole warp.
+template <bool kColumnsAreKeys>
+class RowMasks {
+ public:
+  RowMasks() = default;
+
+  // `row` is this lane's first.
+  RowMasks(const Captures& captures, int b, int h, int row)
+      : b_(b),
+        h_(h),
+        row_(row),
+        head_(MaskMod::AtHead(captures, b, h)),
+        rows_{TermsAt<!kColumnsAreKeys>(captures, head_, row),
+              TermsAt<!kColumnsAreKeys>(captures, head_, row + 8)} {
+    if constexpr (MaskMod::kHasCostlyTerms) fresh_ = FreshGroups(rows_);
   }
-}
+
+  // Columns from `end_column` on are masked, and so are rows past the last key. `partial` is what
+  // the map says of the tile. A lane may get the faults of other lanes' queries, if those exist.
+  template <int kColumns, class Params>
+  FragmentMask WorkOut(const Params& params, const Captures& captures, int first_column,
+                       int end_column, bool partial) const {
+    const int first_row = row_ & ~15;
+    const int existing = end_column - first_column;
+    const MapWord blocks =
+        ReadBlocks<kColumnsAreKeys>(params, b_, h_, first_row, first_column, partial);
+    const auto at_column = [&](int column) {
+      return TermsAt<kColumnsAreKeys>(captures, head_, first_column + column);
+    };
+    const auto mod = [&](const auto& row, const auto& column) {
+      if constexpr (kColumnsAreKeys) {
+        return MaskMod::At(captures, head_, row, column);
+      } else {
+        return MaskMod::At(captures, head_, column, row);
+      }
+    };
+
+    FragmentMask mask;
+    if constexpr (MaskMod::kHasCostlyTerms && kColumns >= 32) {
+      constexpr bool kFindsFaults = kColumnsAreKeys && kHasLists;
+      mask = PoolMask<kColumns>(blocks, kFindsFaults ? params.queries - first_row : 0, existing,
+                                rows_, fresh_, at_column, mod);
+      if (kFindsFaults)
+        mask.faults[0] = __reduce_or_sync(kAllLanes, mask.faults[0] | mask.faults[1]);
+    } else {
+      // The backward kernels have no register to spare for a loop.
+      constexpr int kRun =
+          (!kColumnsAreKeys && MaskMod::kLight) || kColumns < 32 ? kColumns / 4 : 8;
+      mask = FragmentMask::Of<kColumns, kRun>(
+          blocks, existing, [&](int r, int column) { return mod(rows_[r], at_column(column)); });
+    }
+    for (int r = 0; !kColumnsAreKeys && r < 2; ++r) {
+      mask.rows[r] = row_ + 8 * r < params.keys ? mask.rows[r] : 0;
+    }
+    return mask;
+  }
+
+  // The same, for a tile that the map calls partial or that passes an end.
+  template <int kColumns, class Params>
+  FragmentMask Find(const Params& params, const Captures& captures, int first_column,
+                    int end_column, bool partial) const {
+    if constexpr (kMasksAreStored) {
+      if (end_column == 0) return {};
+      return MaskSlot<kColumns>(params.masks, b_, h_, row_, first_column).Load();
+    } else {
+      return WorkOut<kColumns>(params, captures, first_column, end_column, partial);
+    }
+  }
+
+ private:
+  template <bool kOfKey>
+  static auto TermsAt(const Captures& captures, const MaskMod::Head& head, int position) {
+    if constexpr (kOfKey) {
+      return MaskMod::AtColumn(captures, head, position);
+    } else {
+      return MaskMod::AtRow(captures, head, position);
+    }
+  }
+
+  int b_;
+  int h_;
+  int row_;
+  MaskMod::Head head_;
+  decltype(TermsAt<!kColumnsAreKeys>({}, {}, 0)) rows_[2];
+  unsigned fresh_;
+};
 
 }  // namespace kcd

@@ -14,16 +14,18 @@ namespace kcd {
 // Below, a word has one bit for each of a lane's columns, from left to right.
 inline int ColumnOfBit(int bit) { return FragmentColumn(bit / 2 * 4 + bit % 2); }
 
-// What the caller's lists say of a fragment whose corner is at `query` and `key`. For a whole warp.
-// The lists decide: an unlisted block is masked, a full one is kept, and only a partial one
+// What the caller's lists say of a fragment whose corner is at `row` and `column`. For a whole
+// warp. The lists decide: an unlisted block is masked, a full one is kept, and only a partial one
 // consults the mask mod. Without lists, all is partial.
 template <bool kColumnsAreKeys, class Params>
-MapWord ReadBlocks(const Params& params, int b, int h, int query, int key, bool tile_is_partial) {
+MapWord ReadBlocks(const Params& params, int b, int h, int row, int column, bool tile_is_partial) {
   if constexpr (kBlockKeys != 0) {
     // The compiler warns of a division by 0 even in code that it discards.
     constexpr int kQueries = kBlockKeys != 0 ? kBlockQueries : 1;
     constexpr int kKeys = kBlockKeys != 0 ? kBlockKeys : 1;
-    (kColumnsAreKeys ? key : query) += Lane() / 2 * 8;
+    column += Lane() / 2 * 8;
+    const int query = kColumnsAreKeys ? row : column;
+    const int key = kColumnsAreKeys ? column : row;
     MapWord block = {};
     if (query < params.queries && key < params.keys) {
       block = params.blocks.At(b, h, query / kQueries, key / kKeys);

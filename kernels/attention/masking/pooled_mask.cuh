@@ -5,7 +5,7 @@
 // row, and the groups trade their bits at the end. A row whose terms are those of the row above, as
 // within one document, costs nothing.
 //
-// Needs what fragment_mask.cuh does.
+// Each function is for a whole warp. Needs what fragment_mask.cuh does.
 
 #pragma once
 
@@ -29,12 +29,19 @@ unsigned TradeFields(unsigned word) {
   return word;
 }
 
-// As FragmentMask::Of, for a whole warp. `rows` has the terms of this lane's, `at_column(column)`
-// gives those of a column, and `mod` takes one of each. A lane's faults are those of its columns,
-// in the fragment's first `existing_rows`.
+// The first lane of each group whose rows' terms are not those of the group before.
+template <class Row>
+unsigned FreshGroups(const Row (&rows)[2]) {
+  const bool differs = DiffersFromLane(rows[0], Lane() - 4) | DiffersFromLane(rows[1], Lane() - 4);
+  return (__ballot_sync(kAllLanes, differs) | 1) & 0x11111111;
+}
+
+// As FragmentMask::Of. `rows` has the terms of this lane's, and `fresh` their FreshGroups.
+// `at_column(column)` gives those of a column, and `mod` takes one of each. A lane's faults are
+// those of its columns, in the fragment's first `existing_rows`.
 template <int kColumns, class Row, class AtColumn, class Mod>
 FragmentMask PoolMask(MapWord blocks, int existing_rows, int existing_columns, const Row (&rows)[2],
-                      AtColumn at_column, Mod mod) {
+                      unsigned fresh, AtColumn at_column, Mod mod) {
   constexpr int kBits = kColumns / 32;
   constexpr unsigned kEachField = (~0U >> (32 - 8 * kBits)) / ((1U << kBits) - 1);
   const int first_bit = Lane() / 4 * kBits;
@@ -43,12 +50,9 @@ FragmentMask PoolMask(MapWord blocks, int existing_rows, int existing_columns, c
   for (int i = 0; i < kBits; ++i) columns[i] = at_column(ColumnOfBit(first_bit + i));
 
   const MapWord existing = WithinColumns<kColumns>(blocks, existing_columns);
-  const bool differs = DiffersFromLane(rows[0], Lane() - 4) | DiffersFromLane(rows[1], Lane() - 4);
-  // The first lane of each group whose rows are new.
-  unsigned rest = (__ballot_sync(kAllLanes, differs) | 1) & 0x11111111;
   FragmentMask mask = {};
 #pragma unroll 1
-  for (rest = blocks.partial != 0 ? rest : 0; rest != 0; rest &= rest - 1) {
+  for (unsigned rest = blocks.partial != 0 ? fresh : 0; rest != 0; rest &= rest - 1) {
     const int group = (__ffs(rest) - 1) / 4;
     const unsigned onward = ~0U << group * kBits;
 #pragma unroll

@@ -24,13 +24,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   const int columns = kByKey ? params.queries : params.keys;
 
   ListedTiles tiles(params.map.Line(b, h, line), (columns + kColumns - 1) / kColumns);
+  const RowMasks<!kByKey> masks(captures, b, h, row);
   unsigned found = 0;
   for (Visit visit = tiles.Next(); visit.tile >= 0; visit = tiles.Next()) {
     const int first_column = visit.tile * kColumns;
     const bool ragged = first_column + kColumns > columns || (kByKey && (line + 1) * kRows > rows);
     if (!(visit.partial || ragged) || found++ % gridDim.y != blockIdx.y) continue;
-    const FragmentMask mask = WorkOutMask<!kByKey, kColumns>(params, captures, b, h, row,
-                                                             first_column, columns, visit.partial);
+    const FragmentMask mask =
+        masks.WorkOut<kColumns>(params, captures, first_column, columns, visit.partial);
     MaskSlot<kColumns>(params.masks, b, h, row, first_column).Store(mask);
     // Without lists, the kernel that mapped the tiles has reported these.
     for (int r = 0; kReportsFaults && r < 2; ++r) {
