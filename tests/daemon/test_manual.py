@@ -1,11 +1,12 @@
-"""The examples of docs/daemon.md."""
+"""The examples of docs/daemon.md and docs/monitoring.md."""
 
 import os
+import re
 
 from tests.client.conftest import user  # noqa: F401
 from tests.client.user import finish
 from tests.support import manual
-from tests.support.daemon import BUILD_DIR, SOURCE_DIR, wait_for
+from tests.support.daemon import BUILD_DIR, SOURCE_DIR, example, kernel, wait_for
 
 
 def test_a_daemon_started_by_hand_prefetches_and_is_found(user, stand_in):  # noqa: F811
@@ -29,3 +30,19 @@ def test_its_config_file_is_read(start_daemon, short_dir, stand_in):
     daemon = start_daemon(*stand_in.flags, "--config", config, env={"KCD_WORKERS": None})
     assert "16 workers" in daemon.log
     assert (daemon.wait_for_prefetch().done, daemon.status().compiles) == (2, 2)
+
+
+def test_top_shows_its_jobs_as_the_manual_does(user, start_daemon, stand_in):  # noqa: F811
+    def steady(picture):
+        """Without the times, pids and keys, or the padding that follows their widths."""
+        return re.sub(r"[\d.]+ m?s +(\d+|-)|\b[0-9a-f]{8}\b", "", picture).split()
+
+    daemon = start_daemon(*stand_in.flags, "--workers=1")
+    user.env["KCD_ADDRESS"] = daemon.address
+    stand_in.order("wait")
+    calls = [daemon.client.submit(example("causal.json", attention={})) for _ in range(8)]
+    stand_in.wait_for_compile(1)
+    calls.append(daemon.client.submit(kernel(target="sm_80", call={"background": True})))
+    wait_for(lambda: sum(job.callers for job in daemon.status().jobs) >= len(calls))
+    jobs = user.kcdctl("top").partition("\n\n")[2]
+    assert steady(jobs) == steady(manual.output("monitoring.md", "PHASE"))

@@ -9,7 +9,7 @@ import pytest
 
 from tests.client.conftest import user  # noqa: F401
 from tests.support import manual
-from tests.support.daemon import BUILD_DIR, SOURCE_DIR
+from tests.support.daemon import BUILD_DIR, SOURCE_DIR, example
 
 NOT_RUN = {
     # They run these tests, or need a GPU.
@@ -18,26 +18,41 @@ NOT_RUN = {
     # They need root. tests/e2e/under_systemd runs the last two, and installs with dpkg.
     "systemd.md": ["scripts/package", "[Service]", "openssl rand"],
 }
+NOT_COMPARED = {
+    # A formula and two diagrams.
+    "attention.md": ["out = softmax"],
+    "architecture.md": ["frontend"],
+    "fleet.md": ["HAProxy"],
+    # tests/client/test_mask.py compares it.
+    "kcdctl.md": ["sparsity"],
+}
 
 
-def claims():
-    """The arguments of each call of manual.example."""
+def claims(function):
+    """The arguments of each call of that function."""
     for path in SOURCE_DIR.glob("tests/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "manual.example":
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == function:
                 yield [ast.literal_eval(each) for each in node.args]
 
 
-def test_every_example_is_run_by_a_test():
-    excused = [(page, words) for page, each in NOT_RUN.items() for words in each]
-    tested = [*claims(), *excused]
-    untested = [
+def untested(blocks, function, excuses):
+    excused = [(page, words) for page, each in excuses.items() for words in each]
+    tested = [*claims(function), *excused]
+    return [
         (page, text)
         for page in manual.PAGES
-        for text in manual.examples(page)
+        for text in blocks(page)
         if not any(page == where and words in text for where, words in tested)
     ]
-    assert untested == []
+
+
+def test_every_example_is_run_by_a_test():
+    assert untested(manual.examples, "manual.example", NOT_RUN) == []
+
+
+def test_every_output_is_compared_by_a_test():
+    assert untested(manual.outputs, "manual.output", NOT_COMPARED) == []
 
 
 def anchors(path):
@@ -89,6 +104,46 @@ def test_kcdctl_compiles_a_source_file(shell, user):  # noqa: F811
     )
     shell(manual.example("cuda-source.md", "gemm.cu"))
     assert "gemm<128>" in user.kcdctl("inspect", "gemm.kcd")
+
+
+def test_a_misspelt_field_is_refused_as_shown(user):  # noqa: F811
+    (user.folder / "k.json").write_text(
+        '{\n  "tensors": [{"name": "x", "dtype": "float32", "shpae": [64]}]\n}'
+    )
+    assert user.refusal("compile", "k.json") == manual.output("kcdctl.md", "shpae")
+
+
+def test_an_unknown_name_is_refused_as_shown(user):  # noqa: F811
+    request = example("causal.json", attention={"mask_mod": "q_idx >= kv_indx"})
+    shown = manual.output("expressions.md", "kv_indx")
+    assert user.refusal("compile", user.write("k.json", request)).endswith(shown)
+
+
+def test_a_fault_is_reported_as_shown(user):  # noqa: F811
+    request = {
+        "target": "host",
+        "tensors": [
+            {"name": "table", "dtype": "float32", "shape": [1]},
+            {"name": "i", "dtype": "int64", "shape": [4]},
+        ],
+        "pointwise": {"code": "out = table[i]", "outputs": ["out"]},
+    }
+    shown = manual.output("expressions.md", "out of range")
+    assert user.refusal("run", user.write("k.json", request)).endswith(shown)
+
+
+def test_a_kernel_that_a_bundle_lacks_is_refused_as_shown(user):  # noqa: F811
+    request = {
+        "tensors": [{"name": "x", "dtype": "float32", "shape": [64]}],
+        "pointwise": {"code": "out = 2 * x", "outputs": ["out"]},
+    }
+    bundle = user.folder / "model.kcdb"
+    user.kcdctl("bundle", "export", bundle, user.write("k.json", request), "--target", "sm_90a")
+    user.env.update(KCD_BUNDLE=bundle, KCD_BUNDLE_ONLY=1)
+    user.write("k.json", request | {"target": "sm_80"})
+    error = user.shell("""python -c 'import kcd; kcd.load("k.json")'""", 1)
+    shown = manual.output("bundles.md", "is not in the bundle")
+    assert error.endswith(shown.replace("/srv/model.kcdb", str(bundle)))
 
 
 def test_what_needs_a_gpu_to_run_compiles_without_one(daemon, schema):

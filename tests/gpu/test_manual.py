@@ -60,6 +60,15 @@ def test_alibi(run, mask_on_device):
     assert_attends(names["out"], q, k, v, names["alibi"])
 
 
+def test_a_mod_that_branches_is_refused_as_shown(package):
+    import kcd.torch
+
+    mod = eval(compile("\n" * 11 + "lambda s, b, h, i, j: s if i > j else -s", "model.py", "eval"))
+    with pytest.raises(package.Error) as caught:
+        kcd.torch.flex_attention(*randn(3, 1, 2, 128, 64, dtype=torch.bfloat16), mod)
+    assert str(caught.value).split() == manual.output("pytorch.md", "cannot branch").split()
+
+
 def test_a_pretrained_model(run, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2}

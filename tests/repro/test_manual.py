@@ -1,4 +1,5 @@
 from tests.repro.support import code_in, files_in, fused
+from tests.repro.test_levels import go_wrong_at_the_third_launch
 from tests.support import manual
 
 TRAIN = f"""
@@ -10,6 +11,21 @@ SPILLING = """__global__ void __launch_bounds__(1024, 2) k(volatile float* x) {
   _Pragma("unroll") for (int i = 0; i < 90; ++i) x[i] = v[i];
 }
 """
+
+
+def test_a_failed_compile_names_its_repro_as_shown(user):
+    first, _, last = manual.output("repros.md", "A repro was written").splitlines()
+    (user.folder / "k.cu").write_text("__global__ void k() { x = 1; }\n")
+    lines = user.refusal("compile", "k.cu", "--target", "sm_90a").splitlines()
+    assert lines[0] == first
+    without_digest = last.replace("/home/me", str(user.folder)).rpartition("-")[0]
+    assert lines[-1].rpartition("-")[0] == without_digest
+
+
+def test_a_wrong_result_is_reported_as_shown(user):
+    user.break_the_compiler()
+    user.env.update(KCD_REPRO_LEVEL=4, KCD_REPRO_SHRINK_TIME=0)
+    assert manual.output("repros.md", "should be") in user.python(go_wrong_at_the_third_launch)
 
 
 def test_a_script_leaves_a_repro_that_replays_and_shrinks(user):

@@ -1,4 +1,4 @@
-"""The examples of the README and docs/: their fenced blocks that name a language."""
+"""The fenced blocks of the README and docs/. An example names a language, and an output none."""
 
 import re
 import textwrap
@@ -8,9 +8,17 @@ from tests.support.daemon import SOURCE_DIR
 PAGES = {path.name: path for path in (SOURCE_DIR / "README.md", *SOURCE_DIR.glob("docs/*.md"))}
 
 
-def examples(page):
+def _blocks(page):
     fenced = re.findall(r"^ *```(\w*)\n(.*?)^ *```$", PAGES[page].read_text(), re.M | re.S)
-    return [textwrap.dedent(text) for language, text in fenced if language]
+    return [(language, textwrap.dedent(text)) for language, text in fenced]
+
+
+def examples(page):
+    return [text for language, text in _blocks(page) if language]
+
+
+def outputs(page):
+    return [text for language, text in _blocks(page) if not language]
 
 
 def example(page, words):
@@ -20,4 +28,10 @@ def example(page, words):
     the example is tested.
     """
     (found,) = [text for text in examples(page) if words in text]
+    return found
+
+
+def output(page, words):
+    """As `example`, for a block that shows what kcd prints."""
+    (found,) = [text for text in outputs(page) if words in text]
     return found
