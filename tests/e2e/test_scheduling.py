@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.daemon import is_running, kernel, wait_for
+from tests.support.daemon import example, is_running, kernel, wait_for
 from tests.support.stock_client import refusal, served_from
 
 
@@ -33,6 +33,14 @@ def test_64_clients_that_want_the_same_100_kernels_cause_100_compiles(start_daem
         assert [served_from(response) for response in responses].count("compiled") == 1
         assert len({response.artifact for response in responses}) == 1
     assert daemon.status().compiles == len(stand_in.compiles()) == 100
+
+
+def test_the_kernels_of_one_request_compile_side_by_side(start_daemon, stand_in):
+    daemon = start_daemon(*stand_in.flags, "--workers=4")
+    stand_in.order("wait")
+    call = daemon.client.submit(example("softcap_backward.json"))
+    stand_in.wait_for_compile(4)
+    assert len(set(stand_in.compiles())) == 4 and not call.done()
 
 
 def test_hits_do_not_wait_for_a_busy_pool_or_a_full_queue(busy, start_daemon, stand_in):

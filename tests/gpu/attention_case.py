@@ -4,7 +4,7 @@ The mods' text is valid Python, so the reference evaluates it with eager PyTorch
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import kcd
@@ -211,11 +211,20 @@ class Case:
             assert_as_accurate(name, *each)
         return results
 
-    def check(self):
-        """Checks both passes, and gives the gradients."""
-        out, lse, _ = self.check_forward()
+    def check(self, part=None, cut=lambda x: x):
+        """Checks both passes, and gives the gradients. For a problem too large for the reference,
+        `cut` takes an independent piece of each tensor, and `part` has that piece's mods."""
+        part = replace(
+            part or self, query=cut(self.query), key=cut(self.key), value=cut(self.value)
+        )
+        out, lse, _ = results = self.forward()
+        part.check_forward([*map(cut, results)])
         seeds = torch.randn_like(out), torch.randn_like(lse)
         gradients = self.backward(out, lse, *seeds)
+        part.check_backward([*map(cut, gradients)], [*map(cut, seeds)])
+        return gradients
+
+    def check_backward(self, gradients, seeds):
         exact, plain = self.reference(torch.float64, seeds), self.plain(seeds)
         # A gradient that cancels to 0 keeps the rounding of terms as large as the others'.
         magnitude = max(map(largest, exact[:3]))
@@ -229,4 +238,3 @@ class Case:
                 times=3,
                 magnitude=magnitude,
             )
-        return gradients

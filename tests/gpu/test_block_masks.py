@@ -132,6 +132,7 @@ def test_the_mesh_example_runs_through_lists_built_for_it(torch, kcd, support):
     out, lse = kcd.load(path)(
         query=q, key=k, value=v, **captured, **dict(zip(support.LISTS, built, strict=False))
     )
+    kcd.check()
     for first in (0, 100_000, length - 300):
         rows = slice(first, first + 300)
         part = support.Case(q[:, :, rows], k, v, captured=captured)

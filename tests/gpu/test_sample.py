@@ -1,5 +1,6 @@
 """Every kernel once, at small and ragged sizes: what `scripts/gpu sanitize` runs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,23 @@ def test_attention_with_many_heads(torch, kcd):
     repeated = (x.repeat_interleave(250, 1) for x in seeds)
     for actual, each in zip(many.backward(*many.forward()[:2], *repeated), expected, strict=True):
         torch.testing.assert_close(actual.cpu(), each.cpu().expand(actual.shape))
+
+
+def test_attention_with_a_costly_mask_too_large_to_store(torch, kcd):
+    from tests.gpu.attention_case import Blocks, Case
+
+    torch.manual_seed(0)
+    # Only the last 3 by 3 blocks are listed.
+    first, length = 184 * 128, 184 * 128 + 301
+    partial = torch.zeros(1, 1, 187, 187, dtype=torch.bool, device="cuda")
+    partial[..., -3:, -3:] = True
+    doc = torch.arange(length, device="cuda") // 70
+    blocks = Blocks((128, 128), partial, torch.zeros_like(partial))
+    problem = Case.random(
+        length, length, batch=1, heads=1, captured={"doc": doc}, blocks=blocks, **TABLE
+    )
+    part = replace(problem, captured={"doc": doc[first:]}, blocks=None)
+    problem.check(part, lambda x: x[:, :, first:])
 
 
 @pytest.mark.parametrize("queries", [2, 270])

@@ -280,6 +280,14 @@ TEST_CASE("The workspace is about two bits for each tile, beside what is linear 
   CHECK(Must(BindTo(artifact, request)).workspace_bytes <= kTiles / 4 + 1024);
 }
 
+TEST_CASE("Building block lists takes two bits for each block, by query and by key") {
+  constexpr uint64_t kBlocks = (1 << 20) / 128 * ((1 << 20) / 128);
+  const auto request =
+      Must(ParseRequest("target: 'sm_90a' build_block_mask { mask_mod: 'q_idx % 3 == kv_idx % 5' "
+                        "shape: [1, 1, 1048576, 1048576] }"));
+  CHECK(Must(BindTo(Plan(request), request)).workspace_bytes <= kBlocks / 2 + 1024);
+}
+
 TEST_CASE("Every kernel's shared memory fits its target, in any configuration") {
   const std::map<std::string, uint32_t> limits = {{"sm_80", 163},  {"sm_86", 99},   {"sm_89", 99},
                                                   {"sm_90a", 227}, {"sm_100", 227}, {"sm_120", 99}};

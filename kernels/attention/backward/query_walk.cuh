@@ -16,7 +16,7 @@ struct alignas(16) Step {
   int h;
   // Some position is masked, or past an end.
   unsigned masked : 1;
-  // The map says so.
+  // The map calls the tile partial.
   unsigned partial : 1;
   // For QuerySums::AddInTurn.
   unsigned turn : 30;

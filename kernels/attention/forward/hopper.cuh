@@ -40,7 +40,7 @@ constexpr int kOutCount = ValueTile::kPanels * kPanelColumns / 2;
 struct alignas(16) Step {
   enum Flag {
     kMasked = 1,   // Some position is masked, or past the last key.
-    kPartial = 2,  // The map says so.
+    kPartial = 2,  // The map calls the tile partial.
     kBlank = 4,    // Nothing was loaded, and every position is masked.
     kLast = 8,     // The next step belongs to another tile of queries.
     kEnd = 16,     // There is no more work. This step only finishes the one before.

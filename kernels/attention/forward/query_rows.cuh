@@ -104,7 +104,7 @@ class QueryRows {
   }
 
  private:
-  // Otherwise they are worked out again for each tile that is masked.
+  // Whether the queries' terms are kept from Start on, or worked out for each tile that is masked.
   static constexpr bool kHoldsMaskTerms = MaskMod::kHasCostlyTerms && kHasSpareRegisters;
 
   // Without lists, the kernel that mapped the tiles has reported the mask's faults.

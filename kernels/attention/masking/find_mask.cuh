@@ -51,7 +51,8 @@ class RowMasks {
   }
 
   // Columns from `end_column` on are masked, and so are rows past the last key. `partial` is what
-  // the map says of the tile. A lane may get the faults of other lanes' queries, if those exist.
+  // the map says of the tile. The faults are of use only by query and with lists. Pooled, those of
+  // all the warp's existing queries go to each lane's first row.
   template <int kColumns, class Params>
   FragmentMask WorkOut(const Params& params, const Captures& captures, int first_column,
                        int end_column, bool partial) const {

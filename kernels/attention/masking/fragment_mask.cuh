@@ -1,8 +1,8 @@
 // Which elements of a fragment of scores are kept. That does not depend on the scores, so a kernel
 // can work it out while the product that makes them runs.
 //
-// Needs the generated MaskMod, kHasLists, kBlockQueries and kBlockKeys. Those two are 0 unless a
-// tile can span several of the lists' blocks.
+// Needs the generated MaskMod, kHasLists, kBlockQueries and kBlockKeys. ReadBlocks reads the lists'
+// own map only if those two are not 0.
 
 #pragma once
 
@@ -16,7 +16,8 @@ inline int ColumnOfBit(int bit) { return FragmentColumn(bit / 2 * 4 + bit % 2); 
 
 // What the caller's lists say of a fragment whose corner is at `row` and `column`. For a whole
 // warp. The lists decide: an unlisted block is masked, a full one is kept, and only a partial one
-// consults the mask mod. Without lists, all is partial.
+// consults the mask mod. A tile that lies within one block is what its own map says, and without
+// lists all is partial.
 template <bool kColumnsAreKeys, class Params>
 MapWord ReadBlocks(const Params& params, int b, int h, int row, int column, bool tile_is_partial) {
   if constexpr (kBlockKeys != 0) {

@@ -2,8 +2,8 @@
 //
 // In a fragment, 8 groups of 4 lanes have different rows and the same columns, so each column's
 // terms would be computed 8 times. Here a group instead takes an eighth of the columns, in every
-// row, and the groups trade their bits at the end. A row whose terms are those of the row above, as
-// within one document, costs nothing.
+// row, and the groups trade their bits at the end. A group's two rows are skipped if they have the
+// terms of the two above them, as within one document.
 //
 // Each function is for a whole warp. Needs what fragment_mask.cuh does.
 
