@@ -1,10 +1,13 @@
 #include <algorithm>
 #include <chrono>
+#include <functional>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <optional>
 
 #include "base/text.h"
 #include "client/cli/trial.h"
+#include "kernels/expr/syntax.h"
 
 namespace kcd::cli {
 namespace {
@@ -38,13 +41,31 @@ absl::StatusOr<std::vector<double>> Measure(const Trial& trial) {
   return times;
 }
 
-// Each distinct element counts once, or twice if it is changed in place.
-uint64_t BytesMoved(const client::BoundPlan& bound) {
+double CountOf(const client::Layout& layout) {
+  return std::accumulate(layout.sizes.begin(), layout.sizes.end(), 1.0, std::multiplies<double>());
+}
+
+// Each distinct element counts once, or twice if it is changed in place. Of a table that fused code
+// only looks up, no more count than the largest other tensor has.
+uint64_t BytesMoved(const Trial& trial) {
+  const client::BoundPlan& bound = trial.binding.bound();
+  const v1::CompileKernelRequest& request = trial.artifact.provenance().request();
+  const auto program = expr::Parse(
+      {"", request.has_reduction() ? request.reduction().code() : request.pointwise().code()});
+  const auto is_table = [&](int i) {
+    const std::string& name = bound.plan->tensors(i).name();
+    return program.ok() && program->LooksUp(name) && !program->Reads(name);
+  };
+  double most_looked_up = 0;
+  for (int i = 0; i < bound.plan->tensors_size(); ++i) {
+    if (!is_table(i)) most_looked_up = std::max(most_looked_up, CountOf(bound.tensors[i].layout));
+  }
   uint64_t total = 0;
   for (int i = 0; i < bound.plan->tensors_size(); ++i) {
     const client::BoundPlan::Tensor& tensor = bound.tensors[i];
-    double bytes = tensor.layout.element_bytes;
-    for (const int64_t size : tensor.layout.sizes) bytes *= static_cast<double>(size);
+    const double count = CountOf(tensor.layout);
+    const double bytes =
+        (is_table(i) ? std::min(count, most_looked_up) : count) * tensor.layout.element_bytes;
     const bool twice = bound.plan->tensors(i).access() == v1::TensorOperand::ACCESS_READ_WRITE;
     total += static_cast<uint64_t>(std::min(bytes, static_cast<double>(tensor.extent_bytes))) *
              (twice ? 2 : 1);
@@ -79,7 +100,7 @@ std::optional<double> Operations(const Trial& trial, const RunOptions& options) 
 absl::Status MeasureAndReport(const Trial& trial, const BenchOptions& options) {
   KCD_ASSIGN_OR_RETURN(const std::vector<double> times, Measure(trial));
   const double median = times[times.size() / 2];
-  const uint64_t bytes = BytesMoved(trial.binding.bound());
+  const uint64_t bytes = BytesMoved(trial);
   const std::optional<double> operations = Operations(trial, options.run);
   const std::string file = Printable(options.run.file);
   const std::string device = Printable(trial.binding.device().name);

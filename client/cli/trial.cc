@@ -68,6 +68,7 @@ class Inputs {
       const uint64_t extent = *client::ExtentBytes(tensor.layout);
       KCD_ASSIGN_OR_RETURN(const uint64_t address, memory.Allocate(extent, tensor.misalignment));
       if (!tensor.memory) {
+        made_up_ = true;
         tensor.memory = RandomElements(*ParseDType(tensor.operand->dtype()),
                                        extent / tensor.layout.element_bytes, random_);
       }
@@ -79,6 +80,8 @@ class Inputs {
   }
 
   const Assignments& output_files() const { return output_files_; }
+  // Whether Upload filled any tensor at random.
+  bool made_up() const { return made_up_; }
 
  private:
   struct Tensor {
@@ -135,6 +138,7 @@ class Inputs {
   std::vector<Tensor> tensors_;
   std::vector<client::ScalarArgument> scalars_;
   Assignments output_files_;
+  bool made_up_ = false;
   // A fixed seed, so that a run repeats.
   std::mt19937_64 random_{1};  // NOLINT(bugprone-random-generator-seed)
 };
@@ -158,8 +162,12 @@ absl::Status Prepare(client::Kernel& kernel, const client::Device& device, Input
                             : binding->Launch(operands.words, workspace, nullptr));
     return client::WaitAndTakeFaults();
   };
-  return use({kernel.artifact(), *binding, memory, operands.words, workspace, inputs.output_files(),
-              launch_watched});
+  const absl::Status status = use({kernel.artifact(), *binding, memory, operands.words, workspace,
+                                   inputs.output_files(), launch_watched});
+  if (absl::IsOutOfRange(status) && inputs.made_up()) {
+    Warn("the inputs", "some were random, which may cause this fault; give them with --in");
+  }
+  return status;
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ class Pass {
       case Kind::kName:
         return Named(term.text);
       case Kind::kOperator:
-        return ApplyOperator(builder_, term.text, Children(term));
+        return Operator(term);
       case Kind::kCall:
         return term.text == "index" ? Coordinate(term) : Call(term);
       case Kind::kLookUp:
@@ -72,6 +72,19 @@ class Pass {
       default:
         return std::nullopt;
     }
+  }
+
+  // As in eager, `x += y` keeps a tensor's dtype. What eager would refuse promotes instead.
+  Value Operator(const Term& term) {
+    const std::vector<Value> args = Children(term);
+    Value result = ApplyOperator(builder_, term.text, args);
+    const Value& old = args[0];
+    if (term.in_place && old.standing != Standing::kPythonNumber &&
+        old.standing == result.standing && DomainOf(old.dtype) == DomainOf(result.dtype)) {
+      result.node = builder_.graph().Cast(ComputeType(old.dtype), result.node);
+      result.dtype = old.dtype;
+    }
+    return result;
   }
 
   bool Varies(const Term& term, const Value& value) const {

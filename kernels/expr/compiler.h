@@ -63,6 +63,9 @@ struct Scope {
     std::function<NodeId(Fold, NodeId input)> fold;
     // Makes an empty row an error.
     std::function<void()> require_elements;
+    // If set, it is told of each call that takes an element again for each place that it is
+    // broadcast to.
+    std::function<void(std::string_view function, NodeId input)> counts_repeats;
     // The int64 length of a row.
     NodeId count = -1;
     // Whether each dimension is reduced.

@@ -182,8 +182,18 @@ X PythonFloat(const Call& c) {
 
 X ClampCall(const Call& c) {
   if (!c.Has(1) && !c.Has(2)) return c.Refuse("needs `min`, `max` or both");
-  const X low = c.Has(1) ? Do(kClampMin, c[0], c[1]) : c[0];
-  return c.Has(2) ? Do(kClampMax, low, c[2]) : low;
+  if (!c.Has(1)) return Do(kClampMax, c[0], c[2]);
+  if (!c.Has(2)) return Do(kClampMin, c[0], c[1]);
+  // All three promote together, or a bound could wrap in the dtype of the first two. A Python
+  // number is left as it is, to be checked against the dtype that it meets.
+  std::array args = {c[0].value, c[1].value, c[2].value};
+  Value& tensor = args[args[0].standing == Standing::kPythonNumber ? 1 : 0];
+  if (tensor.standing != Standing::kPythonNumber) {
+    tensor.dtype = c.builder.CommonType(args);
+    tensor.node = c.builder.graph().Cast(ComputeType(tensor.dtype), tensor.node);
+    tensor.standing = std::ranges::max(args, {}, &Value::standing).standing;
+  }
+  return Do(kClampMax, Do(kClampMin, c[0].With(args[0]), c[0].With(args[1])), c[2]);
 }
 
 // An integer is never infinite, though it may round to infinity as a float.

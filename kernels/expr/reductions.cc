@@ -72,6 +72,9 @@ Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::s
   const auto fold = [&](Fold kind) {
     return reducer.fold(kind, graph.Cast(ComputeType(dtype), x.node));
   };
+  if (reducer.counts_repeats && (name == "sum" || name == "prod" || name == "var")) {
+    reducer.counts_repeats(name, x.node);
+  }
   NodeId node = -1;
   if (name == "sum" || name == "prod") {
     if (!IsFloat(dtype)) dtype = DType::kInt64;

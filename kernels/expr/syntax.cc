@@ -85,6 +85,7 @@ class Parser {
         Token symbol = next;
         symbol.text.remove_suffix(1);
         value = Operation(Kind::kOperator, symbol, {old_value, value});
+        program_.terms[value].in_place = true;
       }
       if (operations_ == operations_before) CountOperation(name.offset);
       Add(Kind::kAssign, name, {value});

@@ -36,6 +36,8 @@ struct Term {
   std::vector<int> children;
   // The parameter's name, if this is a keyword argument.
   std::string_view keyword;
+  // Whether this is the operator of a statement such as `x += y`.
+  bool in_place = false;
 };
 
 // Points into its source's text.

@@ -1,6 +1,7 @@
 #include "kernels/pointwise/problem.h"
 
 #include <algorithm>
+#include <functional>
 #include <ranges>
 #include <set>
 #include <utility>
@@ -178,6 +179,7 @@ class Reader {
     body_.count = body_.graph.Variable(kCount, DType::kInt64, {.min = 0});
     scope_.reducer = {.fold = [this](expr::Fold kind, NodeId input) { return Fold(kind, input); },
                       .require_elements = [this] { needs_elements_ = true; },
+                      .counts_repeats = std::bind_front(&Reader::WarnOfRepeats, this),
                       .count = body_.count,
                       .dims = std::move(reduced)};
     return absl::OkStatus();
@@ -191,6 +193,33 @@ class Reader {
     const int number = kFirstFold + static_cast<int>(body_.folds.size());
     body_.folds.push_back({kind, input, body_.graph.Variable(number, dtype)});
     return body_.folds.back().result;
+  }
+
+  // In eager, such a line would fold the smaller shape.
+  void WarnOfRepeats(std::string_view function, NodeId input) {
+    bool reads_tensor = false;
+    std::vector<bool> varies(rank());
+    for (const NodeId id : body_.graph.Reachable({&input, 1})) {
+      const expr::Node& node = body_.graph[id];
+      if (node.op != expr::Op::kVariable || node.operand >= kPosition) continue;
+      if (node.operand < kFirstElement) {
+        varies[node.operand] = true;
+        continue;
+      }
+      reads_tensor = true;
+      const PlanTensor& tensor = tensors_[node.operand - kFirstElement];
+      for (int dim = 0; dim < tensor.rank(); ++dim) {
+        if (tensor.sizes[dim].example() != 1) varies[dim + rank() - tensor.rank()] = true;
+      }
+    }
+    for (const int dim : problem_.reduced) {
+      if (!reads_tensor || varies[dim] || sizes_[dim].example() <= 1) continue;
+      plan_.Warn(fmt::format(
+          "`{}` is given a value that is broadcast along dimension {}, and takes each element once "
+          "for every place there; if that is not meant, reduce it in a kernel of its own",
+          function, dim));
+      return;
+    }
   }
 
   absl::Status CheckFolds() {

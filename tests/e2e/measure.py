@@ -1,4 +1,4 @@
-"""Prints the figures of docs/daemon.md: python -m tests.e2e.measure"""
+"""Prints the figures of docs/performance.md: python -m tests.e2e.measure"""
 
 import contextlib
 import itertools

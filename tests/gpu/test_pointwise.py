@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.gpu.fused_case import DTYPES, described, eager, example, random_view
+from tests.gpu.fused_case import DTYPES, FLOATS, described, eager, example, random_view
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -14,6 +14,34 @@ def test_dtypes_promote_as_in_eager(torch, runner, rank):
     expressions = [f"x_{a} * y_{b}" for a in DTYPES for b in DTYPES]
     for expression, got in zip(expressions, runner.run(expressions, **tensors), strict=True):
         torch.testing.assert_close(got, eager(torch, expression, **tensors), msg=expression)
+
+
+def test_clamp_promotes_its_three_arguments_together(torch, runner):
+    tensors = {f"x_{name}": torch.tensor([0, 5, 100]).to(getattr(torch, name)) for name in DTYPES}
+    tensors |= {"low": torch.tensor(-200), "half": torch.tensor(0.5).double()}
+    tensors |= {f"high_{name}": torch.full([3], 9).to(getattr(torch, name)) for name in FLOATS}
+    expressions = [
+        f"clamp(x_{a}, {low}, high_{b})" for a in DTYPES for b in FLOATS for low in ("low", "half")
+    ]
+    expressions += [f"clamp(x_{a}, -1, 2.5)" for a in DTYPES]
+    for expression, got in zip(expressions, runner.run(expressions, **tensors), strict=True):
+        torch.testing.assert_close(got, eager(torch, expression, **tensors), msg=expression)
+
+
+@pytest.mark.parametrize("symbol", ["+=", "*="])
+def test_an_augmented_assignment_keeps_its_tensors_dtype(torch, runner, symbol):
+    tensors = {f"x_{name}": torch.tensor([100, 3]).to(getattr(torch, name)) for name in DTYPES}
+    pairs = [(a, b) for a in DTYPES for b in DTYPES]
+    pairs = [(a, b) for a, b in pairs if torch.can_cast(getattr(torch, b), getattr(torch, a))]
+    lines = [f"t = clone(x_{a}); t {symbol} x_{b}; {a}_{b} = t / 2" for a, b in pairs]
+    # A Python number has no dtype to keep.
+    lines.append(f"t = 2; t {symbol} x_int8; number = t")
+    names = [*(f"{a}_{b}" for a, b in pairs), "number"]
+    expected = {"clone": torch.clone} | tensors
+    exec(code := "\n".join(lines), expected)
+    tensors = {name: runner.place(x) for name, x in tensors.items()}
+    for name, got in zip(names, runner.compile(code, tensors, names)(**tensors), strict=True):
+        torch.testing.assert_close(got.cpu(), expected[name], msg=name)
 
 
 @pytest.mark.parametrize("narrow", ["float16", "bfloat16"])

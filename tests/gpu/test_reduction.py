@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 
 import pytest
 
@@ -41,6 +42,10 @@ def check_form(torch, runner, name):
     torch.manual_seed(0)
     shape, dims, crossed = FORMS[name]
     x, y = torch.randint(-9, 10, (2, *shape)).float()
+    # Rare extremes, or else each row's would lie near its start.
+    for tensor, extreme in ((x, 40), (y, -25)):
+        tensor.view(-1)[torch.randint(x.numel(), [max(x.numel() // 50_000, 8)])] = extreme
+    x.view(-1)[-1] = 60
     if crossed:
         x = x.permute(2, 1, 0).contiguous().permute(2, 1, 0)
         y = y.permute(2, 0, 1).contiguous().permute(1, 2, 0)
@@ -178,6 +183,31 @@ def test_the_greatest_of_nothing_is_refused_at_a_launch(torch, kcd, runner):
     kernel = runner.compile("out = amax(x)", {"x": x}, dims=[1])
     with pytest.raises(kcd.Error, match="dimension 1 has size 0"):
         kernel(x=x[:, :0])
+
+
+@pytest.mark.parametrize(
+    ("code", "dims", "words"),
+    [
+        ("out = sum(x)", [2], "2 is out of range for inputs of rank 2; use -2 to 1"),
+        ("out = sum(x)", [-3], "-3 is out of range"),
+        ("out = sum(x)", [1, -1], "dimension 1 is listed twice"),
+        ("out = mean(x)", [1], "needs a float, not int64"),
+        ("out = var(x)", [1], "needs a float, not int64"),
+    ],
+)
+def test_what_cannot_be_reduced_is_refused(torch, kcd, runner, code, dims, words):
+    with pytest.raises(kcd.Error, match=words):
+        runner.compile(code, {"x": torch.ones(3, 4).long()}, dims=dims)
+
+
+def test_a_sum_of_a_broadcast_value_counts_each_place_and_says_so(torch, runner):
+    tensors = {"x": torch.ones(3, 4), "w": torch.arange(4.0)}
+    with pytest.warns(match="`sum` is given a value that is broadcast along dimension 0"):
+        (got,) = runner.run(["sum(x * w) + sum(w)"], [], **tensors)
+    assert got == 36
+    with warnings.catch_warnings(action="error"):
+        runner.run(["sum(x * w) / sum(w)"], [1], **tensors)
+        runner.run(["sum(x) + mean(w) + amax(w) + sum(1) + sum(w * index(0))"], [], **tensors)
 
 
 def test_a_norm_can_work_in_place_and_write_into_the_callers_tensors(torch, runner):

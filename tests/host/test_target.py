@@ -244,6 +244,19 @@ def test_native_code_is_refused_from_a_tcp_daemon_that_was_asked_for_a_gpu_kerne
         mock.stop(0).wait()
 
 
+def test_bench_times_an_artifact_and_counts_only_what_is_looked_up(user):
+    x, ids = np.ones((8, 16), np.float32), np.ones((8, 1), np.int64)
+    code = "out = x + table[ids, index(-1)]"
+    user.write("k.json", request(code, x=x, ids=ids, table=np.ones((5000, 16), np.float32)))
+    user.kcdctl("compile", "k.json", "-o", "k.kcd")
+    figures = json.loads(user.kcdctl("bench", "k.kcd", "--json"))
+    assert figures["bytes"] == 3 * x.nbytes + ids.nbytes
+
+    user.write("k.json", request(code, x=x, ids=ids, table=x[:1]))
+    complaint = user.refusal("bench", "k.json")
+    assert "out of range" in complaint and "some were random" in complaint
+
+
 def test_bench_counts_each_element_once_and_the_scores_that_a_mask_keeps(user):
     x, row = np.ones((64, 256), np.float32), np.ones((64, 256), np.int8)
     in_place = request("x += row", x=x, row=row)

@@ -30,7 +30,6 @@ absl::StatusOr<HostTensors> RunOnGpu(v1::CompileKernelRequest request, HostTenso
   static const auto kConnection =
       client::Connection::Create(client::ConnectionOptions::FromEnvironment());
   KCD_RETURN_IF_ERROR(kConnection.status());
-  request.clear_target();
   KCD_ASSIGN_OR_RETURN(const auto kernel,
                        client::Kernel::Compile(std::move(request), CompilerOn(*kConnection), {}));
   const v1::LaunchPlan& plan = kernel->artifact().plan();

@@ -1,4 +1,5 @@
-// Runs a request on the current GPU, through the user's daemon, with tensors that are on the host.
+// Runs a request that has no target on the first GPU, through the user's daemon, with tensors that
+// are on the host.
 
 #pragma once
 

@@ -38,6 +38,14 @@ absl::StatusOr<client::Operands> Match(const v1::LaunchPlan& plan, const HostTen
   return client::MatchOperands(plan, tensor_args, scalar_args);
 }
 
+void WriteElement(char* place, DType dtype, int value) {
+  auto bits = static_cast<uint64_t>(value);
+  if (dtype == DType::kFloat64) bits = std::bit_cast<uint64_t>(static_cast<double>(value));
+  if (dtype == DType::kFloat32) bits = std::bit_cast<uint32_t>(static_cast<float>(value));
+  if (dtype == DType::kBFloat16) bits = std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16;
+  std::memcpy(place, &bits, SizeOf(dtype));
+}
+
 }  // namespace
 
 HostTensor HostTensor::Make(DType dtype, Sizes sizes, Sizes strides, int misalign) {
@@ -71,6 +79,10 @@ expr::Number HostTensor::Get(const Sizes& coordinates) const {
   return expr::ReadElement(At(coordinates), dtype);
 }
 
+void HostTensor::Set(const Sizes& coordinates, int value) const {
+  WriteElement(At(coordinates), dtype, value);
+}
+
 void ForEach(const Sizes& sizes, const std::function<void(const Sizes&)>& visit) {
   if (std::ranges::count(sizes, 0) != 0) return;
   Sizes at(sizes.size());
@@ -89,12 +101,8 @@ HostTensor Filled(DType dtype, const Sizes& sizes, const Sizes& strides, int mis
   HostTensor tensor = HostTensor::Make(dtype, sizes, strides, misalign);
   for (int64_t i = 0, end = tensor.Extent(); i < end; ++i) {
     state = state * 1664525 + 1013904223;
-    const uint64_t value = (state >> 16) % (dtype == DType::kBool ? 2 : 61);
-    uint64_t bits = value;
-    if (dtype == DType::kFloat64) bits = std::bit_cast<uint64_t>(static_cast<double>(value));
-    if (dtype == DType::kFloat32) bits = std::bit_cast<uint32_t>(static_cast<float>(value));
-    if (dtype == DType::kBFloat16) bits = std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16;
-    std::memcpy(tensor.data.get() + i * SizeOf(dtype), &bits, SizeOf(dtype));
+    WriteElement(tensor.data.get() + i * SizeOf(dtype), dtype,
+                 static_cast<int>(state >> 16) % (dtype == DType::kBool ? 2 : 61));
   }
   return tensor;
 }

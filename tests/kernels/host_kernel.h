@@ -30,6 +30,8 @@ struct HostTensor {
   // Coordinates count from the last dimension, and broadcast.
   char* At(const Sizes& coordinates) const;
   expr::Number Get(const Sizes& coordinates) const;
+  // Of the narrow floats it takes only bfloat16.
+  void Set(const Sizes& coordinates, int value) const;
   // From the first element to the last.
   int64_t Extent() const;
 

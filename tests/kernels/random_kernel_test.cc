@@ -39,23 +39,52 @@ constexpr std::array kElementwise = {"{0} + {1}",
 constexpr std::array kFolding = {"amax({0}) + 1",         "amin({0}) + 1",
                                  "sum(cast({0}, int32))", "argmax({0})",
                                  "argmin({0})",           "prod(cast({0}, int64) | 1)",
-                                 "any({0} > 40) + 1",     "all({0} < {1}) + 1"};
+                                 "any({0} > 99) + 1",     "all({0} < {1} + 70) + 1"};
+
+enum class Where : uint8_t { kHost, kGpu };
+
+// A few elements, the last often among them, get values that no other has. Otherwise a kernel could
+// skip most of a long row and still find its extremes.
+void PlantExtremes(std::mt19937_64& random, const HostTensor& tensor) {
+  for (const int value : {-70, 110, -90, 120}) {
+    Sizes at = tensor.sizes;
+    const bool last = random() % 4 == 0;
+    for (int64_t& place : at) place = last ? place - 1 : static_cast<int64_t>(random() % place);
+    tensor.Set(at, value);
+  }
+}
 
 struct Case {
-  Case(uint64_t seed, bool reduces, int64_t most_elements) : random(seed) {
-    do {
-      sizes.resize(1 + random() % 3);
-      for (int64_t& size : sizes) size = Pick(Sizes{1, 2, 5, 17, 40, 70, 600, 20000});
-    } while (std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies()) >
-             most_elements);
+  Case(uint64_t seed, bool reduces, Where where) : random(seed), where(where) {
+    // A GPU has other schedules for long rows, and for inputs that lie across each other.
+    const uint64_t kind = where == Where::kGpu ? random() % 4 : 0;
+    const bool crossed = kind == 3;
+    if (crossed) {
+      sizes = {Pick(Sizes{2, 5, 17}), Pick(Sizes{17, 40, 70}), Pick(Sizes{17, 40})};
+    } else if (kind == 2) {
+      sizes = {Pick(Sizes{1, 2}), Pick(Sizes{4100, 20000, 20003}), Pick(Sizes{1, 1, 2})};
+    } else {
+      do {
+        sizes.resize(1 + random() % 3);
+        for (int64_t& size : sizes) size = Pick(Sizes{1, 2, 5, 17, 40, 70, 600});
+      } while (std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies()) > 3000);
+    }
     Sizes part(sizes.begin() + static_cast<int>(random() % 2), sizes.end());
     for (int64_t& size : part) size = Pick(Sizes{size, size, size, 1});
     constexpr std::array kTypes = {kUint8, kInt32, kInt64, kBFloat16, kFloat32, kFloat64};
-    tensors["x"] = RandomView(random, Pick(kTypes), sizes);
-    tensors["y"] = RandomView(random, Pick(kTypes), part);
-
     reduced.resize(sizes.size());
-    for (size_t i = 0; reduces && i < 2; ++i) reduced[random() % sizes.size()] = true;
+    if (crossed) {
+      tensors["x"] = Filled(Pick(kTypes), sizes);
+      tensors["y"] = Filled(Pick(kTypes), sizes, {sizes[1] * sizes[2], 1, sizes[1]});
+      reduced[0] = reduces;
+    } else {
+      tensors["x"] = RandomView(random, Pick(kTypes), sizes);
+      tensors["y"] = RandomView(random, Pick(kTypes), part);
+      for (size_t i = 0; reduces && i < 2; ++i) reduced[random() % sizes.size()] = true;
+      if (reduces && kind == 2) reduced[1] = true;
+    }
+    for (const auto& [name, tensor] : tensors) PlantExtremes(random, tensor);
+
     std::vector<std::string> names = {"x", "y"};
     for (int line = 0; line < 9; ++line) {
       const std::array args = {random() % 2 == 0 ? names.back() : Pick(names), Pick(names),
@@ -74,7 +103,7 @@ struct Case {
 
   v1::CompileKernelRequest Request() const {
     v1::CompileKernelRequest request = PointwiseRequest(code, outputs, tensors);
-    request.set_target("host");
+    request.set_target(where == Where::kHost ? "host" : "");
     if (std::ranges::count(reduced, true) == 0) return request;
     v1::Reduction& reduction = *request.mutable_reduction();
     reduction.set_code(code);
@@ -87,6 +116,7 @@ struct Case {
   }
 
   std::mt19937_64 random;
+  Where where;
   Sizes sizes;
   std::vector<bool> reduced;
   HostTensors tensors;
@@ -114,7 +144,10 @@ class Oracle {
       return graph_.Variable(kY + static_cast<int>(folds_.size()),
                              kind >= Fold::kArgMax ? kInt64 : graph_[input].dtype);
     };
-    scope_.reducer = {fold, [] {}, graph_.Int(kInt64, 0), given.reduced};
+    scope_.reducer = {.fold = fold,
+                      .require_elements = [] {},
+                      .count = graph_.Int(kInt64, 0),
+                      .dims = given.reduced};
     const expr::Program program = Must(expr::Parse({"code", given.code}));
     const auto assigned = Must(expr::Compiler(graph_, scope_).CompileAssignments(program));
     for (const std::string& name : given.outputs) {
@@ -193,17 +226,13 @@ class Oracle {
   std::vector<NodeId> outputs_;
 };
 
-enum class Where : uint8_t { kHost, kGpu };
-
 // Each case costs a compile, so there are fewer than RapidCheck's hundred.
 bool HoldsForRandomCases(Where where, bool reduces, int count) {
   rc::detail::TestParams params = rc::detail::configuration().testParams;
   params.maxSuccess = count;
   const auto property = [=] {
-    // A GPU shares out long rows in other ways than short ones.
-    const int64_t most_elements = where == Where::kGpu ? 45000 : 3000;
     const Case given(*rc::gen::noShrink(rc::gen::resize(100, rc::gen::arbitrary<uint64_t>())),
-                     reduces, most_elements);
+                     reduces, where);
     RC_LOG() << given.Request().DebugString();
     const HostTensors results =
         Must(where == Where::kGpu ? RunOnGpu(given.Request(), given.tensors)
