@@ -201,12 +201,14 @@ class Reader {
     std::vector<bool> varies(rank());
     for (const NodeId id : body_.graph.Reachable({&input, 1})) {
       const expr::Node& node = body_.graph[id];
-      if (node.op != expr::Op::kVariable || node.operand >= kPosition) continue;
+      if (node.op != expr::Op::kVariable) continue;
       if (node.operand < kFirstElement) {
         varies[node.operand] = true;
         continue;
       }
       reads_tensor = true;
+      // A fold's result is the same all along its row.
+      if (node.operand >= kPosition) continue;
       const PlanTensor& tensor = tensors_[node.operand - kFirstElement];
       for (int dim = 0; dim < tensor.rank(); ++dim) {
         if (tensor.sizes[dim].example() != 1) varies[dim + rank() - tensor.rank()] = true;

@@ -205,6 +205,8 @@ def test_a_sum_of_a_broadcast_value_counts_each_place_and_says_so(torch, runner)
     with pytest.warns(match="`sum` is given a value that is broadcast along dimension 0"):
         (got,) = runner.run(["sum(x * w) + sum(w)"], [], **tensors)
     assert got == 36
+    with pytest.warns(match="`prod` is given a value that is broadcast along dimension 1"):
+        runner.run(["prod(amax(x * w))"], [1], **tensors)
     with warnings.catch_warnings(action="error"):
         runner.run(["sum(x * w) / sum(w)"], [1], **tensors)
         runner.run(["sum(x) + mean(w) + amax(w) + sum(1) + sum(w * index(0))"], [], **tensors)
