@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import logging
 import os
 import sys
 import tempfile
@@ -40,6 +41,8 @@ QUIET = {
 
 
 def run_one(name, arguments):
+    # It prints a traceback for each of max-autotune's tiles that does not fit.
+    logging.getLogger("torch._inductor.select_algorithm").disabled = True
     torch.manual_seed(0)
     try:
         SUITES[name].run(name, arguments.tuned, Report(arguments.json))

@@ -281,7 +281,7 @@ TEST_CASE("The workspace is about two bits for each tile, beside what is linear 
 }
 
 TEST_CASE("Building block lists takes two bits for each block, by query and by key") {
-  constexpr uint64_t kBlocks = (1 << 20) / 128 * ((1 << 20) / 128);
+  constexpr uint64_t kBlocks = uint64_t{8192} * 8192;
   const auto request =
       Must(ParseRequest("target: 'sm_90a' build_block_mask { mask_mod: 'q_idx % 3 == kv_idx % 5' "
                         "shape: [1, 1, 1048576, 1048576] }"));
