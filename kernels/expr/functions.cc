@@ -125,6 +125,20 @@ X Softplus(X x) { return Do(kLog1p, Do(kExp, x)); }
 // log(1 + exp(-|x|)), which never overflows.
 X SoftplusTail(X x) { return Softplus(-Do(kAbs, x)); }
 
+// A parameter of hardtanh or threshold, which eager converts to an integer input's dtype where
+// clamp would promote the input.
+X Parameter(const Call& c, size_t i) {
+  const Value input = c[0].value;
+  const X given = c[i];
+  if (!IsInteger(input.dtype) || input.standing == Standing::kPythonNumber ||
+      !IsFloat(given.value.dtype) || given.value.standing == Standing::kTensor) {
+    return given;
+  }
+  Value whole = c.builder.Cast(given.value, DType::kInt64);
+  whole.standing = Standing::kPythonNumber;
+  return given.With(c.builder.Fitted(whole, input.dtype));
+}
+
 X Sign(const Call& c) {
   const X x = c[0];
   if (x.value.dtype == DType::kBool) return x;
@@ -266,15 +280,16 @@ void AddActivations(Table& t) {
   t["relu"] = {{"input"}, 1, [](const Call& c) { return Do(kClampMin, c[0].Int(0), c[0]); }};
   t["relu6"] = {{"input"}, 1, [](const Call& c) { return Relu6(c[0]); }};
   t["hardtanh"] = {{"input", "min_val", "max_val"}, 1, [](const Call& c) {
-                     const X min = c.Has(1) ? c[1] : c[0].Int(-1);
-                     return Hardtanh(c[0], min, c.Has(2) ? c[2] : c[0].Int(1));
+                     const X min = c.Has(1) ? Parameter(c, 1) : c[0].Int(-1);
+                     return Hardtanh(c[0], min, c.Has(2) ? Parameter(c, 2) : c[0].Int(1));
                    }};
   t["silu"] = Formula({"input"}, 1, [](const Call& c) { return c[0] * Do(kSigmoid, c[0]); });
   t["gelu"] = Formula({"input", "approximate"}, 1, Gelu);
   t["leaky_relu"] = Formula({"input", "negative_slope"}, 1, LeakyRelu);
   t["prelu"] = Formula({"input", "weight"}, 2, LeakyRelu);
   t["threshold"] = {{"input", "threshold", "value"}, 3, [](const Call& c) {
-                      return Where(Do(kLe, c[0], c[1]), c[2], c[0]);
+                      const X below = Do(kLe, c[0], Parameter(c, 1));
+                      return Where(below, Parameter(c, 2), c[0]);
                     }};
   t["hardshrink"] = {{"input", "lambd"}, 1, [](const Call& c) {
                        const X small = Do(kLe, Do(kAbs, c[0]), c.Or(1, 0.5));

@@ -41,6 +41,8 @@ class ValueBuilder {
   Value Cast(Value value, DType dtype);
   // `value != 0`.
   Value Truth(Value value);
+  // Adds a fault to an integer Python number where `dtype` cannot hold it.
+  Value Fitted(Value value, DType dtype);
   Value LookUp(const Scope::Tensor& tensor, std::span<const Value> indices, bool clamp);
 
   // The dtype that `values` promote to, which with `as_float` is a float.
@@ -53,8 +55,6 @@ class ValueBuilder {
   // The node of `value` as a `dtype`, not rounded or rounded.
   NodeId Promoted(Value value, DType dtype);
   NodeId Rounded(Value value, DType dtype);
-  // Adds a fault to an integer Python number where `dtype` cannot hold it.
-  Value Fitted(Value value, DType dtype);
   NodeId Power(NodeId base, NodeId exponent);
   NodeId LogicalFaults(Op op, Value a, Value b);
   void CheckLiteralOverflow(Op op, std::span<const NodeId> args, NodeId result);

@@ -77,6 +77,22 @@ def test_unusual_arguments_mean_what_they_do_in_eager():
             kcd.fuse(function)(x)
 
 
+def test_an_activation_truncates_its_parameters_for_integers():
+    def both(i, low, high):
+        return functional.threshold(i, low, high), functional.hardtanh(i, low, high)
+
+    i, x = on_device([-3, -1, 0, 2, 100], torch.int8), on_device([-1.5, 7.5], torch.float32)
+    check(lambda i: functional.hardtanh(i), i)
+    check(both, i, x[0], x[1])
+    check(lambda i, x: both(i, x.amin(), x.amax()), i, x.repeat(3)[:5])
+    # A number that keeps changing becomes a scalar of the kernel.
+    for step in range(4):
+        check(both, i, -0.5 - step, 2.5 + step)
+    with pytest.raises(kcd.Error, match="does not fit int8"):
+        kcd.fuse(both)(i, 300.5, 301.5)
+        kcd.check()
+
+
 def test_random_reductions_are_right_or_refused():
     rng, refused = random.Random(0), 0
     for _ in range(40):

@@ -30,6 +30,11 @@ EXPRESSIONS = [
     "where(x > y, x, 1.5)",
     "leaky_relu(x, 0.25)",
     "threshold(x, 2, 7)",
+    # For an integer x, eager truncates these parameters.
+    "threshold(x, 2.5, 7.5)",
+    "threshold(x, -1.5, -7.5)",
+    "hardtanh(x, 0.5, 7.5)",
+    "hardtanh(x, -2.5, 3.0)",
     "softplus(x, beta=2, threshold=5)",
 ]
 # For the parameters that are not the two operands.

@@ -303,6 +303,7 @@ TEST_CASE("A mistake is told with its cure") {
       {"clamp(x, 1, min=1)", "twice"},
       {"clamp(x)", "needs `min`"},
       {"clamp(u8, 0, 300)", "does not fit uint8"},
+      {"threshold(u8, 300.5, 1)", "does not fit uint8"},
       {"gelu(x, approximate='fast')", "\"tanh\""},
       {"cast(x, flaot32)", "float32"},
       {"cast(x, float16, rounding='up')", "\"late\""},

@@ -83,7 +83,11 @@ def _promoted(function: Operation, args: Sequence[Any], kwargs: dict[str, Any]) 
     }
     if len({each.dtype for each in tensors.values()}) < 2:
         return operands
-    common = trace.infer(lambda *all: functools.reduce(torch.add, all), tensors.values()).dtype
+    if function in (torch.threshold, torch.nn.functional.hardtanh):
+        # Their other arguments are numbers to PyTorch, which never promote the input.
+        common = (args[0] if args else kwargs["input"]).dtype
+    else:
+        common = trace.infer(lambda *all: functools.reduce(torch.add, all), tensors.values()).dtype
     # True division and the like go straight to a float.
     if common.is_floating_point or not trace.infer(function, args, kwargs).dtype.is_floating_point:
         for at, each in tensors.items():
