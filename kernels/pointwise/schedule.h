@@ -10,8 +10,9 @@
 
 namespace kcd::pointwise {
 
-// As in walk.cuh and pointwise.cuh.
+// As in the device headers.
 inline constexpr int kThreads = 256;
+inline constexpr int kVectorBytes = 16;
 inline constexpr int kTile = 64;
 inline constexpr int kTileElements = kTile * kTile / kThreads;
 enum class Access : uint8_t { kVector, kUnaligned, kBroadcast, kStrided };

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
@@ -11,7 +12,7 @@ namespace {
 using expr::NodeId;
 using expr::Op;
 
-constexpr std::string_view kTemplate = R"({includes}#include "kernels/pointwise/pointwise.cuh"
+constexpr std::string_view kTemplate = R"({includes}#include "kernels/pointwise/{header}.cuh"
 
 namespace kcd::pointwise {{
 
@@ -32,6 +33,63 @@ extern "C" __global__ void __launch_bounds__({threads}) {symbol}(const __grid_co
 )";
 
 constexpr std::string_view kElementIndent = "      ";
+
+// Whether contiguous.cuh can do the work.
+bool IsContiguous(const Schedule& schedule) {
+  return schedule.sizes.size() == 1 && schedule.slots == 1 &&
+         std::ranges::all_of(schedule.streams, [&](const Stream& stream) {
+           return stream.access == Access::kVector &&
+                  schedule.width * ElementBytes(stream) == kVectorBytes;
+         });
+}
+
+std::string WalkType(const Schedule& schedule) {
+  const std::string_view index = IndexType(schedule);
+  if (IsContiguous(schedule)) {
+    return fmt::format("ContiguousWalk<{}, {}, {}>", index, schedule.width, kThreads);
+  }
+  const std::string shape = fmt::format("{}, {}, {}", index, schedule.sizes.size(), schedule.width);
+  return schedule.tiled ? fmt::format("TileWalk<{}>", shape)
+                        : fmt::format("FlatWalk<{}, {}>", shape, schedule.slots);
+}
+
+// The lines that move the operands.
+struct Traffic {
+  // These come first, to be in flight while the rest is staged.
+  std::string loads;
+  std::string staging;
+  std::string outputs;
+  std::string stores;
+
+  void AddVector(const Stream& stream, std::string_view name, std::string_view value_type) {
+    const std::string_view type = expr::CType(stream.tensor->dtype);
+    if (stream.written) {
+      outputs += fmt::format("  VectorOutput<Walk, {}, {}> {};\n", type, value_type, name);
+      stores += fmt::format("  {0}.Store(walk, params.{0});\n", name);
+    } else {
+      loads += fmt::format("  VectorInput<Walk, {0}> {1}(walk, params.{1});\n", type, name);
+      staging += fmt::format("  {0}.LoadRaggedEnd(walk, params.{0});\n", name);
+    }
+  }
+
+  void AddStrided(const Stream& stream, std::string_view name, std::string_view value_type) {
+    const std::string_view type = expr::CType(stream.tensor->dtype);
+    const std::string_view access = AccessName(stream.access);
+    const std::string memory = fmt::format("params.{0}, params.{0}_strides", name);
+    if (stream.written) {
+      outputs += fmt::format("  Output<Walk, {}, {}, {}> {};\n", type, value_type, access, name);
+      stores += fmt::format("  {}.Store(walk, {});\n", name, memory);
+    } else if (stream.transposed) {
+      staging += fmt::format(
+          "  __shared__ Tile<{0}> {1}_tile;\n"
+          "  const TransposedInput<Walk, {0}, {2}> {1}(Walk::Crosswise(params), {3}, {1}_tile);\n",
+          type, name, access, memory);
+    } else {
+      loads +=
+          fmt::format("  const Input<Walk, {}, {}> {}(walk, {});\n", type, access, name, memory);
+    }
+  }
+};
 
 }  // namespace
 
@@ -94,11 +152,8 @@ std::string WriteSource(const Body& body, const Schedule& schedule, ParameterStr
   AddWalk(schedule, params);
   AddStreams(schedule, params, plan);
 
-  // Direct loads come first, to be in flight while the tiles are staged.
-  std::string loads;
-  std::string staging;
-  std::string outputs;
-  std::string after;
+  const bool contiguous = IsContiguous(schedule);
+  Traffic traffic;
   for (size_t i = 0; i < schedule.streams.size(); ++i) {
     const Stream& stream = schedule.streams[i];
     const std::string name = fmt::format("t{}", i);
@@ -108,30 +163,19 @@ std::string WriteSource(const Body& body, const Schedule& schedule, ParameterStr
                                               value_type, name));
       continue;
     }
-    const std::string_view type = expr::CType(stream.tensor->dtype);
-    const std::string_view access = AccessName(stream.access);
-    const std::string memory = fmt::format("params.{0}, params.{0}_strides", name);
-    if (stream.written) {
-      outputs += fmt::format("  Output<Walk, {}, {}, {}> {};\n", type, value_type, access, name);
-      after += fmt::format("  {}.Store(walk, {});\n", name, memory);
-      continue;
-    }
-    emitter.Bind(body.nodes[i], name + "(slot, lane)");
-    if (stream.transposed) {
-      staging += fmt::format(
-          "  __shared__ Tile<{0}> {1}_tile;\n"
-          "  const TransposedInput<Walk, {0}, {2}> {1}(Walk::Crosswise(params), {3}, {1}_tile);\n",
-          type, name, access, memory);
+    if (!stream.written) emitter.Bind(body.nodes[i], name + "(slot, lane)");
+    if (contiguous) {
+      traffic.AddVector(stream, name, value_type);
     } else {
-      loads +=
-          fmt::format("  const Input<Walk, {}, {}> {}(walk, {});\n", type, access, name, memory);
+      traffic.AddStrided(stream, name, value_type);
     }
   }
-  if (schedule.tiled) staging += "  __syncthreads();\n";
+  if (schedule.tiled) traffic.staging += "  __syncthreads();\n";
 
   std::vector<NodeId> uniform = graph.Reachable(body.Roots());
   std::erase_if(uniform, [&](NodeId id) { return graph[id].depends_on != 0; });
-  std::string before = loads + staging + outputs + emitter.Emit(uniform);
+  std::string before = traffic.loads + traffic.staging + traffic.outputs + emitter.Emit(uniform);
+  std::string after = traffic.stores;
 
   std::string element = emitter.Emit(body.Roots(), kElementIndent);
   for (size_t i = 0; i < schedule.streams.size(); ++i) {
@@ -147,12 +191,9 @@ std::string WriteSource(const Body& body, const Schedule& schedule, ParameterStr
     after += "  if (faults != 0) *params.fault_word = __ffs(faults);\n";
   }
 
-  const std::string shape =
-      fmt::format("{}, {}, {}", IndexType(schedule), schedule.sizes.size(), schedule.width);
-  const std::string walk = schedule.tiled ? fmt::format("TileWalk<{}>", shape)
-                                          : fmt::format("FlatWalk<{}, {}>", shape, schedule.slots);
   return fmt::format(kTemplate, fmt::arg("includes", expr::Includes(graph)),
-                     fmt::arg("params", params.Declaration()), fmt::arg("walk", walk),
+                     fmt::arg("params", params.Declaration()), fmt::arg("walk", WalkType(schedule)),
+                     fmt::arg("header", contiguous ? "contiguous" : "pointwise"),
                      fmt::arg("threads", kThreads), fmt::arg("symbol", kSymbol),
                      fmt::arg("before", before), fmt::arg("element", element),
                      fmt::arg("after", after));

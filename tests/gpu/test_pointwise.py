@@ -96,6 +96,20 @@ def test_the_swiglu_example_serves_other_sizes(torch, runner, shape):
     torch.testing.assert_close(got, want, rtol=2**-7, atol=0)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_ragged_end_of_any_length_is_moved_and_nothing_after_it(torch, runner, dtype):
+    size, generator = 4096 + 32, torch.Generator().manual_seed(0)
+    bits = torch.randint(0, 2 if dtype == "bool" else 256, [3, size * 8], generator=generator)
+    x, y, before = bits.to(torch.uint8).view(getattr(torch, dtype))[:, :size].nan_to_num()
+    inputs = {"x": runner.place(x), "y": runner.place(y)}
+    kernel = runner.compile("out = where(x < y, x, y)", inputs)
+    for length in [*range(1, 33), *range(4096, size)]:
+        out = runner.place(before)
+        kernel(**{name: each[:length] for name, each in inputs.items()}, out=out[:length])
+        want = torch.cat([torch.where(x < y, x, y)[:length], before[length:]])
+        assert torch.equal(out.cpu(), want), length
+
+
 @pytest.mark.parametrize("alignment", [4, 16])
 def test_a_kernel_follows_its_data_off_alignment(torch, runner, alignment):
     request = example("unaligned")
@@ -175,6 +189,8 @@ def test_more_than_two_to_the_31_elements(torch, runner):
     total = kernel(x=row, y=column)
     assert torch.equal(total, row + column)
     assert torch.equal(kernel(x=row, y=total), total + row)
+    ragged = total.flatten()[:-1]
+    assert torch.equal(kernel(x=ragged, y=ragged), ragged + ragged)
 
 
 def test_a_call_just_like_the_last_is_told_from_one_that_differs_in_anything(torch, kcd, runner):

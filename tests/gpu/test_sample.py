@@ -96,6 +96,14 @@ def test_pointwise(torch, kcd):
         torch.testing.assert_close(out, (x.double().sin() + x.double().cos()).float())
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64"])
+def test_ragged_ends(torch, runner, dtype):
+    ramp = torch.arange(32, device="cuda").to(getattr(torch, dtype))
+    kernel = runner.compile("out = x + x", {"x": ramp})
+    for length in range(1, 33):
+        assert kernel(x=ramp[:length].clone()).tolist() == list(range(0, 2 * length, 2))
+
+
 @pytest.mark.parametrize("name", FORMS)
 def test_reduction(torch, runner, name):
     check_form(torch, runner, name)

@@ -56,6 +56,26 @@ TEST_CASE("One artifact serves every size of a layout, empty ones too") {
   CHECK(kernel.Setting("read.x") == "vector");
 }
 
+TEST_CASE("Contiguous operands of one size take the short header, which is right at any length") {
+  for (const DType dtype : {kUint8, kInt16, kBFloat16, kFloat32, kFloat64}) {
+    const HostTensor x = Filled(dtype, {48});
+    const HostTensors example = {
+        {"x", x}, {"y", Filled(dtype, {48})}, {"out", Filled(dtype, {48})}};
+    const auto request = PointwiseRequest("out = x + 2 * y", {"out"}, example);
+    CHECK_THAT(InputsFor(request).source().text(), Has("contiguous.cuh"));
+    HostKernel kernel(request);
+    for (int64_t length = 1; length < 48; ++length) {
+      HostTensors tensors = example;
+      for (auto& [name, tensor] : tensors) tensor.sizes = {length};
+      const HostTensor& out = example.at("out");
+      out.Set({length}, 200);
+      CheckSum(kernel, tensors);
+      CHECK(ValueAt(out, {length}) == 200);
+    }
+    CHECK(kernel.variants() == 1);
+  }
+}
+
 TEST_CASE("A kernel made for aligned data is right on data that starts a few elements in") {
   HostTensors tensors = {{"x", Filled(kFloat32, {999})}, {"y", Filled(kFloat32, {999})}};
   HostKernel kernel = SumKernel(tensors);
@@ -281,6 +301,9 @@ TEST_CASE("Every kind of kernel compiles for the GPU with no warning, global, st
                        {{"x", HostTensor::Make(kUint8, {1 << 16, 1})},
                         {"y", HostTensor::Make(kUint8, {1 << 16})}}),
       PointwiseRequest("out = 1", {"out"}, {})};
+  for (const DType dtype : {kBool, kFloat8E4M3, kInt16, kFloat32, kFloat64}) {
+    requests.push_back(PointwiseRequest("out = x", {"out"}, {{"x", HostTensor::Make(dtype, {9})}}));
+  }
   for (v1::CompileKernelRequest& request : requests) {
     for (const char* target : {"sm_75", "sm_90a"}) {
       request.set_target(target);
