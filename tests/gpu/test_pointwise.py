@@ -64,6 +64,15 @@ def test_casts_round_as_in_eager(torch, runner, narrow):
         torch.testing.assert_close(result, x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("narrow", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "float8_e5m2"])
+def test_every_byte_is_cast_to_float8_as_in_eager(torch, runner, dtype, narrow):
+    x = torch.arange(256 + 15).to(torch.uint8).view(getattr(torch, dtype))
+    (got,) = runner.run([f"cast(x, {narrow})"], x=x)
+    want = x.float().to(getattr(torch, narrow))
+    torch.testing.assert_close(got.float(), want.float(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_sine_and_cosine_are_accurate_at_every_magnitude(torch, runner):
     x = torch.arange(0, 0x7F800000, 1021, dtype=torch.int32).view(torch.float32)
     x = torch.cat([x, -x])
