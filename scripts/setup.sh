@@ -87,7 +87,7 @@ need_servers() {
 }
 
 need_test_packages() {
-  need_build_packages catch2 e2fsprogs librapidcheck-dev openssl patchelf
+  need_build_packages catch2 dpkg-dev e2fsprogs librapidcheck-dev openssl patchelf
   need_servers haproxy redis-server
 }
 

@@ -15,7 +15,7 @@ NOT_RUN = {
     # They run these tests, or need a GPU.
     "README.md": ["scripts/test"],
     "performance.md": ["scripts/gpu test"],
-    # They need root. tests/e2e/under_systemd runs the last two, and installs with dpkg.
+    # They need root. tests/e2e/under_systemd runs them.
     "systemd.md": ["scripts/package", "[Service]", "openssl rand"],
 }
 NOT_COMPARED = {

@@ -1,5 +1,6 @@
 """The daemon's side of systemd's protocols, and the unit files."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import PATIENCE, SOURCE_DIR, kernel, wait_for
+from tests.support.daemon import BUILD_DIR, PATIENCE, SOURCE_DIR, kernel, wait_for
 from tests.support.stock_client import served_from
 
 
@@ -88,3 +89,24 @@ def test_systemd_accepts_the_units_and_finds_the_service_hardened(tmp_path, bin_
 
     assert "kcd." not in analyze("verify", "--man=no", *tmp_path.iterdir())
     analyze("security", "--offline=yes", "--threshold=20", tmp_path / "kcd.service")
+
+
+@needs("dpkg-shlibdeps")
+def test_the_package_holds_the_units_and_programs_that_run(tmp_path):
+    def output(*command, **options):
+        return subprocess.check_output(command, text=True, **options).strip()
+
+    package = output(SOURCE_DIR / "scripts/package", env=os.environ | {"KCD_BUILD_DIR": BUILD_DIR})
+    assert "libgrpc" in output("dpkg-deb", "--field", package, "Depends")
+    output("dpkg-deb", "--extract", package, tmp_path)
+    for name in (
+        "lib/systemd/system/kcd.service",
+        "lib/systemd/system/kcd.socket",
+        "etc/kcd/kcd.conf",
+    ):
+        original = SOURCE_DIR / "daemon/packaging" / Path(name).name
+        assert (tmp_path / name).read_text() == original.read_text()
+    assert os.access(tmp_path / "usr/bin/kcd-worker", os.X_OK)
+    for program in ("kcd", "kcdctl"):
+        packaged = output(tmp_path / "usr/bin" / program, "--version")
+        assert packaged == output(BUILD_DIR / "bin" / program, "--version")
