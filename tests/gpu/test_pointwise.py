@@ -198,8 +198,8 @@ def test_more_than_two_to_the_31_elements(torch, runner):
     total = kernel(x=row, y=column)
     assert torch.equal(total, row + column)
     assert torch.equal(kernel(x=row, y=total), total + row)
-    ragged = total.flatten()[:-1]
-    assert torch.equal(kernel(x=ragged, y=ragged), ragged + ragged)
+    ragged = total.view(1, -1)[:, :-1]
+    assert torch.equal(kernel(x=ragged[0], y=ragged), ragged + ragged)
 
 
 def test_a_call_just_like_the_last_is_told_from_one_that_differs_in_anything(torch, kcd, runner):
