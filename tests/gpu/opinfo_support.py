@@ -4,9 +4,14 @@ Tests import this before pytest loads it as a plugin, hence: PYTEST_DONT_REWRITE
 """
 
 import os
+import random
+from typing import Any, NamedTuple
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.gpu.torch_support import DEVICE
 
 OPERATIONS = """
     add sub rsub mul div true_divide floor_divide remainder fmod pow neg abs sign sgn copysign
@@ -34,3 +39,70 @@ def op_db():
     with getattr(torch.backends, "__allow_nonbracketed_mutation")():
         from torch.testing._internal.common_methods_invocations import op_db
     return op_db
+
+
+class Sample(NamedTuple):
+    """`function(*args, **kwargs)` is one call of an operation."""
+
+    function: Any
+    args: tuple
+    kwargs: dict
+
+    def __call__(self):
+        return self.function(*self.args, **self.kwargs)
+
+    def tensors(self):
+        return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
+
+    def mapped(self, change):
+        return Sample(self.function, *tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
+
+    def in_float64(self):
+        def widened(x):
+            if not x.is_floating_point():
+                return x
+            return x.detach().double().requires_grad_(x.requires_grad)
+
+        return self.mapped(widened)
+
+    def __str__(self):
+        _, args, kwargs = self.mapped(lambda x: f"{x.dtype}{list(x.shape)}")
+        return f"{getattr(self.function, '__name__', self.function)} of {args}, {kwargs}"
+
+
+def samples_of(op_db, name, dtype, most=None, grad=False):
+    """Up to `most` of an operation's samples, always the same ones, or all with EVERYTHING.
+
+    Of a few, none is empty or a single element while others are left, since those prove little.
+    With `grad`, the inputs require one wherever PyTorch can differentiate the operation.
+    """
+    named = [op for op in op_db if op.name == name]
+    assert named, f"PyTorch has no OpInfo for {name}"
+    samples = [
+        Sample(op.op, (sample.input, *sample.args), sample.kwargs)
+        for op in named
+        if op.supports_dtype(dtype, DEVICE)
+        for differentiable in [
+            op.supports_autograd and dtype in op.supported_backward_dtypes(DEVICE)
+        ]
+        for sample in op.sample_inputs(DEVICE, dtype, requires_grad=grad and differentiable)
+    ]
+    if EVERYTHING or most is None:
+        return samples
+    random.Random(f"{name} {dtype}").shuffle(samples)
+    sizes = [[x.numel() for x in each.tensors()] for each in samples]
+    order = sorted(range(len(samples)), key=lambda at: 0 in sizes[at] or sum(sizes[at]) < 4)
+    return [samples[at] for at in order[:most]]
+
+
+def assert_agrees(actual, expected, precise, where):
+    """At PyTorch's default tolerances, each element is eager's or is `precise`, float64's.
+
+    Only a 16-bit result has that choice, since eager rounds some of those more than once.
+    """
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
+    if expected.dtype in (torch.float16, torch.bfloat16):
+        precise = precise.to(expected.dtype)
+        is_nearer = (actual.double() - precise).abs() < (actual.double() - expected).abs()
+        expected = torch.where(is_nearer | (actual == precise), precise, expected)
+    torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m: f"{where}: {m}")
