@@ -9,13 +9,16 @@
 namespace kcd::expr {
 namespace {
 
-constexpr std::array<std::string_view, 10> kNames = {"all",    "amax", "amin", "any", "argmax",
-                                                     "argmin", "mean", "prod", "sum", "var"};
+constexpr std::array<std::string_view, 11> kNames = {
+    "all", "amax", "amin", "any", "argmax", "argmin", "mean", "prod", "std", "sum", "var"};
 
-// Two passes. The first finds a centre: the mean, kept among the elements, so that equal ones give
-// exactly 0. The second also sums the deviations, which cancels the centre's error. Wide deviations
-// are shrunk by a power of two, so that only a variance that is itself too great overflows.
-NodeId Variance(Graph& graph, const Scope::Reducer& reducer, NodeId x, NodeId correction) {
+bool IsSpread(std::string_view name) { return name == "var" || name == "std"; }
+
+// The variance, or with `root` its square root, in two passes. The first finds a centre: the mean,
+// kept among the elements, so that equal ones give exactly 0. The second also sums the deviations,
+// which cancels the centre's error. Very wide or narrow deviations are scaled by a power of two, so
+// that only a result that is itself out of range overflows or underflows.
+NodeId Spread(Graph& graph, const Scope::Reducer& reducer, NodeId x, NodeId correction, bool root) {
   const DType dtype = graph[x].dtype;
   const auto apply = [&](Op op, auto... args) { return graph.Apply(op, {args...}); };
   const NodeId zero = graph.Int(dtype, 0);
@@ -27,11 +30,15 @@ NodeId Variance(Graph& graph, const Scope::Reducer& reducer, NodeId x, NodeId co
       apply(Op::kSelect, apply(Op::kLe, mean, greatest), apply(Op::kMax, mean, least), greatest);
 
   const int wide = dtype == DType::kFloat32 ? 40 : 320;
-  const NodeId is_wide =
-      apply(Op::kLt, graph.Float(dtype, std::ldexp(1.0, wide)), apply(Op::kSub, greatest, least));
+  const auto power = [&](int exponent) { return graph.Float(dtype, std::ldexp(1.0, exponent)); };
+  const NodeId range = apply(Op::kSub, greatest, least);
+  const NodeId is_wide = apply(Op::kLt, power(wide), range);
+  // Equal elements may be of any size, and so must not be scaled up.
+  const NodeId is_narrow =
+      apply(Op::kAnd, apply(Op::kLt, zero, range), apply(Op::kLt, range, power(-wide)));
   const auto factor = [&](int exponent) {
-    return apply(Op::kSelect, is_wide, graph.Float(dtype, std::ldexp(1.0, exponent)),
-                 graph.Int(dtype, 1));
+    return apply(Op::kSelect, is_wide, power(exponent),
+                 apply(Op::kSelect, is_narrow, power(-exponent), power(0)));
   };
   const NodeId shrink = factor(-2 * wide - 4);
   const NodeId grow = factor(2 * wide + 4);
@@ -44,11 +51,11 @@ NodeId Variance(Graph& graph, const Scope::Reducer& reducer, NodeId x, NodeId co
   const NodeId spread = apply(Op::kMax, apply(Op::kSub, squares, excess), zero);
   const NodeId freedom = apply(Op::kSub, count, graph.Cast(dtype, correction));
   const NodeId shrunk = apply(Op::kDiv, spread, apply(Op::kMax, freedom, zero));
-  return apply(Op::kMul, apply(Op::kMul, shrunk, grow), grow);
+  return apply(Op::kMul, root ? apply(Op::kSqrt, shrunk) : apply(Op::kMul, shrunk, grow), grow);
 }
 
 bool Suits(std::string_view name, std::span<const Argument> args) {
-  if (args.empty() || args.size() > (name == "var" ? 2 : 1)) return false;
+  if (args.empty() || args.size() > (IsSpread(name) ? 2 : 1)) return false;
   if (!args[0].value || !(args[0].keyword.empty() || args[0].keyword == "input")) return false;
   return args.size() == 1 || (args[1].keyword == "correction" && args[1].value &&
                               args[1].value->standing == Standing::kPythonNumber);
@@ -63,7 +70,7 @@ Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::s
   if (!Suits(name, args)) {
     return builder.Refuse(fmt::format(
         "must be called as {}(x{}); the request's `dims` and `keepdim` hold for every reduction",
-        name, name == "var" ? ", correction=1" : ""));
+        name, IsSpread(name) ? ", correction=1" : ""));
   }
   Graph& graph = builder.graph();
   const Value x = *args[0].value;
@@ -72,7 +79,7 @@ Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::s
   const auto fold = [&](Fold kind) {
     return reducer.fold(kind, graph.Cast(ComputeType(dtype), x.node));
   };
-  if (reducer.counts_repeats && (name == "sum" || name == "prod" || name == "var")) {
+  if (reducer.counts_repeats && (name == "sum" || name == "prod" || IsSpread(name))) {
     reducer.counts_repeats(name, x.node);
   }
   NodeId node = -1;
@@ -97,8 +104,9 @@ Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::s
   } else if (name == "mean") {
     node = graph.Apply(Op::kDiv, {fold(Fold::kSum), graph.Cast(ComputeType(dtype), reducer.count)});
   } else {
-    node = Variance(graph, reducer, graph.Cast(ComputeType(dtype), x.node),
-                    args.size() > 1 ? args[1].value->node : graph.Int(DType::kInt64, 1));
+    node =
+        Spread(graph, reducer, graph.Cast(ComputeType(dtype), x.node),
+               args.size() > 1 ? args[1].value->node : graph.Int(DType::kInt64, 1), name == "std");
   }
   Value result = builder.Leaf(node, dtype, Standing::kTensor);
   if (!graph.IsZero(x.faults)) result.faults = reducer.fold(Fold::kAny, x.faults);

@@ -10,6 +10,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 INTEGERS = ["uint8", "int8", "int16", "int32", "int64"]
 DTYPES = ["bool", *INTEGERS, *FLOATS]
+REDUCTIONS = "sum mean prod amax amin any all var std argmax argmin"
 
 
 def example(name):
@@ -54,18 +55,7 @@ def eager(torch, expression, dims=None, **tensors):
             rows = x.expand(shape).movedim(dims, ends).flatten(ends[0])
             return function(rows, -1, **options).reshape(kept)
 
-        for name in [
-            "sum",
-            "mean",
-            "prod",
-            "amax",
-            "amin",
-            "any",
-            "all",
-            "var",
-            "argmax",
-            "argmin",
-        ]:
+        for name in REDUCTIONS.split():
             names[name] = partial(over_rows, getattr(torch, name))
     return eval(expression, names | tensors)
 

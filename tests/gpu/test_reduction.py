@@ -70,7 +70,7 @@ def test_every_reduction_agrees_with_eager(torch, runner, dtype, dim):
     if dtype in FLOATS:
         x[3, 5], x[3, 9], x[9, 5] = math.nan, math.nan, math.nan
         x[4, 6], x[7, 6], x[8, 8] = math.inf, -math.inf, -math.inf
-        names += ["mean", "var"]
+        names += ["mean", "var", "std"]
     results = runner.run([f"{name}(x)" for name in names], [dim], x=x)
     for name, got in zip(names, results, strict=True):
         want = getattr(torch, name)(x.double() if dtype in FLOATS else x, dim)
@@ -153,6 +153,20 @@ def test_a_variance_overflows_only_if_it_is_too_great(torch, runner, dim, dtype,
     got = runner.run(["var(x)"], [dim], x=x if dim else x.T.contiguous())[0]
     expected = torch.tensor(list(rows.values()), dtype=dtype)
     torch.testing.assert_close(got, expected, equal_nan=True, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_standard_deviation_is_right_at_every_magnitude(torch, runner, dtype):
+    limits = torch.finfo(getattr(torch, dtype))
+    exponents = torch.arange(math.log2(limits.tiny), math.frexp(limits.max)[1] - 2)
+    scale = torch.exp2(exponents.double())[:, None, None]
+    rows = torch.tensor([[1, -1, 3], [2, 2, 2], [3, 3, 3 + 2 * limits.eps]], dtype=torch.float64)
+    x = (scale * rows).to(getattr(torch, dtype))
+    results = runner.run(["std(x)", "std(x, correction=0)"], [2], x=x)
+    for got, correction in zip(results, (1, 0), strict=True):
+        want = (rows - rows[:, :1]).std(1, correction=correction) * scale[:, 0]
+        least = limits.tiny * limits.eps
+        torch.testing.assert_close(got, want.to(x.dtype), rtol=2 * limits.eps, atol=least)
 
 
 def test_a_long_sum_is_accurate_and_the_same_at_every_run(torch, runner):
