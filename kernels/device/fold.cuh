@@ -60,6 +60,48 @@ struct Prod : Plain<Prod<T>, T> {
   static KCD_INLINE T Merge(T a, T b) { return op::Mul(a, b); }
 };
 
+// A float's product keeps its exponent apart, so that no order of the factors can take it out of
+// range on the way.
+template <op::Real T>
+struct Prod<T> {
+  struct State {
+    // From 1 to 2 in magnitude, unless it is 0, infinite or NaN.
+    T value;
+    int32 exponent;
+  };
+
+  static KCD_INLINE State Identity() { return {1, 0}; }
+  static KCD_INLINE State Merge(State a, State b) {
+    return Split(op::Mul(a.value, b.value), a.exponent + b.exponent);
+  }
+  template <class Index>
+  static KCD_INLINE State Add(State state, T value, Index /*position*/) {
+    // A subnormal number has no exponent to take off.
+    const int32 lift = op::Abs(value) < Power(1 - kBias) ? 64 : 0;
+    return Merge(state, Split(op::Mul(value, Power(lift)), -lift));
+  }
+  static KCD_INLINE T Result(State state) {
+    const int32 exponent = Bounded(state.exponent, 2 * (kBias - 1));
+    return op::Mul(op::Mul(state.value, Power(exponent / 2)), Power(exponent - exponent / 2));
+  }
+
+ private:
+  using Bits = op::Bits<T>;
+  enum : int32 { kFractionBits = sizeof(T) == 4 ? 23 : 52, kBias = sizeof(T) == 4 ? 127 : 1023 };
+
+  static KCD_INLINE int32 Bounded(int32 n, int32 most) { return op::Max(op::Min(n, most), -most); }
+  static KCD_INLINE T Power(int32 exponent) {
+    return op::BitCast<T>(static_cast<Bits>(exponent + kBias) << kFractionBits);
+  }
+  static KCD_INLINE State Split(T value, int32 exponent) {
+    const Bits bits = op::BitCast<Bits>(value);
+    const auto field = static_cast<int32>(bits >> kFractionBits & (2 * kBias + 1));
+    const int32 own = field == 0 || field == 2 * kBias + 1 ? 0 : field - kBias;
+    return {op::BitCast<T>(bits - (static_cast<Bits>(own) << kFractionBits)),
+            Bounded(exponent + own, 1 << 29)};
+  }
+};
+
 template <class T>
 struct Max : Plain<Max<T>, T> {
   static KCD_INLINE T Identity() { return Least<T>(); }

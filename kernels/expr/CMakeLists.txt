@@ -9,6 +9,7 @@ add_library(kcd_expr STATIC
   ops.cc
   range.cc
   reductions.cc
+  rounding.cc
   simplify.cc
   source.cc
   syntax.cc

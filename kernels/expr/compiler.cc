@@ -5,10 +5,13 @@
 #include <algorithm>
 #include <limits>
 #include <numbers>
+#include <set>
+#include <utility>
 
 #include "base/text.h"
 #include "kernels/expr/functions.h"
 #include "kernels/expr/reductions.h"
+#include "kernels/expr/rounding.h"
 #include "kernels/expr/value_builder.h"
 
 namespace kcd::expr {
@@ -17,6 +20,8 @@ namespace {
 using Kind = Term::Kind;
 
 constexpr size_t kMostNamesListed = 12;
+// Two or three settle any program but one that is built to need more.
+constexpr int kMostTrials = 8;
 
 template <class Named>
 const Named* Find(const std::vector<Named>& all, std::string_view name) {
@@ -30,19 +35,31 @@ class Pass {
   Pass(Graph& graph, const Scope& scope, std::vector<Fault>& faults, const Program& program)
       : builder_(graph, faults, program.source), scope_(scope), program_(program) {}
 
-  absl::Status Run() {
-    values_.reserve(program_.terms.size());
+  // `roundings` has one for each term.
+  absl::Status Run(std::span<const Rounding> roundings) {
+    steps_.reserve(program_.terms.size());
     for (const Term& term : program_.terms) {
+      const Rounding rounding = roundings[steps_.size()];
       builder_.MoveTo(term.offset, term.text);
-      std::optional<Value>& value = values_.emplace_back(Evaluate(term));
-      if (value && !term.children.empty()) value->varies = Varies(term, *value);
+      builder_.ExpectRounding(rounding != Rounding::kNever);
+      std::optional<Value> value = Evaluate(term);
       KCD_RETURN_IF_ERROR(builder_.status());
+      if (value && !term.children.empty()) value->varies = Varies(term, *value);
+      steps_.push_back(
+          {.computed = value,
+           .value = value && rounding == Rounding::kAtOnce ? builder_.Settled(*value) : value,
+           .arguments = term.children,
+           .rounds_arguments = builder_.TakeRoundedArgument(),
+           .narrows = value && Narrows(term, *value),
+           .sums = term.kind == Kind::kCall && IsSum(term.text)});
     }
     return absl::OkStatus();
   }
 
+  std::span<Step> steps() { return steps_; }
+
   absl::StatusOr<Value> LastValue() {
-    const Value value = ValueOf(static_cast<int>(values_.size()) - 1);
+    const Value value = ValueOf(static_cast<int>(steps_.size()) - 1);
     KCD_RETURN_IF_ERROR(builder_.status());
     return value;
   }
@@ -81,8 +98,7 @@ class Pass {
     const Value& old = args[0];
     if (term.in_place && old.standing != Standing::kPythonNumber &&
         old.standing == result.standing && DomainOf(old.dtype) == DomainOf(result.dtype)) {
-      result.node = builder_.graph().Cast(ComputeType(old.dtype), result.node);
-      result.dtype = old.dtype;
+      result = builder_.Retyped(result, old.dtype);
     }
     return result;
   }
@@ -90,12 +106,25 @@ class Pass {
   bool Varies(const Term& term, const Value& value) const {
     if (term.kind == Kind::kCall && term.text == "index") return value.varies;
     if (term.kind == Kind::kCall && IsReduction(term.text)) return false;
-    return std::ranges::any_of(term.children,
-                               [&](int child) { return values_[child] && values_[child]->varies; });
+    return AnyChild(term, [](const Value& child) { return child.varies; });
+  }
+
+  bool Narrows(const Term& term, const Value& value) const {
+    return value.exact && term.kind != Kind::kLookUp && AnyChild(term, [&](const Value& child) {
+             return child.dtype != value.dtype && child.dtype != DType::kBool &&
+                    child.standing != Standing::kPythonNumber;
+           });
+  }
+
+  bool AnyChild(const Term& term, const auto& test) const {
+    return std::ranges::any_of(term.children, [&](int child) {
+      const std::optional<Value>& value = steps_[child].value;
+      return value && test(*value);
+    });
   }
 
   Value ValueOf(int term) {
-    if (values_[term]) return *values_[term];
+    if (const std::optional<Value>& value = steps_[term].value) return *value;
     builder_.MoveTo(program_.terms[term].offset, "");
     return builder_.Fail("a number is needed here, not text or None");
   }
@@ -169,7 +198,7 @@ class Pass {
     std::vector<Argument> args;
     for (const int child : term.children) {
       const Term& arg = program_.terms[child];
-      args.push_back({.value = values_[child], .keyword = arg.keyword});
+      args.push_back({.value = steps_[child].value, .keyword = arg.keyword});
       if (arg.kind == Kind::kString) args.back().text = arg.text;
     }
     if (!IsReduction(term.text)) return CallFunction(builder_, term.text, args);
@@ -200,9 +229,45 @@ class Pass {
   ValueBuilder builder_;
   const Scope& scope_;
   const Program& program_;
-  std::vector<std::optional<Value>> values_;
+  std::vector<Step> steps_;
   Compiler::Assignments assigned_;
 };
+
+// A copy of `scope` whose use tells the kernel nothing. Its folds are variables of `graph`.
+Scope Detached(Scope scope, Graph& graph) {
+  for (Scope::Tensor& tensor : scope.tensors) tensor.layout = nullptr;
+  if (!scope.reducer) return scope;
+  scope.reducer->require_elements = [] {};
+  scope.reducer->forbid_repeats = nullptr;
+  scope.reducer->fold = [&graph](Fold kind, NodeId input) {
+    constexpr int kFirst = 1 << 16;
+    constexpr int kKinds = static_cast<int>(Fold::kArgMin) + 1;
+    return graph.Variable(kFirst + input * kKinds + static_cast<int>(kind),
+                          kind >= Fold::kArgMax ? DType::kInt64 : graph[input].dtype);
+  };
+  return scope;
+}
+
+// How a value is rounded depends on its later uses, which trial passes on a copy of the graph find.
+std::vector<Rounding> ChooseRoundings(Graph graph, const Scope& scope, const Program& program,
+                                      std::span<const std::string> outputs) {
+  const Scope detached = Detached(scope, graph);
+  std::vector<Rounding> roundings(program.terms.size(), Rounding::kNever);
+  for (int trial = 0; trial < kMostTrials; ++trial) {
+    std::vector<Fault> faults;
+    Pass pass(graph, detached, faults, program);
+    // The real pass meets the same error, and reports it.
+    if (!pass.Run(roundings).ok()) return roundings;
+    std::set<std::string_view> pending(outputs.begin(), outputs.end());
+    for (size_t at = program.terms.size(); at-- > 0;) {
+      const Term& term = program.terms[at];
+      pass.steps()[at].is_output = term.kind == Kind::kAssign && pending.erase(term.text) != 0;
+    }
+    if (!RaiseRoundings(pass.steps(), roundings)) return roundings;
+  }
+  std::ranges::fill(roundings, Rounding::kAtOnce);
+  return roundings;
+}
 
 }  // namespace
 
@@ -216,18 +281,31 @@ absl::StatusOr<Value> Compiler::CompileExpression(const Program& program) {
                                  Quoted(last.text)));
   }
   Pass pass(graph_, scope_, faults_, program);
-  KCD_RETURN_IF_ERROR(pass.Run());
+  KCD_RETURN_IF_ERROR(pass.Run(ChooseRoundings(graph_, scope_, program, {})));
   return pass.LastValue();
 }
 
-absl::StatusOr<Compiler::Assignments> Compiler::CompileAssignments(const Program& program) {
+absl::StatusOr<Compiler::Assignments> Compiler::CompileAssignments(
+    const Program& program, std::span<const std::string> outputs) {
   if (program.ends_in_expression) {
     return program.source.Error(program.terms.back().offset,
                                 "this value is never used; assign it, as in `out = ...`");
   }
   Pass pass(graph_, scope_, faults_, program);
-  KCD_RETURN_IF_ERROR(pass.Run());
+  KCD_RETURN_IF_ERROR(pass.Run(ChooseRoundings(graph_, scope_, program, outputs)));
   return std::move(pass.assignments());
+}
+
+NodeId Stored(Graph& graph, const Value& value, DType dtype) {
+  NodeId node = graph.Cast(ComputeType(dtype), value.node);
+  if (!IsFloat(dtype)) return node;
+  if (IsStorageOnly(dtype) && graph[node].op == Op::kCast) {
+    const Node& rounded = graph[graph[node].arg[0]];
+    if (rounded.op == Op::kCast && rounded.dtype == dtype) node = rounded.arg[0];
+  }
+  const NodeId faulty = graph.Apply(Op::kNe, {value.faults, graph.Int(DType::kInt32, 0)});
+  const NodeId nan = graph.Float(ComputeType(dtype), std::numeric_limits<double>::quiet_NaN());
+  return graph.Apply(Op::kSelect, {faulty, nan, node});
 }
 
 }  // namespace kcd::expr

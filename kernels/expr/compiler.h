@@ -12,6 +12,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -63,9 +64,8 @@ struct Scope {
     std::function<NodeId(Fold, NodeId input)> fold;
     // Makes an empty row an error.
     std::function<void()> require_elements;
-    // If set, it is told of each call that takes an element again for each place that it is
-    // broadcast to.
-    std::function<void(std::string_view function, NodeId input)> counts_repeats;
+    // If set, it makes it an error that `input` is broadcast along a reduced dimension.
+    std::function<absl::Status(std::string_view function, NodeId input)> forbid_repeats;
     // The int64 length of a row.
     NodeId count = -1;
     // Whether each dimension is reduced.
@@ -94,8 +94,10 @@ class Compiler {
 
   // For a program that must end in a bare expression.
   absl::StatusOr<Value> CompileExpression(const Program& program);
-  // For a program that must be assignments alone. Gives each name's last value.
-  absl::StatusOr<Assignments> CompileAssignments(const Program& program);
+  // For a program that must be assignments alone. Gives each name's last value. `outputs` are
+  // the names that will be stored, and so rounded, which their other uses must then see.
+  absl::StatusOr<Assignments> CompileAssignments(const Program& program,
+                                                 std::span<const std::string> outputs);
 
   // At most 31. A kernel reports a Value::faults that is not 0 by storing __ffs of it.
   const std::vector<Fault>& faults() const { return faults_; }
@@ -105,5 +107,9 @@ class Compiler {
   const Scope& scope_;
   std::vector<Fault> faults_;
 };
+
+// What to store of `value` in a tensor of `dtype`, before the store's own rounding to a narrow
+// float. A float that a fault reaches is NaN, so that it cannot pass for a result.
+NodeId Stored(Graph& graph, const Value& value, DType dtype);
 
 }  // namespace kcd::expr

@@ -42,6 +42,8 @@ X operator+(X a, double b) { return a + a.Float(b); }
 X operator*(X a, double b) { return a * a.Float(b); }
 X IsNan(X a) { return Do(kNe, a, a); }
 X Equals(X a, double b) { return Do(kEq, a, a.Float(b)); }
+// An integer is never infinite, though it may round to infinity as a float.
+X IsInfinite(X x) { return IsFloat(x.value.dtype) ? Equals(Do(kAbs, x), kInfinity) : IsNan(x); }
 X IsPositive(X a) { return Do(kLt, a.Int(0), a); }
 // Unlike clamp, an activation passes no gradient at a bound.
 X Hardtanh(X a, X min, X max) { return Do(kClampMax, max, Do(kClampMin, min, a)); }
@@ -77,7 +79,7 @@ struct Function {
 };
 
 // A function of floats, whose formula is worked in the compute type with nothing rounded on the
-// way. The first `promoted` arguments decide the result's dtype.
+// way. The first `promoted` arguments decide the result's dtype, and are converted to it.
 Function Formula(std::vector<std::string_view> parameters, size_t promoted,
                  X (*body)(const Call&)) {
   return {std::move(parameters), promoted, [=](const Call& call) {
@@ -88,6 +90,9 @@ Function Formula(std::vector<std::string_view> parameters, size_t promoted,
             Call inner = call;
             Value result{
                 .dtype = dtype, .standing = Standing::kPythonNumber, .faults = builder.NoFaults()};
+            for (size_t i = 0; i < promoted; ++i) {
+              inner.args[i].value = builder.Converted(values[i], dtype);
+            }
             for (Argument& arg : inner.args) {
               if (!arg.value) continue;
               result.standing = std::max(result.standing, arg.value->standing);
@@ -131,11 +136,10 @@ X Parameter(const Call& c, size_t i) {
   const Value input = c[0].value;
   const X given = c[i];
   if (!IsInteger(input.dtype) || input.standing == Standing::kPythonNumber ||
-      !IsFloat(given.value.dtype) || given.value.standing == Standing::kTensor) {
+      given.value.standing == Standing::kTensor) {
     return given;
   }
-  Value whole = c.builder.Cast(given.value, DType::kInt64);
-  whole.standing = Standing::kPythonNumber;
+  const Value whole = c.builder.AsNumber(c.builder.Cast(given.value, DType::kInt64));
   return given.With(c.builder.Fitted(whole, input.dtype));
 }
 
@@ -148,18 +152,44 @@ X Sign(const Call& c) {
     return x.With(value);
   };
   const X positive = count(IsPositive(x));
-  return positive - count(Do(kLt, x, x.Int(0)));
+  X sign = positive - count(Do(kLt, x, x.Int(0)));
+  sign.value.exact = IsStorageOnly(sign.value.dtype);
+  return sign;
 }
 
-// alpha * other, worked in the dtype of the sum, in which it is less likely to wrap.
-X Scaled(const Call& c) {
-  if (!c.Has(2)) return c[1];
-  const std::array terms = {c[0].value, c[1].value};
-  const DType dtype = c.builder.CommonType(terms);
-  Value other =
-      c.builder.Leaf(terms[1].node, dtype, std::max(terms[0].standing, terms[1].standing));
-  other.faults = terms[1].faults;
-  return c[1].With(other) * (dtype == DType::kBool ? Truth(c[2]) : c[2]);
+// x + a * b or x - a * b, for float32 or float64. Eager fuses the two steps, so its product may
+// overflow by as much as the sum takes back.
+X WithProduct(Op op, X x, X a, X b) {
+  const X plain = Do(op, x, a * b);
+  return Where(IsInfinite(plain), Do(op, x * 0.5, a * (b * 0.5)) * 2.0, plain);
+}
+
+// input + alpha * other, or the difference. The product is worked in the dtype of the result, in
+// which it is less likely to wrap.
+X WithAlpha(Op op, const Call& c) {
+  ValueBuilder& builder = c.builder;
+  const X plain = Do(op, c[0], c[1]);
+  if (!c.Has(2)) return plain;
+  const DType dtype = plain.value.dtype;
+  X alpha = c[2];
+  if (alpha.value.standing == Standing::kZeroDimTensor) alpha.value = builder.AsNumber(alpha.value);
+  if (!IsFloat(dtype) && IsFloat(alpha.value.dtype)) {
+    return c.Refuse("of integers cannot take a float `alpha`; cast a tensor to a float");
+  }
+  const auto term = [&](Value value) {
+    value = builder.Retyped(value, ComputeType(dtype));
+    value.standing = plain.value.standing;
+    return plain.With(value);
+  };
+  const X x = term(builder.Converted(c[0].value, dtype));
+  const X other = term(builder.Converted(c[1].value, dtype));
+  if (dtype == DType::kBool) return Do(op, x, other * Truth(alpha));
+  if (!IsFloat(dtype)) return Do(op, x, other * alpha.With(builder.Fitted(alpha.value, dtype)));
+  // A factor of at most 1 cannot overflow.
+  const bool is_small = std::abs(builder.graph().ConstantValue(alpha.value.node).value_or(2)) <= 1;
+  const X sum = is_small ? Do(op, x, alpha * other) : WithProduct(op, x, alpha, other);
+  return sum.With(sum.value.dtype == ComputeType(dtype) ? builder.Retyped(sum.value, dtype)
+                                                        : sum.value);
 }
 
 X Divide(const Call& c) {
@@ -171,7 +201,8 @@ X Divide(const Call& c) {
     return result;
   }
   // Eager rounds the quotient of two 16-bit tensors first, which can carry it to the next integer.
-  return Do(kTrunc, result.With(c.builder.Cast((c[0] / c[1]).value, dtype)));
+  const X dividend = result.With(c.builder.Cast(c[0].value, dtype));
+  return Do(kTrunc, dividend / result.With(c.builder.Cast(c[1].value, dtype)));
 }
 
 X Cast(const Call& c) {
@@ -181,9 +212,8 @@ X Cast(const Call& c) {
   if (!dtype.ok()) return x.With(c.builder.Fail(Message(dtype.status())));
   const bool is_16_bit = *dtype == DType::kFloat16 || *dtype == DType::kBFloat16;
   const bool late = c.Choice(2, "now", "late") == 2 && is_16_bit;
-  Value cast = c.builder.Cast(x.value, late ? DType::kFloat32 : *dtype);
-  cast.dtype = *dtype;
-  return x.With(cast);
+  return x.With(
+      c.builder.Retyped(c.builder.Cast(x.value, late ? DType::kFloat32 : *dtype), *dtype));
 }
 
 X PythonFloat(const Call& c) {
@@ -203,15 +233,12 @@ X ClampCall(const Call& c) {
   std::array args = {c[0].value, c[1].value, c[2].value};
   Value& tensor = args[args[0].standing == Standing::kPythonNumber ? 1 : 0];
   if (tensor.standing != Standing::kPythonNumber) {
-    tensor.dtype = c.builder.CommonType(args);
-    tensor.node = c.builder.graph().Cast(ComputeType(tensor.dtype), tensor.node);
-    tensor.standing = std::ranges::max(args, {}, &Value::standing).standing;
+    const Standing standing = std::ranges::max(args, {}, &Value::standing).standing;
+    tensor = c.builder.Converted(tensor, c.builder.CommonType(args));
+    tensor.standing = standing;
   }
   return Do(kClampMax, Do(kClampMin, c[0].With(args[0]), c[0].With(args[1])), c[2]);
 }
-
-// An integer is never infinite, though it may round to infinity as a float.
-X IsInfinite(X x) { return IsFloat(x.value.dtype) ? Equals(Do(kAbs, x), kInfinity) : IsNan(x); }
 
 X Logical(Op op, const Call& c) {
   const X a = Truth(c[0]);
@@ -231,8 +258,8 @@ void AddArithmetic(Table& t) {
                       }};
     }
   }
-  t["add"] = {{"input", "other", "alpha"}, 2, [](const Call& c) { return c[0] + Scaled(c); }};
-  t["sub"] = {{"input", "other", "alpha"}, 2, [](const Call& c) { return c[0] - Scaled(c); }};
+  t["add"] = {{"input", "other", "alpha"}, 2, [](const Call& c) { return WithAlpha(kAdd, c); }};
+  t["sub"] = {{"input", "other", "alpha"}, 2, [](const Call& c) { return WithAlpha(kSub, c); }};
   t["div"] = {{"input", "other", "rounding_mode"}, 2, Divide};
   t["min"] = t["minimum"];
   t["max"] = t["maximum"];
@@ -245,11 +272,13 @@ void AddArithmetic(Table& t) {
   t["reciprocal"] = {{"input"}, 1, [](const Call& c) { return c[0].Int(1) / c[0]; }};
   t["frac"] = {{"input"}, 1, [](const Call& c) { return c[0] - Do(kTrunc, c[0]); }};
   t["cast"] = {{"input", "dtype", "rounding"}, 2, Cast};
+  t["item"] = {
+      {"input"}, 1, [](const Call& c) { return c[0].With(c.builder.AsNumber(c[0].value)); }};
   t["float"] = {{"text"}, 1, PythonFloat};
   t["lerp"] = Formula({"input", "end", "weight"}, 3, [](const Call& c) {
     const X span = c[1] - c[0];
     const X from_start = c[0] + c[2] * span;
-    const X from_end = c[1] + (c[2] + -1.0) * span;
+    const X from_end = WithProduct(kAdd, c[1], c[2] + -1.0, span);
     return Where(Do(kLt, Do(kAbs, c[2]), span.Float(0.5)), from_start, from_end);
   });
   t["logaddexp"] = Formula({"input", "other"}, 2, [](const Call& c) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <optional>
 
 namespace kcd::expr {
 namespace {
@@ -54,33 +55,62 @@ NodeId Spread(Graph& graph, const Scope::Reducer& reducer, NodeId x, NodeId corr
   return apply(Op::kMul, root ? apply(Op::kSqrt, shrunk) : apply(Op::kMul, shrunk, grow), grow);
 }
 
-bool Suits(std::string_view name, std::span<const Argument> args) {
-  if (args.empty() || args.size() > (IsSpread(name) ? 2 : 1)) return false;
-  if (!args[0].value || !(args[0].keyword.empty() || args[0].keyword == "input")) return false;
-  return args.size() == 1 || (args[1].keyword == "correction" && args[1].value &&
-                              args[1].value->standing == Standing::kPythonNumber);
+struct Call {
+  Value input;
+  std::optional<Value> correction;
+  bool broadcast = false;
+};
+
+// Gives nothing if the arguments do not suit the function.
+std::optional<Call> Match(const Graph& graph, std::string_view name,
+                          std::span<const Argument> args) {
+  if (args.empty() || !args[0].value || !(args[0].keyword.empty() || args[0].keyword == "input")) {
+    return std::nullopt;
+  }
+  Call call{*args[0].value};
+  for (const Argument& arg : args.subspan(1)) {
+    if (!arg.value || arg.value->standing != Standing::kPythonNumber) return std::nullopt;
+    if (arg.keyword == "correction" && IsSpread(name) && !call.correction) {
+      call.correction = arg.value;
+    } else if (arg.keyword == "broadcast" && graph.ConstantValue(arg.value->node)) {
+      call.broadcast = !graph.IsZero(arg.value->node);
+    } else {
+      return std::nullopt;
+    }
+  }
+  return call;
+}
+
+// Whether its result can change when each element is taken several times.
+bool CountsRepeats(std::string_view name) {
+  return name == "sum" || name == "prod" || name == "argmax" || name == "argmin" || IsSpread(name);
 }
 
 }  // namespace
 
 bool IsReduction(std::string_view name) { return std::ranges::count(kNames, name) != 0; }
 
+bool IsSum(std::string_view name) { return name == "sum" || name == "mean" || IsSpread(name); }
+
 Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::string_view name,
                     std::span<const Argument> args) {
-  if (!Suits(name, args)) {
-    return builder.Refuse(fmt::format(
-        "must be called as {}(x{}); the request's `dims` and `keepdim` hold for every reduction",
-        name, IsSpread(name) ? ", correction=1" : ""));
-  }
   Graph& graph = builder.graph();
-  const Value x = *args[0].value;
+  const std::optional<Call> call = Match(graph, name, args);
+  if (!call) {
+    return builder.Refuse(
+        fmt::format("must be called as {}(x{}, broadcast=False); the request's `dims` and "
+                    "`keepdim` hold for every reduction",
+                    name, IsSpread(name) ? ", correction=1" : ""));
+  }
+  const Value x = call->input;
   DType dtype = builder.CommonType(
       std::array{x, builder.Leaf(graph.Bool(false), DType::kBool, Standing::kTensor)});
   const auto fold = [&](Fold kind) {
     return reducer.fold(kind, graph.Cast(ComputeType(dtype), x.node));
   };
-  if (reducer.counts_repeats && (name == "sum" || name == "prod" || IsSpread(name))) {
-    reducer.counts_repeats(name, x.node);
+  if (reducer.forbid_repeats && CountsRepeats(name) && !call->broadcast) {
+    const absl::Status status = reducer.forbid_repeats(name, x.node);
+    if (!status.ok()) return builder.Fail(Message(status));
   }
   NodeId node = -1;
   if (name == "sum" || name == "prod") {
@@ -104,13 +134,14 @@ Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::s
   } else if (name == "mean") {
     node = graph.Apply(Op::kDiv, {fold(Fold::kSum), graph.Cast(ComputeType(dtype), reducer.count)});
   } else {
-    node =
-        Spread(graph, reducer, graph.Cast(ComputeType(dtype), x.node),
-               args.size() > 1 ? args[1].value->node : graph.Int(DType::kInt64, 1), name == "std");
+    node = Spread(graph, reducer, graph.Cast(ComputeType(dtype), x.node),
+                  call->correction ? call->correction->node : graph.Int(DType::kInt64, 1),
+                  name == "std");
   }
   Value result = builder.Leaf(node, dtype, Standing::kTensor);
   if (!graph.IsZero(x.faults)) result.faults = reducer.fold(Fold::kAny, x.faults);
-  if (args.size() > 1) result.faults = builder.Join(result.faults, args[1].value->faults);
+  if (call->correction) result.faults = builder.Join(result.faults, call->correction->faults);
+  result.exact = x.exact && (name == "amax" || name == "amin");
   return result;
 }
 

@@ -10,6 +10,8 @@
 namespace kcd::expr {
 
 bool IsReduction(std::string_view name);
+// Whether it is one that adds up its row.
+bool IsSum(std::string_view name);
 
 // Fails in `builder` if the arguments do not suit it.
 Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::string_view name,

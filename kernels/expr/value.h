@@ -12,7 +12,7 @@ namespace kcd::expr {
 enum class Standing : uint8_t { kPythonNumber, kZeroDimTensor, kTensor };
 
 struct Value {
-  // Of ComputeType(dtype): a 16-bit float is a float32 that is not yet rounded.
+  // Of ComputeType(dtype): a 16-bit float is a float32, which may not yet be rounded.
   NodeId node = -1;
   DType dtype = DType::kBool;
   Standing standing = Standing::kTensor;
@@ -21,6 +21,8 @@ struct Value {
   NodeId faults = -1;
   // Whether, as it is written, it can change along a reduced dimension. The Compiler sets this.
   bool varies = false;
+  // Whether it is an 8- or 16-bit float that rounding to its dtype would not change.
+  bool exact = false;
 };
 
 // Something that went wrong in one evaluation. The graph goes on with a harmless value.

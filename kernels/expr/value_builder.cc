@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/text.h"
+#include "kernels/expr/interpreter.h"
 
 namespace kcd::expr {
 namespace {
@@ -25,12 +26,6 @@ Standing Highest(std::span<const Value> values) {
   return std::ranges::max(values, {}, &Value::standing).standing;
 }
 
-// Whether eager rounds that argument to a 16-bit common dtype, where this can move the result far.
-bool RoundsArgument(Op op, bool is_last, Standing standing) {
-  if (op == Op::kFloorDiv || op == Op::kTruncDiv) return !is_last || standing == Standing::kTensor;
-  return op == Op::kMod || op == Op::kFmod || op == Op::kPow;
-}
-
 // What an operation on bools is, for those that PyTorch allows on them.
 Op OnBools(Op op) {
   if (op == Op::kAdd || op == Op::kMax) return Op::kOr;
@@ -40,6 +35,18 @@ Op OnBools(Op op) {
 
 bool Divides(Op op) { return op >= Op::kFloorDiv && op <= Op::kFmod; }
 bool RoundsToInteger(Op op) { return op >= Op::kFloor && op <= Op::kRound; }
+
+// Whether its result is an argument, or its sign or whole part, and so fits their dtype.
+bool KeepsBits(Op op) {
+  return op == Op::kNeg || op == Op::kAbs || op == Op::kCopysign || RoundsToInteger(op) ||
+         (op >= Op::kMin && op <= Op::kClampMax);
+}
+
+// Whether the last bit of an argument can make it jump, or leave its domain.
+bool IsSensitive(Op op) {
+  return GivesBool(op) || Divides(op) || RoundsToInteger(op) || op == Op::kAsin ||
+         op == Op::kAcos || op == Op::kAcosh;
+}
 
 }  // namespace
 
@@ -70,7 +77,20 @@ Value ValueBuilder::Float(double value) {
 }
 
 Value ValueBuilder::Leaf(NodeId node, DType dtype, Standing standing) {
-  return {graph_.Cast(ComputeType(dtype), node), dtype, standing, NoFaults()};
+  node = graph_.Cast(ComputeType(dtype), node);
+  return {.node = node,
+          .dtype = dtype,
+          .standing = standing,
+          .faults = NoFaults(),
+          .exact = IsExact(node, dtype)};
+}
+
+bool ValueBuilder::IsExact(NodeId node, DType dtype) const {
+  if (!IsStorageOnly(dtype)) return false;
+  const Node& of = graph_[node];
+  if (of.op == Op::kConstant) return Convert(of.value, of.dtype, dtype).f == of.value.f;
+  if (of.op != Op::kCast) return false;
+  return graph_[of.arg[0]].dtype == dtype || graph_[of.arg[0]].dtype == DType::kBool;
 }
 
 DType ValueBuilder::CommonType(std::span<const Value> values, bool as_float) {
@@ -99,8 +119,52 @@ NodeId ValueBuilder::Promoted(Value value, DType dtype) {
 }
 
 NodeId ValueBuilder::Rounded(Value value, DType dtype) {
-  const NodeId own = graph_.Cast(value.dtype, value.node);
-  return graph_.Cast(ComputeType(dtype), graph_.Cast(dtype, own));
+  rounded_argument_ |= IsStorageOnly(value.dtype) && !value.exact;
+  value = Settled(value);
+  if (value.dtype == dtype) return value.node;
+  return graph_.Cast(ComputeType(dtype), graph_.Cast(dtype, value.node));
+}
+
+Value ValueBuilder::Settled(Value value) {
+  if (!IsStorageOnly(value.dtype) || value.exact) return value;
+  value.node = graph_.Cast(DType::kFloat32, graph_.Cast(value.dtype, value.node));
+  value.exact = true;
+  return value;
+}
+
+Value ValueBuilder::Retyped(Value value, DType dtype) {
+  if (value.dtype == dtype) return value;
+  value.node = Promoted(value, dtype);
+  value.dtype = dtype;
+  value.exact = IsExact(value.node, dtype);
+  return value;
+}
+
+Value ValueBuilder::Converted(Value value, DType dtype) {
+  if (!IsStorageOnly(dtype) || value.dtype == dtype || value.standing == Standing::kPythonNumber) {
+    return Retyped(value, dtype);
+  }
+  return Cast(value, dtype);
+}
+
+Value ValueBuilder::AsNumber(Value value) {
+  if (value.dtype != DType::kBool) {
+    value = Cast(value, IsFloat(value.dtype) ? DType::kFloat64 : DType::kInt64);
+  }
+  value.standing = Standing::kPythonNumber;
+  return value;
+}
+
+Value ValueBuilder::Operand(Op op, Value value, bool is_last, DType dtype) {
+  if (!IsStorageOnly(dtype)) return GivesBool(op) ? Cast(value, dtype) : Retyped(value, dtype);
+  const bool is_scalar = value.dtype != dtype && value.standing != Standing::kTensor;
+  const bool is_divisor = is_last && (op == Op::kDiv || op == Op::kFloorDiv || op == Op::kTruncDiv);
+  // So a float16 tensor can be multiplied or divided by 65536.0, as in eager.
+  if (is_scalar && (op == Op::kMul || is_divisor)) return Retyped(value, dtype);
+  if ((op == Op::kMul || op == Op::kDiv) && !expects_rounding_) return Retyped(value, dtype);
+  const bool rounds_numbers = op == Op::kPow || KeepsBits(op);
+  if (IsSensitive(op) || (is_scalar && rounds_numbers)) return Cast(value, dtype);
+  return Converted(value, dtype);
 }
 
 Value ValueBuilder::Fitted(Value value, DType dtype) {
@@ -149,13 +213,13 @@ Value ValueBuilder::Apply(Op op, std::initializer_list<Value> args) {
   }
 
   NodeId faults = NoFaults();
+  bool exact = KeepsBits(op);
   std::vector<NodeId> nodes;
   for (Value arg : args) {
     if (op == Op::kMin || op == Op::kMax) arg = Fitted(arg, dtype);
-    const bool is_last = nodes.size() + 1 == args.size();
-    const bool rounds = GivesBool(op) || (IsStorageOnly(dtype) && arg.dtype != dtype &&
-                                          RoundsArgument(op, is_last, arg.standing));
-    nodes.push_back(rounds ? Rounded(arg, dtype) : Promoted(arg, dtype));
+    arg = Operand(op, arg, nodes.size() + 1 == args.size(), dtype);
+    nodes.push_back(arg.node);
+    exact = exact && arg.exact;
     faults = Join(faults, arg.faults);
   }
   if (dtype == DType::kBool && (op == Op::kAnd || op == Op::kOr)) faults = LogicalFaults(op, a, b);
@@ -174,7 +238,12 @@ Value ValueBuilder::Apply(Op op, std::initializer_list<Value> args) {
                                             (b.standing == Standing::kPythonNumber);
   const NodeId node = expand ? Power(nodes[0], nodes[1]) : graph_.Apply(op, nodes);
   if (python && IsInteger(dtype)) CheckLiteralOverflow(op, nodes, node);
-  return {node, GivesBool(op) ? DType::kBool : dtype, standing, faults};
+  if (GivesBool(op)) return {node, DType::kBool, standing, faults};
+  return {.node = node,
+          .dtype = dtype,
+          .standing = standing,
+          .faults = faults,
+          .exact = exact || IsExact(node, dtype)};
 }
 
 // The special cases are eager PyTorch's, in which (-inf) ** 0.5 is NaN.
@@ -233,18 +302,26 @@ Value ValueBuilder::Where(Value condition, Value if_true, Value if_false) {
   // A bool never raises the common type, but a tensor of them makes Python's floats float32.
   const std::array all = {if_true, if_false, condition};
   const DType dtype = CommonType(all);
-  if_true = Fitted(if_true, dtype);
-  if_false = Fitted(if_false, dtype);
-  const NodeId node = graph_.Apply(
-      Op::kSelect, {condition.node, Promoted(if_true, dtype), Promoted(if_false, dtype)});
+  for (Value* branch : {&if_true, &if_false}) {
+    const bool narrows = IsStorageOnly(dtype) && branch->dtype != dtype;
+    *branch = narrows ? Cast(*branch, dtype) : Retyped(Fitted(*branch, dtype), dtype);
+  }
+  const NodeId node = graph_.Apply(Op::kSelect, {condition.node, if_true.node, if_false.node});
   const NodeId chosen =
       graph_.Apply(Op::kSelect, {condition.node, if_true.faults, if_false.faults});
-  return {node, dtype, Highest(all), Join(condition.faults, chosen)};
+  return {.node = node,
+          .dtype = dtype,
+          .standing = Highest(all),
+          .faults = Join(condition.faults, chosen),
+          .exact = if_true.exact && if_false.exact};
 }
 
 Value ValueBuilder::Cast(Value value, DType dtype) {
-  return {Rounded(value, dtype), dtype, std::max(value.standing, Standing::kZeroDimTensor),
-          value.faults};
+  return {.node = Rounded(value, dtype),
+          .dtype = dtype,
+          .standing = std::max(value.standing, Standing::kZeroDimTensor),
+          .faults = value.faults,
+          .exact = IsStorageOnly(dtype)};
 }
 
 Value ValueBuilder::Truth(Value value) {

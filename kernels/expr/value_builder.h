@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/status.h"
@@ -24,6 +25,12 @@ class ValueBuilder {
 
   // Where errors and faults are placed from now on, and the operator or function that they name.
   void MoveTo(size_t offset, std::string_view spelling);
+  // Says whether the next results are going to be rounded to their dtype. If not, a product or a
+  // quotient gains nothing from rounding its arguments to 16 bits.
+  void ExpectRounding(bool expected) { expects_rounding_ = expected; }
+  // Whether, since the last call, a 16-bit argument was rounded.
+  bool TakeRoundedArgument() { return std::exchange(rounded_argument_, false); }
+
   Value Fail(std::string_view message);
   // Fails with "`spelling` `complaint`".
   Value Refuse(std::string_view complaint);
@@ -39,6 +46,14 @@ class ValueBuilder {
   Value Apply(Op op, std::initializer_list<Value> args);
   Value Where(Value condition, Value if_true, Value if_false);
   Value Cast(Value value, DType dtype);
+  // Gives it another dtype, and leaves any rounding to 16 bits for later.
+  Value Retyped(Value value, DType dtype);
+  // As it would be after a trip through memory.
+  Value Settled(Value value);
+  // Converts an argument to the common dtype as eager does, which rounds a tensor of another dtype.
+  Value Converted(Value value, DType dtype);
+  // As Tensor.item().
+  Value AsNumber(Value value);
   // `value != 0`.
   Value Truth(Value value);
   // Adds a fault to an integer Python number where `dtype` cannot hold it.
@@ -55,6 +70,9 @@ class ValueBuilder {
   // The node of `value` as a `dtype`, not rounded or rounded.
   NodeId Promoted(Value value, DType dtype);
   NodeId Rounded(Value value, DType dtype);
+  bool IsExact(NodeId node, DType dtype) const;
+  // For an operation that is done in `dtype`.
+  Value Operand(Op op, Value value, bool is_last, DType dtype);
   NodeId Power(NodeId base, NodeId exponent);
   NodeId LogicalFaults(Op op, Value a, Value b);
   void CheckLiteralOverflow(Op op, std::span<const NodeId> args, NodeId result);
@@ -67,6 +85,8 @@ class ValueBuilder {
   absl::Status status_;
   size_t offset_ = 0;
   std::string_view spelling_;
+  bool expects_rounding_ = false;
+  bool rounded_argument_ = false;
 };
 
 }  // namespace kcd::expr

@@ -74,6 +74,31 @@ class Lanes {
   uint32 runs_ = 0;
 };
 
+// A float's product has a state that is more than a value.
+template <op::Real Value>
+class Lanes<fold::Prod<Value>, Value> {
+ public:
+  using Fold = fold::Prod<Value>;
+
+  KCD_INLINE void Add(const Value* values, const void* /*positions*/, int length, bool /*last*/,
+                      typename Fold::State& total) {
+    const Value* const end = values + length;
+    if (length >= 2 * kLanes) {
+      typename Fold::State lanes[kLanes];
+      for (auto& lane : lanes) lane = Fold::Identity();
+      for (; end - values >= kLanes; values += kLanes) {
+        KCD_VECTORISE
+        for (int i = 0; i < kLanes; ++i) lanes[i] = Fold::Add(lanes[i], values[i], 0);
+      }
+      for (const auto& lane : lanes) total = Fold::Merge(total, lane);
+    }
+    for (; values != end; ++values) total = Fold::Add(total, *values, 0);
+  }
+
+ private:
+  static constexpr int kLanes = 16;
+};
+
 // Finds a run's best value first, and looks for its place only if it may be the row's best.
 template <class Value, class Position, bool kGreatest>
 class Lanes<fold::Arg<Value, Position, kGreatest>, Value> {

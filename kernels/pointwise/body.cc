@@ -79,6 +79,7 @@ std::vector<bool> Body::TolerantNodes(std::span<const Stream> streams) const {
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (streams[i].written && SizeOf(streams[i].tensor->dtype) != 2) tolerant[nodes[i]] = false;
   }
+  for (const NodeId id : settled) tolerant[id] = false;
   for (const Folded& fold : folds) tolerant[fold.input] = false;
   const std::vector<NodeId> all = graph.Reachable(Roots());
   for (const NodeId id : std::views::reverse(all)) {

@@ -25,6 +25,9 @@ struct Body {
   // For each stream: the variable that it gives, or the value that it takes, which is of
   // ComputeType of the tensor's dtype.
   std::vector<expr::NodeId> nodes;
+  // The outputs' nodes that the code itself rounds. Another kernel may compute such a value again
+  // and must get the same bits, so nothing in it is approximate.
+  std::vector<expr::NodeId> settled;
   // Of the outputs that have every element.
   expr::NodeId faults = -1;
 

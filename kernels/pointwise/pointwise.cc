@@ -17,7 +17,8 @@ absl::Status PlanPointwise(const Problem& problem, PlanBuilder& plan) {
 
   ParameterStruct params(plan, "Params");
   problem.captures.AddMembers(body.graph, body.Roots(), params);
-  const uint32_t module = plan.AddModule("pointwise", WriteSource(body, schedule, params, plan));
+  const uint32_t module =
+      plan.AddModule("pointwise", WriteSource(body, schedule, params, plan), {}, CompileOptions());
   plan.Launch({.module = module,
                .symbol = std::string(kSymbol),
                .grid = {schedule.blocks},

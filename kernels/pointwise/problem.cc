@@ -28,14 +28,6 @@ DType NaturalType(const expr::Value& value) {
   return python_float ? DType::kFloat32 : value.dtype;
 }
 
-// The node to store in a tensor of `dtype`. The store itself rounds to a narrow float.
-NodeId Stored(expr::Graph& graph, NodeId value, DType dtype) {
-  value = graph.Cast(expr::ComputeType(dtype), value);
-  if (!expr::IsStorageOnly(dtype) || graph[value].op != expr::Op::kCast) return value;
-  const expr::Node& rounded = graph[graph[value].arg[0]];
-  return rounded.op == expr::Op::kCast && rounded.dtype == dtype ? rounded.arg[0] : value;
-}
-
 class Reader {
  public:
   Reader(const v1::CompileKernelRequest& request, const Operands& operands,
@@ -57,7 +49,8 @@ class Reader {
     if (reduction_) KCD_RETURN_IF_ERROR(At("reduction.dims", AddReducer()));
 
     expr::Compiler compiler(body_.graph, scope_);
-    KCD_ASSIGN_OR_RETURN(const auto assigned, compiler.CompileAssignments(program_));
+    const std::vector<std::string> names(names_.begin(), names_.end());
+    KCD_ASSIGN_OR_RETURN(const auto assigned, compiler.CompileAssignments(program_, names));
     KCD_RETURN_IF_ERROR(At("reduction.code", CheckFolds()));
     body_.faults = body_.reduced_faults = body_.graph.Int(DType::kInt32, 0);
     for (const std::string& name : names_) {
@@ -179,7 +172,7 @@ class Reader {
     body_.count = body_.graph.Variable(kCount, DType::kInt64, {.min = 0});
     scope_.reducer = {.fold = [this](expr::Fold kind, NodeId input) { return Fold(kind, input); },
                       .require_elements = [this] { needs_elements_ = true; },
-                      .counts_repeats = std::bind_front(&Reader::WarnOfRepeats, this),
+                      .forbid_repeats = std::bind_front(&Reader::ForbidRepeats, this),
                       .count = body_.count,
                       .dims = std::move(reduced)};
     return absl::OkStatus();
@@ -195,15 +188,17 @@ class Reader {
     return body_.folds.back().result;
   }
 
-  // In eager, such a line would fold the smaller shape.
-  void WarnOfRepeats(std::string_view function, NodeId input) {
+  // Eager would fold the smaller shape, and a kernel can only fold the broadcast one.
+  absl::Status ForbidRepeats(std::string_view function, NodeId input) {
     bool reads_tensor = false;
-    std::vector<bool> varies(rank());
+    std::vector<SymBool> spans;
+    for (const SymInt size : sizes_) spans.push_back(size == 1);
     for (const NodeId id : body_.graph.Reachable({&input, 1})) {
       const expr::Node& node = body_.graph[id];
+      reads_tensor |= node.op == expr::Op::kLoad && node.depends_on == 0;
       if (node.op != expr::Op::kVariable) continue;
       if (node.operand < kFirstElement) {
-        varies[node.operand] = true;
+        spans[node.operand] = true;
         continue;
       }
       reads_tensor = true;
@@ -211,17 +206,20 @@ class Reader {
       if (node.operand >= kPosition) continue;
       const PlanTensor& tensor = tensors_[node.operand - kFirstElement];
       for (int dim = 0; dim < tensor.rank(); ++dim) {
-        if (tensor.sizes[dim].example() != 1) varies[dim + rank() - tensor.rank()] = true;
+        const int at = dim + rank() - tensor.rank();
+        spans[at] = spans[at] || tensor.sizes[dim] == sizes_[at];
       }
     }
+    if (!reads_tensor) return absl::OkStatus();
     for (const int dim : problem_.reduced) {
-      if (!reads_tensor || varies[dim] || sizes_[dim].example() <= 1) continue;
-      plan_.Warn(fmt::format(
-          "`{}` is given a value that is broadcast along dimension {}, and takes each element once "
-          "for every place there; if that is not meant, reduce it in a kernel of its own",
-          function, dim));
-      return;
+      KCD_RETURN_IF_ERROR(plan_.Require(
+          spans[dim],
+          fmt::format("`{0}` is given a value that is broadcast along dimension {1}; to take each "
+                      "element once, reduce it in a kernel of its own, and to take it at every "
+                      "place, write {0}(..., broadcast=True)",
+                      function, dim)));
     }
+    return absl::OkStatus();
   }
 
   absl::Status CheckFolds() {
@@ -289,7 +287,8 @@ class Reader {
       if (IsReduced(dim)) strides.insert(strides.begin() + dim, 0);
     }
     streams_.push_back({.tensor = tensor, .written = true, .reduced = reduced, .strides = strides});
-    body_.nodes.push_back(Stored(body_.graph, value.node, tensor->dtype));
+    body_.nodes.push_back(expr::Stored(body_.graph, value, tensor->dtype));
+    if (value.exact) body_.settled.push_back(body_.nodes.back());
     NodeId& faults = reduced ? body_.reduced_faults : body_.faults;
     faults = body_.graph.Apply(expr::Op::kOr, {faults, value.faults});
     return absl::OkStatus();

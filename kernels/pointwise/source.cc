@@ -136,6 +136,8 @@ void AddStreams(const Schedule& schedule, ParameterStruct& params, PlanBuilder& 
   }
 }
 
+std::vector<std::string> CompileOptions() { return {"--fmad=false"}; }
+
 expr::Emitter MakeEmitter(const Body& body, const Schedule& schedule) {
   const auto approximate = [&body, tolerant = body.TolerantNodes(schedule.streams)](NodeId id) {
     return body.graph[id].op == Op::kSigmoid && tolerant[id];

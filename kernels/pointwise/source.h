@@ -4,6 +4,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kernels/expr/emitter.h"
 #include "kernels/plan/parameter_struct.h"
@@ -24,6 +25,10 @@ void AddIndices(const Schedule& schedule, const std::string& name, std::span<con
 void AddWalk(const Schedule& schedule, ParameterStruct& params);
 // Adds t<i> and t<i>_strides for each stream.
 void AddStreams(const Schedule& schedule, ParameterStruct& params, PlanBuilder& plan);
+
+// The math library's functions can end in a product. The compiler would fuse that into a sum for
+// one use of a value and not for another, and the two would then differ.
+std::vector<std::string> CompileOptions();
 
 // For a GPU. It names the captures `params`.
 expr::Emitter MakeEmitter(const Body& body, const Schedule& schedule);

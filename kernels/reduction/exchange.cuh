@@ -10,8 +10,9 @@ namespace kcd::reduction {
 
 template <class T>
 KCD_INLINE T ShuffleXor(T value, int mask) {
-  if constexpr (requires { value.position; }) {
-    return {ShuffleXor(value.value, mask), ShuffleXor(value.position, mask)};
+  if constexpr (requires { value.value; }) {
+    const auto [first, second] = value;
+    return {ShuffleXor(first, mask), ShuffleXor(second, mask)};
   } else if constexpr (sizeof(T) < 4) {
     return static_cast<T>(__shfl_xor_sync(kAllLanes, static_cast<int>(value), mask));
   } else {

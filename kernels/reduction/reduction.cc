@@ -5,6 +5,7 @@
 #include <limits>
 #include <map>
 
+#include "kernels/pointwise/source.h"
 #include "kernels/reduction/source.h"
 
 namespace kcd::reduction {
@@ -60,7 +61,8 @@ absl::Status PlanReduction(pointwise::Problem& problem, PlanBuilder& plan) {
   ParameterStruct params(plan, "Params");
   problem.captures.AddMembers(body.graph, body.Roots(), params);
   params.Int64("count", problem.CountOf(problem.reduced));
-  LaunchSpec launch{.module = plan.AddModule("reduction", WriteSource(body, s, params, plan)),
+  const std::string source = WriteSource(body, s, params, plan);
+  LaunchSpec launch{.module = plan.AddModule("reduction", source, {}, pointwise::CompileOptions()),
                     .block = {s.threads},
                     .shared_bytes = s.stash_steps * s.StashBytesPerStep(),
                     .parameters = {params.Recipe()}};

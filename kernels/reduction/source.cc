@@ -267,8 +267,8 @@ void AddMembers(const pointwise::Body& body, const Schedule& s, ParameterStruct&
   params.Uint32("parts", s.parts);
   for (size_t i = 0; i < body.folds.size(); ++i) {
     const Folded& fold = body.folds[i];
-    const int bytes =
-        pointwise::NeedsPosition(fold.kind) ? kStateBytes : SizeOf(body.graph[fold.input].dtype);
+    const bool is_pair = pointwise::NeedsPosition(fold.kind) || fold.kind == expr::Fold::kProd;
+    const int bytes = is_pair ? kStateBytes : SizeOf(body.graph[fold.input].dtype);
     params.Pointer("void*", fmt::format("f{}", i),
                    plan.Workspace(s.blocks * s.parts * s.RowsPerBlock() * bytes));
   }

@@ -51,7 +51,7 @@ def eager(torch, expression, dims=None, **tensors):
         ends = list(range(-len(dims), 0))
         kept = [1 if dim in dims else size for dim, size in enumerate(shape)]
 
-        def over_rows(function, x, **options):
+        def over_rows(function, x, broadcast=False, **options):
             rows = x.expand(shape).movedim(dims, ends).flatten(ends[0])
             return function(rows, -1, **options).reshape(kept)
 

@@ -1,5 +1,6 @@
 """Pointwise kernels, against eager PyTorch on the CPU."""
 
+import math
 import random
 
 import pytest
@@ -181,6 +182,27 @@ def test_division_by_zero_is_reported_only_where_it_counts(torch, kcd, runner):
     assert runner.run(["x // y if y else -1"], x=x, y=y)[0].tolist() == [3, -1]
     with pytest.raises(kcd.Error, match="divided by zero"):
         runner.run(["x // y"], x=x, y=y)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_a_product_may_overflow_by_what_its_sum_takes_back(torch, runner, dtype):
+    dtype = getattr(torch, dtype)
+    unit = 2.0 ** (math.frexp(torch.finfo(dtype).max)[1] - 2)
+    x, y, w = torch.tensor([[3 * unit], [2 * unit], [6]], dtype=dtype)
+    results = runner.run(
+        ["sub(x, y, alpha=2)", "add(x, y, alpha=-2)", "lerp(x, y, w)"], x=x, y=y, w=w
+    )
+    assert [each.item() / unit for each in results] == [-1, -1, -3]
+
+
+def test_an_operand_may_have_any_name_that_generated_code_uses(torch, runner):
+    words = "t0 t1 v1 v5 c0 c2 f0 r3 b4 o0 i params walk lane slot faults count exp"
+    names = words.split()
+    tensors = {name: runner.place(torch.full([3], 2.0**at)) for at, name in enumerate(names)}
+    code = f"t2 = {' + '.join(names)} + v2 * exp(0); v3 = t2 - t0"
+    scalars = [{"name": "v2", "dtype": "float32", "value": 0.5}]
+    total, rest = runner.compile(code, tensors, ["t2", "v3"], scalars=scalars)(**tensors)
+    assert total.tolist() == (rest + 1).tolist() == [2 ** len(names) - 0.5] * 3
 
 
 def test_scalars_are_passed_at_each_launch(torch, runner):

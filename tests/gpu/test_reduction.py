@@ -2,7 +2,6 @@
 
 import math
 import random
-import warnings
 
 import pytest
 
@@ -169,6 +168,43 @@ def test_a_standard_deviation_is_right_at_every_magnitude(torch, runner, dtype):
         torch.testing.assert_close(got, want.to(x.dtype), rtol=2 * limits.eps, atol=least)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((9, 4), 1), ((3, 5000), 1), ((2, 300_000), 1), ((3000, 132), 0)]
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_leaves_its_range_only_if_its_result_does(torch, runner, dtype, shape, dim):
+    dtype = getattr(torch, dtype)
+    limits = torch.finfo(dtype)
+    large = 1 / limits.tiny
+    # Whatever the order, some kernel's lane or block meets only one of these.
+    x = torch.tensor([large, 1 / large], dtype=dtype).repeat(shape[1 - dim], shape[dim] // 2)
+    x[1] = x[1].sort().values
+    x[:, 0] *= -1.5
+    got = runner.run(["prod(x)"], [dim], x=x if dim else x.T.contiguous())[0]
+    assert got.tolist() == [-1.5] * len(x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_has_the_special_values_of_plain_arithmetic(torch, runner, dtype):
+    limits = torch.finfo(getattr(torch, dtype))
+    values = [0, 1, 0.3, limits.max, limits.tiny, limits.tiny * limits.eps, math.inf, math.nan]
+    values = torch.tensor(values, dtype=getattr(torch, dtype))
+    x = torch.cartesian_prod(torch.cat([values, -values]), values)
+    (got,) = runner.run(["prod(x)"], [1], x=x)
+    want = x[:, 0] * x[:, 1]
+    torch.testing.assert_close(got, want, rtol=0, atol=limits.tiny * limits.eps, equal_nan=True)
+    assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_value_has_the_same_bits_in_each_pass(torch, runner, dtype):
+    x = torch.rand(64, 9000, dtype=getattr(torch, dtype)) + 0.1
+    values = ["x * 0.3", "log10(x)", "log2(x)", "sinh(x)", "exp(x) + 1", "x / 0.3", "rsqrt(x)"]
+    results = runner.run([f"amax({each} - amax({each}))" for each in values], [1], x=x)
+    for value, got in zip(values, results, strict=True):
+        assert got.count_nonzero() == 0, value
+
+
 def test_a_long_sum_is_accurate_and_the_same_at_every_run(torch, runner):
     x = runner.place(torch.rand(2**25) + 1)
     kernel = runner.compile("out = sum(x)", {"x": x}, dims=[])
@@ -214,16 +250,24 @@ def test_what_cannot_be_reduced_is_refused(torch, kcd, runner, code, dims, words
         runner.compile(code, {"x": torch.ones(3, 4).long()}, dims=dims)
 
 
-def test_a_sum_of_a_broadcast_value_counts_each_place_and_says_so(torch, runner):
-    tensors = {"x": torch.ones(3, 4), "w": torch.arange(4.0)}
-    with pytest.warns(match="`sum` is given a value that is broadcast along dimension 0"):
-        (got,) = runner.run(["sum(x * w) + sum(w)"], [], **tensors)
-    assert got == 36
-    with pytest.warns(match="`prod` is given a value that is broadcast along dimension 1"):
-        runner.run(["prod(amax(x * w))"], [1], **tensors)
-    with warnings.catch_warnings(action="error"):
-        runner.run(["sum(x * w) / sum(w)"], [1], **tensors)
-        runner.run(["sum(x) + mean(w) + amax(w) + sum(1) + sum(w * index(0))"], [], **tensors)
+def test_a_sum_of_a_broadcast_value_must_say_that_it_counts_each_place(torch, kcd, runner):
+    tensors = {"x": torch.ones(3, 4), "w": torch.arange(4.0), "z": torch.tensor(2.0)}
+    cures = r"along dimension 0; .* once, reduce it in a kernel of its own, .*broadcast=True\)"
+    for fold in ["sum(w)", "prod(amax(x))", "std(w)", "argmax(w)", "sum(z)"]:
+        with pytest.raises(kcd.Error, match=cures):
+            runner.run([f"sum(x * w * z) + {fold}"], [], **tensors)
+    assert runner.run(["sum(x * w * z) + sum(w, broadcast=True)"], [], **tensors)[0] == 54
+    assert runner.run(["sum(x * w * z) / sum(w)"], [1], **tensors)[0].tolist() == [2, 2, 2]
+    harmless = "sum(x) + mean(w) + amax(w) + sum(1) + sum(w * index(0)) + z"
+    assert runner.run([harmless], [], **tensors)[0] == 12 + 1.5 + 3 + 12 + 18 + 2
+
+
+def test_a_value_that_is_broadcast_only_at_a_later_launch_is_refused_there(torch, kcd, runner):
+    x = runner.place(torch.ones(3, 4))
+    kernel = runner.compile("out = sum(x) + sum(w)", {"x": x, "w": x}, dims=[])
+    assert kernel(x=x[:1], w=x[:1]) == 8
+    with pytest.raises(kcd.Error, match="broadcast along dimension 0"):
+        kernel(x=x, w=x[:1])
 
 
 def test_a_norm_can_work_in_place_and_write_into_the_callers_tensors(torch, runner):
@@ -265,7 +309,8 @@ def test_random_code_gives_what_eager_does(torch, runner, seed):
     torch.manual_seed(seed)
     forms = ["({} + {})", "({} * {} % 11)", "maximum({}, {})", "({} // (abs({}) + 1))"]
     forms += ["where({} > 3, {}, -2)"]
-    forms += ["(sum({}) % 13 - {})", "(amax({}) + {})", "({} + argmin({}))"] * (seed % 2)
+    forms += ["(sum({}, broadcast=True) % 13 - {})", "(amax({}) + {})"] * (seed % 2)
+    forms += ["({} + argmin({}, broadcast=True))"] * (seed % 2)
 
     def expression(depth):
         if depth == 0:

@@ -184,6 +184,9 @@ TEST_CASE("Types promote as in eager PyTorch") {
                                                             {"q_idx", kInt64},
                                                             {"silu(hf)", kFloat16},
                                                             {"x < i", kBool},
+                                                            {"bf * item(x)", kBFloat16},
+                                                            {"i * item(a)", kFloat32},
+                                                            {"add(bf, i, alpha=0.5)", kBFloat16},
                                                             {"cast(x, bf16)", kBFloat16}};
   for (const auto& [code, dtype] : cases) {
     INFO(code);
@@ -203,6 +206,26 @@ TEST_CASE("A 16-bit float is rounded for a comparison or a cast, and not before"
   CHECK(lab.Run("cast(x, bfloat16, rounding='now') - 256", {{"x", 257}}) == 0);
   CHECK(lab.Run("cast(x, bfloat16, rounding='late') - 256", {{"x", 257}}) == 1);
   CHECK(lab.Run("cast(x, bfloat16, rounding='late') == 256", {{"x", 257}}) == 1);
+}
+
+TEST_CASE("A 16-bit float that one use rounds is rounded for all") {
+  Lab lab;
+  const Lab::Given given = {{"bf", 256}};
+  CHECK(lab.Run("(bf + 1) - cast(bf + 1, float32)", given) == 0);
+  CHECK(lab.Run("t = bf + 1; t - 256 if t > 0 else 0", given) == 0);
+  // Nothing is lost by these, so they leave the rest wide.
+  CHECK(lab.Run("bf + 1 - 256 if abs(clamp(-bf, max=0.1)) > 0 else 0", given) == 1);
+  CHECK(lab.Run("cast(bf, float32) * 0 + (bf + 1 - 256)", given) == 1);
+  // Nor do a mod's distances lose bits to a 16-bit slope.
+  CHECK(lab.Run("x + bf * i", {{"bf", 1}, {"i", 257}}) == 257);
+}
+
+TEST_CASE("Roundings are chosen for the longest programs, and for long parallel chains") {
+  CHECK(Lab().Run("t = bf\n" + Repeat("t = t + 1 if t > 0 else t\n", 3000) + "t == 256",
+                  {{"bf", 1}}) == 1);
+  std::string code = "a = bf + 0.3; b = cast(cast(a, float32), bfloat16)\n";
+  code += Repeat("a = a * 1.3; b = cast(cast(b * 1.3, float32), bfloat16)\n", 20);
+  CHECK(Lab().Run(code + "a - b", {{"bf", 1}}) == 0);
 }
 
 TEST_CASE("Indices mean int64, and are computed in 32 bits where that is the same") {
@@ -304,6 +327,10 @@ TEST_CASE("A mistake is told with its cure") {
       {"clamp(x)", "needs `min`"},
       {"clamp(u8, 0, 300)", "does not fit uint8"},
       {"threshold(u8, 300.5, 1)", "does not fit uint8"},
+      {"threshold(i8, 300, 1)", "does not fit int8"},
+      {"add(i8, i8, alpha=300)", "does not fit int8"},
+      {"add(i, j, alpha=2.0)", "float `alpha`"},
+      {"sub(i, 1, alpha=eps)", "float `alpha`"},
       {"gelu(x, approximate='fast')", "\"tanh\""},
       {"cast(x, flaot32)", "float32"},
       {"cast(x, float16, rounding='up')", "\"late\""},

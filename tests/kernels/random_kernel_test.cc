@@ -36,10 +36,14 @@ constexpr std::array kElementwise = {"{0} + {1}",
                                      "{0} + index(0)",
                                      "{0} - index(-1)",
                                      "cast(cast({0}, bfloat16), float64)"};
-constexpr std::array kFolding = {"amax({0}) + 1",         "amin({0}) + 1",
-                                 "sum(cast({0}, int32))", "argmax({0})",
-                                 "argmin({0})",           "prod(cast({0}, int64) | 1)",
-                                 "any({0} > 99) + 1",     "all({0} < {1} + 70) + 1"};
+constexpr std::array kFolding = {"amax({0}) + 1",
+                                 "amin({0}) + 1",
+                                 "sum(cast({0}, int32), broadcast=True)",
+                                 "argmax({0}, broadcast=True)",
+                                 "argmin({0}, broadcast=True)",
+                                 "prod(cast({0}, int64) | 1, broadcast=True)",
+                                 "any({0} > 99) + 1",
+                                 "all({0} < {1} + 70) + 1"};
 
 enum class Where : uint8_t { kHost, kGpu };
 
@@ -149,7 +153,8 @@ class Oracle {
                       .count = graph_.Int(kInt64, 0),
                       .dims = given.reduced};
     const expr::Program program = Must(expr::Parse({"code", given.code}));
-    const auto assigned = Must(expr::Compiler(graph_, scope_).CompileAssignments(program));
+    const auto assigned =
+        Must(expr::Compiler(graph_, scope_).CompileAssignments(program, given.outputs));
     for (const std::string& name : given.outputs) {
       const expr::Value& value = assigned.at(name);
       outputs_.push_back(graph_.Cast(value.dtype, value.node));

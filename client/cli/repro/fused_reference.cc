@@ -129,13 +129,17 @@ class Checker {
     KCD_ASSIGN_OR_RETURN(const expr::Program program, expr::Parse(source));
     Broadcast(program);
     SplitDimensions();
-    KCD_ASSIGN_OR_RETURN(const auto assigned,
-                         expr::Compiler(graph_, formulas_.scope).CompileAssignments(program));
+    const auto& listed =
+        request.has_reduction() ? request.reduction().outputs() : request.pointwise().outputs();
+    const std::vector<std::string> names(listed.begin(), listed.end());
+    KCD_ASSIGN_OR_RETURN(
+        const auto assigned,
+        expr::Compiler(graph_, formulas_.scope).CompileAssignments(program, names));
     const bool on_gpu = !ParseTarget(request.target()).value_or(Target{}).IsHost();
     for (const auto& [name, result] : evidence_.results) {
       const auto value = assigned.find(name);
       if (value == assigned.end()) return DataLoss("the code never assigns `{}`", name);
-      const NodeId wide = graph_.Cast(expr::ComputeType(result.dtype), value->second.node);
+      const NodeId wide = expr::Stored(graph_, value->second, result.dtype);
       const bool reduced = !value->second.varies && !evidence_.inputs.contains(name);
       Outputs& outputs = reduced && request.has_reduction() ? reduced_ : elementwise_;
       outputs.names.push_back(name);

@@ -1,0 +1,43 @@
+// Chooses which 16-bit values of a program are rounded where they are computed.
+//
+// A float32 that is left unrounded is quicker and more accurate, but it must never meet its own
+// rounded form: an element could then pass its row's maximum, say, and give a NaN that eager lacks.
+
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kernels/expr/value.h"
+
+namespace kcd::expr {
+
+enum class Rounding : uint8_t {
+  kNever,
+  // Only an output uses it, and the store rounds it.
+  kWhenStored,
+  kAtOnce,
+};
+
+// What one term of a program did. Terms with the same node and dtype are one value.
+struct Step {
+  // Before and after the rounding that was asked for. Text and `None` have neither.
+  std::optional<Value> computed;
+  std::optional<Value> value;
+  // Earlier steps.
+  std::span<const int> arguments;
+  // Whether it rounded a 16-bit argument, as a cast or a comparison does.
+  bool rounds_arguments = false;
+  // Whether it converts a tensor of another dtype to 16 bits.
+  bool narrows = false;
+  // Whether it adds up a row.
+  bool sums = false;
+  bool is_output = false;
+};
+
+// Raises entries of `roundings`, which has one for each step, and tells whether it changed any.
+// Rounding can make two values one, so the program must then be evaluated and looked at again.
+bool RaiseRoundings(std::span<const Step> steps, std::span<Rounding> roundings);
+
+}  // namespace kcd::expr
