@@ -55,6 +55,7 @@ def test_a_value_that_becomes_0_d_or_stops_being_so_promotes_as_in_eager():
     x, y = on_device([1, 0.5], torch.bfloat16), on_device([1.001, 0], torch.float32)
     check(lambda x, y: (x >= y.amax(), torch.ge(x, y.amax())), x, y)
     check(lambda x, s: (s * 2).unsqueeze(0) * x, x, y[0])
+    check(lambda x, s: x.sum(0, keepdim=True) * s, x[0], y[0])
     small, large = on_device([200, 3], torch.uint8), on_device([250, 50], torch.int64)
     check(lambda x, y: ((x + y.sum()).float(), x / y.sum()), small, large)
 
@@ -91,6 +92,53 @@ def test_an_activation_truncates_its_parameters_for_integers():
     with pytest.raises(kcd.Error, match="does not fit int8"):
         kcd.fuse(both)(i, 300.5, 301.5)
         kcd.check()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda i, n: functional.hardtanh(i, 0, n.sum()),
+        lambda i, n: functional.hardtanh(i, 0, n[0]),
+        lambda i, n: functional.threshold(i, n.amax(), 1),
+        lambda i, n: functional.threshold(i, 1, n.amax() + 0.5),
+        lambda i, n: torch.add(i, i, alpha=n.amax()),
+        lambda i, n: i.masked_fill(i > 0, n.amax()),
+    ],
+)
+def test_a_computed_parameter_that_does_not_fit_is_an_error_as_in_eager(function):
+    i = on_device([-3, 50], torch.int8)
+    check(function, i, on_device([2, 1], torch.int64))
+    for each in (function, kcd.fuse(function)):
+        with pytest.raises((RuntimeError, kcd.Error), match=r"overflow|does not fit int8"):
+            each(i, on_device([300, 1], torch.int64))
+            kcd.check()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda i: functional.threshold(i, 300, 1),
+        lambda i: functional.hardtanh(i, 0, 300),
+        lambda i: torch.add(i, i, alpha=0.5),
+        lambda i: torch.rsub(i, 1, alpha=2.0),
+        lambda i: torch.full_like(i, 300),
+        lambda i: i.softmax(0),
+    ],
+)
+def test_what_eager_refuses_for_integers_is_refused(function):
+    i = on_device([-3, 50], torch.int8)
+    with pytest.raises(RuntimeError):
+        function(i)
+    with pytest.raises(kcd.Error, match=f"test_fuse.py, line {function.__code__.co_firstlineno}"):
+        kcd.fuse(function)(i)
+
+
+def test_a_captured_tensor_may_have_a_name_that_the_trace_uses():
+    t1, t0, v0, f0, n0, i0, out0 = torch.arange(1.0, 8, device=DEVICE)[:, None].exp()
+    fused = kcd.fuse(lambda x, n: x + n * t1 - 2 * t0 + v0 / f0 - n0 * i0 + out0)
+    for number in (0.5, 1.5):
+        x = randn(4)
+        torch.testing.assert_close(fused(x, number), fused.__wrapped__(x, number))
 
 
 def test_random_reductions_are_right_or_refused():

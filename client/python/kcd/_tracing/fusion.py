@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .._library import Error
-from . import operations
+from . import devices, operations
+from .autocast import autocast_state
 from .axes import Frame, Reduce, Shape, Unfusable, Unsqueeze
 from .program import program_of
 from .purity import globals_if_pure, key_of
@@ -21,6 +22,7 @@ from .trace import Kind, Trace, Traced, dtype_name
 from .values import Value, untraceable
 
 _MOST_REMEMBERED = 1024
+_NARROWING = re.compile(r"^(v\d+ = cast\([tv]\d+, b?float16)\)$")
 # On an argument, these cost no kernel.
 _VIEWS = {
     *("chunk", "split", "unbind", "narrow", "select", "squeeze", "view", "reshape", "flatten"),
@@ -32,10 +34,14 @@ class Fusion(Trace):
     """One run of a function whose values have shapes."""
 
     has_rows = False
+    follows_autocast = True
 
     def __init__(self, device: torch.device, sources: Sources | None = None) -> None:
         super().__init__(device, sources)
         self.steps: dict[int, Reduce | Unsqueeze] = {}
+        # The 0-d tensors that are on the CPU, though the kernel is not.
+        self.from_cpu: set[str] = set()
+        self._has_0_d = False
 
     def wrap(self, given: Any) -> Any:
         if isinstance(given, Tensor):
@@ -43,9 +49,15 @@ class Fusion(Trace):
         return type(given)(map(self.wrap, given)) if type(given) in (list, tuple) else given
 
     def whole_tensor(self, tensor: Tensor) -> str | None:
-        return self.slot(tensor) if tensor.ndim else super().whole_tensor(tensor)
+        if tensor.ndim:
+            return self.slot(tensor)
+        name = super().whole_tensor(tensor)
+        if name and tensor.device != self.device:
+            self.from_cpu.add(name)
+        return name
 
     def promoted(self, text: str, dtype: torch.dtype) -> Value:
+        self._has_0_d = True
         return self.emit(text, Kind(dtype))
 
     def _input(self, value: Value) -> Tensor | None:
@@ -111,7 +123,10 @@ class Fusion(Trace):
     def reduce(self, name: str, value: Value, dim: Any, keepdim: bool, correction: Any) -> Value:
         step = Reduce((dim,) if isinstance(dim, int) else dim and tuple(dim), bool(keepdim))
         self.steps[len(self.lines)] = step
-        self.rank_changed |= not keepdim and len(step.among(value.ndim)) == value.ndim
+        if not keepdim:
+            self.rank_changed |= len(step.among(value.ndim)) == value.ndim
+        elif self._has_0_d:
+            self.rank_changed |= value.ndim == 0
 
         def kind() -> Kind:
             dtype, shape = self.kind(value)
@@ -119,10 +134,12 @@ class Fusion(Trace):
             kept = [
                 1 if at in dims else n for at, n in enumerate(shape) if keepdim or at not in dims
             ]
-            return Kind(getattr(torch.ones(2, dtype=dtype, device="cpu"), name)().dtype, (*kept,))
+            example = torch.ones(2, dtype=dtype, device="cpu")
+            return Kind(self.infer(getattr(example, name), ()).dtype, (*kept,))
 
-        more = f", correction={self.text(correction)}" if name == "var" else ""
-        return self.emit(f"{name}({self.text(value)}{more})", kind)
+        more = f", correction={self.text(correction)}" if name in ("var", "std") else ""
+        # Frame checks the shapes. The daemon would judge them after it has simplified the code.
+        return self.emit(f"{name}({self.text(value)}{more}, broadcast=True)", kind)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         """The results are the last lines. Gives them as the function did."""
@@ -148,13 +165,27 @@ def _wrong_result(function: Any, returned: Any) -> Error:
     )
 
 
+def _lines_for_device(trace: Fusion) -> list[str]:
+    lines: list[str] = []
+    for name, _, text in (line.partition(" = ") for line in trace.lines):
+        try:
+            if trace.device.type == "cpu":
+                text = devices.as_on_the_cpu(trace, name, text)
+            else:
+                text = devices.as_on_a_gpu(trace, name, text, trace.from_cpu)
+        except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+            raise Unfusable(len(lines), f"eager PyTorch refuses this: {error}") from None
+        lines.append(f"{name} = {text}")
+    return lines
+
+
 class _Plan:
     """How to run one text on tensors of given shapes and dtypes."""
 
     def __init__(self, trace: Fusion, results: Sequence[Value], sources: Callable[[], Sources]):
-        lines = trace.lines.copy()
         try:
-            frame = Frame(lines, trace.steps, [tuple(each.shape) for each in trace.tensors])
+            frame = Frame(trace.lines, trace.steps, [tuple(each.shape) for each in trace.tensors])
+            lines = _lines_for_device(trace)
         except Unfusable as reason:
             places = sources().places
             raise Error(f"{places[reason.line] if places else place()}: {reason}") from None
@@ -165,6 +196,10 @@ class _Plan:
         for line, (name, value) in enumerate(zip(self._outputs, results, strict=True), first):
             text = lines[line].partition(" = ")[2]
             text = f"cast({text}, {dtype_name(value.dtype)})" if recast else text
+            if text[0] == "v":
+                # The store rounds it, which leaves a kernel free to use its quicker forms.
+                at = int(text[1:])
+                lines[at] = _NARROWING.sub(r"\1, rounding='late')", lines[at])
             lines[line] = f"{name} = {text}"
         code = "\n".join(lines)
         self._program = program_of(Traced((code,), trace.tensors, trace.numbers, sources))
@@ -240,7 +275,8 @@ def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[_Pl
         returned = trace.call(function, args, kwargs)
         results = [returned] if type(returned) is Value else returned
         kinds = [(each.dtype, each.shape) for each in trace.tensors]
-        key = (trace.device, len(results), *trace.lines, *trace.steps.items(), *kinds)
+        steps = (*trace.lines, *trace.steps.items(), *trace.from_cpu)
+        key = (trace.device, len(results), *steps, *kinds)
         plan = _plans.get(key)
         if plan is None:
             if len(_plans) >= _MOST_REMEMBERED:
@@ -275,7 +311,8 @@ class Fused:
         key = None
         if self._globals is not None and function.__code__ is self._code:
             parts = key_of(function, self._globals, given)
-            key = None if parts is None else (*kwargs, *parts)
+            if parts is not None:
+                key = (autocast_state(), torch.get_default_dtype(), *kwargs, *parts)
         if replay := self._replays.get(key):
             plan, holder, positions, numbers = replay
             results = plan.run([given[at] for at in positions], numbers)

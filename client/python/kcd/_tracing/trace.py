@@ -7,6 +7,7 @@ microsecond for each operation. In the text, the tensor in slot 3 is `t3`, the n
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from .sources import Sources, refusal
 from .values import Value, Vector, as_row, untraceable
 
 _MAX_OPERATIONS = 10_000
+_AS_IS = contextlib.nullcontext()
 
 
 class Kind(NamedTuple):
@@ -52,12 +54,16 @@ class Trace:
     has_rows = True
     # Whether some value has become 0-d, or stopped being so.
     rank_changed = False
+    # PyTorch's flex_attention turns autocast off for its mods.
+    follows_autocast = False
 
     def __init__(self, device: torch.device, sources: Sources | None = None) -> None:
         self.device = device
         self.lines: list[str] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
+        # The names of the 0-d values that count as Python's numbers.
+        self.items: set[str] = set()
         # Filled in, slowly, if there is one.
         self.sources = sources
         # Whether the result will be differentiated.
@@ -206,7 +212,9 @@ class Trace:
             return torch.ones((1,) * operand.ndim, dtype=operand.dtype, device="cpu")
 
         named = {name: example(operand) for name, operand in (kwargs or {}).items()}
-        result = function(*map(example, args), **named)
+        # The trace has autocast's casts in it already.
+        with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else _AS_IS:
+            result = function(*map(example, args), **named)
         return Kind(result.dtype, broadcast_shapes(shapes))
 
     def run(self, function: Callable[..., Any], what: str, *args: Value) -> str:

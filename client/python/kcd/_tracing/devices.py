@@ -1,0 +1,49 @@
+"""Rewrites traced lines where eager's meaning depends on the device, and the language's does not.
+
+That needs each line's dtype, which is slow to find. So it is done once for each plan.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from .casts import NARROW
+from .trace import Trace, dtype_name
+from .values import Value
+
+_SUM = re.compile(r"(add|sub)\(.*|\S+ [+-] \S+")
+_NUMBER = re.compile(r"\b[if]\d+\b")
+_OPERAND = re.compile(r"\b[tv]\d+\b")
+
+
+def as_on_the_cpu(trace: Trace, name: str, text: str) -> str:
+    """There, eager rounds a number that it adds to 16 bits, but not the limit of `threshold`."""
+    dtype = Value(trace, name).dtype
+    if dtype in NARROW and _SUM.fullmatch(text):
+        return _NUMBER.sub(rf"cast(\g<0>, {dtype_name(dtype)})", text)
+    if dtype in NARROW and text.startswith("threshold("):
+        wide = _OPERAND.sub(r"cast(\g<0>, float32)", text, count=1)
+        return f"cast({wide}, {dtype_name(dtype)})"
+    return text
+
+
+def as_on_a_gpu(trace: Trace, name: str, text: str, from_cpu: set[str]) -> str:
+    """There, eager adds a 0-d tensor from the CPU without rounding it to 16 bits.
+
+    `from_cpu` has the names of such tensors, and gains this line's if it is one.
+    """
+    operands = {*_OPERAND.findall(text)}
+    if operands and operands <= from_cpu:
+        from_cpu.add(name)
+    elif operands & from_cpu and _SUM.fullmatch(text):
+        dtype = Value(trace, name).dtype
+
+        def unrounded(found: Any) -> str:
+            is_wider = found[0] in from_cpu and Value(trace, found[0]).dtype != dtype
+            return f"item({found[0]})" if is_wider else str(found[0])
+
+        # The other side must give the result its dtype.
+        if dtype in NARROW and any(Value(trace, each).dtype == dtype for each in operands):
+            return _OPERAND.sub(unrounded, text)
+    return text

@@ -1,0 +1,168 @@
+"""The operators and the functions that work element by element, on traced values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .casts import (
+    as_dtype,
+    as_number,
+    cast,
+    clone,
+    needs_promoting,
+    promoted,
+    symbolic,
+    to,
+    trace_of,
+)
+from .sources import refusal
+from .trace import Trace
+from .values import Symbolic, Value, Vector, broadcast, untraceable
+
+Operation = Callable[..., Any]
+
+# The language has these under PyTorch's names, with PyTorch's parameters.
+_NAMES = """
+    add sub mul div true_divide floor_divide remainder fmod pow neg abs sign copysign square
+    reciprocal lerp minimum maximum clamp clamp_min clamp_max floor ceil trunc round frac sqrt rsqrt
+    hypot exp exp2 expm1 log log2 log10 log1p logaddexp erf erfc sin cos tan asin acos atan atan2
+    sinh cosh tanh asinh acosh atanh sigmoid logsigmoid silu gelu mish relu relu6 leaky_relu elu
+    celu selu softplus softsign hardtanh hardsigmoid hardswish eq ne lt le gt ge isnan isinf
+    isfinite signbit where logical_and logical_or logical_xor logical_not bitwise_and bitwise_or
+    bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift hardshrink softshrink tanhshrink
+    threshold
+"""
+# To PyTorch, all their arguments after the input are numbers.
+_WITH_PARAMETERS = "celu elu hardshrink hardtanh leaky_relu softplus softshrink threshold"
+
+
+def infix(symbol: str, function: Operation) -> Operation:
+    def apply(left: Any, right: Any) -> Any:
+        if type(left) is type(right) is Value and left.trace is right.trace:
+            if needs_promoting(left.trace):
+                left, right = promoted(function, (left, right), {})
+            return left.trace.emit(f"{left.name} {symbol} {right.name}", (function, (left, right)))
+        trace = left.trace if isinstance(left, Symbolic) else right.trace
+        if needs_promoting(trace):
+            left, right = promoted(function, (left, right), {})
+        first, second = trace.text(left), trace.text(right)
+        if first is None or second is None:
+            return broadcast(trace, apply, (left, right))
+        return trace.emit(f"{first} {symbol} {second}", (function, (left, right)))
+
+    return apply
+
+
+def in_place(symbol: str, operation: Operation) -> Operation:
+    def apply(left: Any, right: Any) -> Any:
+        trace = left.trace
+        trace.in_place(symbol)
+        if type(left) is not Value:
+            return operation(left, right)
+        result = operation(clone(left), right)
+        if type(result) is not Value:
+            return result
+        # Asking for these also settles the kinds of all lines that read the old value.
+        if result.dtype != left.dtype:
+            result = cast(result, left.dtype)
+            trace.kind(result)
+        # Every variable that holds it sees the change.
+        left.name = result.name
+        return left
+
+    return apply
+
+
+def _elementwise(name: str) -> Operation:
+    function = getattr(torch, name, None) or getattr(torch.nn.functional, name)
+    has_parameters = name in _WITH_PARAMETERS.split()
+
+    def operand(key: int | str, given: Any, trace: Trace) -> Any:
+        is_number = key not in (0, "input") if has_parameters else key == "alpha"
+        if is_number and isinstance(given, Symbolic | torch.Tensor):
+            return as_number(symbolic(trace, given))
+        return given
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop("inplace", False) or kwargs.pop("out", None) is not None:
+            raise untraceable(name + "_")
+        operands = (*args, *kwargs.values())
+        trace = trace_of(operands)
+        if not has_parameters and needs_promoting(trace):
+            operands = (*promoted(function, args, kwargs),)
+        if has_parameters or "alpha" in kwargs:
+            operands = (
+                *map(operand, [*range(len(args)), *kwargs], operands, [trace] * len(operands)),
+            )
+        texts = [repr(x) if x is None or type(x) is str else trace.text(x) for x in operands]
+        if None in texts:
+
+            def again(*each: Any) -> Any:
+                return apply(
+                    *each[: len(args)], **dict(zip(kwargs, each[len(args) :], strict=True))
+                )
+
+            return broadcast(trace, again, operands)
+        for position, keyword in enumerate(kwargs, len(args)):
+            texts[position] = f"{keyword}={texts[position]}"
+        return trace.emit(f"{name}({', '.join(texts)})", (function, args, kwargs))
+
+    return apply
+
+
+FUNCTIONS = {name: _elementwise(name) for name in _NAMES.split()}
+where = FUNCTIONS["where"]
+
+
+def rsub(input: Any, other: Any, *alpha: Any, **more: Any) -> Any:
+    return FUNCTIONS["sub"](other, input, **({"alpha": alpha[0]} if alpha else more))
+
+
+def masked_fill(input: Any, mask: Any, value: Any) -> Any:
+    # A float would take the other elements through float32.
+    if not input.dtype.is_floating_point:
+        whole = torch.bool if input.dtype is torch.bool else torch.int64
+        if isinstance(value, torch.Tensor | Symbolic):
+            value = as_number(cast(symbolic(trace_of((input, mask, value)), value), whole))
+        else:
+            value = bool(value) if whole is torch.bool else int(value)
+    return to(where(mask, value, input), input.dtype)
+
+
+def full_like(input: Any, fill_value: Any, **options: Any) -> Any:
+    if isinstance(input, Vector):
+        return Vector(input.trace, [full_like(each, fill_value, **options) for each in input])
+    filled = new_full(input, (), fill_value, **options)
+    if input.ndim == 0:
+        return filled
+    return where(input == input, filled, filled)
+
+
+def new_full(
+    like: Any,
+    size: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    **_: Any,
+) -> Any:
+    if requires_grad:
+        raise refusal("a tensor that is made while tracing gets no gradient; make it beforehand")
+    if device is not None:
+        like.trace.move(torch.device(device))
+    dtype = as_dtype(dtype or like.dtype)
+    if type(fill_value) in (int, float) and not dtype.is_floating_point:
+        try:
+            torch.full((2,), fill_value, dtype=dtype, device="cpu")
+        except (RuntimeError, OverflowError):
+            raise refusal(f"{fill_value} does not fit {dtype}; use a wider dtype") from None
+    value = like.trace.constant(fill_value, dtype)
+    for length in reversed([size] if isinstance(size, int) else size):
+        if not like.trace.has_rows:
+            raise refusal("kcd cannot trace a new tensor of this size; use a number, or full_like")
+        value = Vector(like.trace, [value] * length)
+    return value
