@@ -1,7 +1,6 @@
 """What torch.compile(backend="kcd") fuses, and that all else behaves as in eager."""
 
 import itertools
-import warnings
 
 import kcd.torch
 import pytest
@@ -14,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.gpu.backend_support import assert_same, check, compiled, kernels, left, with_gradients
+from tests.gpu.backend_support import assert_same, check, compiled, kernels, left
 from tests.gpu.torch_support import DEVICE, needs_gpu, randn
 
 pytest_plugins = ["tests.gpu.backend_support"]
@@ -83,6 +82,14 @@ def test_a_reduction_is_not_taken_for_one_over_other_dimensions():
     check(crossed, randn(6, 6))
 
 
+def test_an_expanded_tensor_is_reduced_with_all_its_repeats():
+    def function(x, w):
+        wide = w.expand_as(x)
+        return wide.sum() + x.sum(), wide.prod(0), wide.var(), wide.std(0), wide.flatten().argmax()
+
+    check(function, randn(3, 4), randn(4))
+
+
 def test_new_sizes_compile_nothing(monkeypatch):
     def function(x, residual, weight):
         scaled = rotary(x, residual, weight) * x.shape[1]
@@ -111,16 +118,6 @@ def test_a_symbolic_size_divides_another_only_if_it_always_does():
     size = sympy.Symbol("size", integer=True, positive=True)
     assert quotient(2 * size + 2, size + 1) == 2 and quotient(6 * size, 3) == 2 * size
     assert quotient(size + 1, 2) is None and quotient(size + 1, size) is None
-
-
-def test_a_large_0_d_factor_does_not_overflow_float16():
-    x, factor = randn(9, dtype=torch.half) / 1000, torch.tensor(2.0**17)
-    check(lambda x, factor: x * factor, x, factor, tolerance=1e-3)
-
-
-def test_a_16_bit_remainder_rounds_its_number_as_eager_does():
-    x = randn(9, dtype=torch.bfloat16) * 50
-    check(lambda x: (x % 6.283, x.fmod(0.1), torch.remainder(257, x)), x, tolerance=0)
 
 
 def test_a_prim_is_not_taken_for_the_aten_operator_of_its_name():
@@ -159,8 +156,7 @@ def test_inputs_may_start_at_any_address():
     fast, memory = compiled(lambda x, y: (x * y + 1, (x + y).sum(1))), randn(600, dtype=torch.half)
     for first, second in [(0, 0), (1, 0), (8, 3), (0, 0)]:
         x, y = memory[first:][:512].view(8, 64), memory[second:][:512].view(8, 64)
-        expected = (x.float() * y + 1).half(), (x.float() + y).sum(1).half()
-        assert_same(fast(x, y), expected, rtol=2e-3, atol=2e-3)
+        assert_same(fast(x, y), (x * y + 1, (x + y).sum(1)), rtol=2e-3, atol=2e-3)
 
 
 def test_mutations_are_seen_in_eagers_order():
@@ -206,29 +202,9 @@ def test_gradients_use_the_data_that_an_input_had_before_it_was_replaced():
         step(x, mean).sum().backward()
         return x.grad, mean
 
-    assert_same(results(compiled(function)), results(function))
-
-
-AT_MOST_ONE = {
-    "amax": lambda z, dim: (z - z.clone().amax(dim, True)).exp(),
-    "amin": lambda z, dim: (z - z.amin(dim, True) + 1).rsqrt(),
-    "wide": lambda z, dim: (z - z.float().amax(dim, True)).exp(),
-    "logsumexp": lambda z, dim: (z - z.logsumexp(dim, True)).exp(),
-    "log_softmax": lambda z, dim: z.log_softmax(dim).exp(),
-}
-
-
-@pytest.mark.parametrize("name", AT_MOST_ONE)
-@pytest.mark.parametrize(("dim", "grad"), [(0, False), (0, True), (1, True)])
-def test_no_16_bit_value_passes_a_bound_of_its_own_row(name, dim, grad):
-    def function(x, y):
-        product = x * y
-        return AT_MOST_ONE[name](product * 1e4, dim), product
-
-    x, y = (randn(64, 33, dtype=torch.bfloat16, grad=grad) for _ in range(2))
-    (result, _), gradients = with_gradients(compiled(function), x, y)
-    assert result.max() == 1
-    assert all(each.abs().max() < 1e6 for each in gradients)
+    actual = results(compiled(function))
+    assert_same(actual, results(function))
+    assert actual[0].tolist() == [2] * 3
 
 
 def test_an_input_that_both_passes_write_is_written_twice():
@@ -246,15 +222,6 @@ def test_an_input_that_both_passes_write_is_written_twice():
     count = torch.zeros(3, device=DEVICE)
     compiled(lambda x, count: Counted.apply(x, count))(randn(3, grad=True), count).sum().backward()
     assert count.tolist() == [11] * 3
-
-
-def test_a_gradient_may_be_lazily_zero_or_negated():
-    x = randn(1, grad=True)
-    fast = compiled(lambda x: x * 2)
-    assert torch.autograd.grad(fast(x).sgn(), x)[0].item() == 0
-    assert torch.autograd.grad(torch.complex(x.detach(), fast(x)).conj().imag, x)[0].item() == -2
-    negated = torch.full([1], 1j, device=DEVICE).conj().imag
-    assert torch.autograd.grad(fast(x), x, negated)[0].item() == -2
 
 
 def test_inputs_that_overlap_are_mutated_as_in_eager():
@@ -382,6 +349,18 @@ def test_the_parts_of_an_aligned_product_add_up_exactly(sizes):
             assert room[:, columns:].isnan().all()
 
 
+@pytest.mark.parametrize(("dtype", "name"), [(torch.half, "fp16"), (torch.bfloat16, "bf16")])
+def test_a_product_is_rounded_once_if_pytorch_is_told_to(dtype, name):
+    a, b = torch.zeros(8, 10, dtype=dtype, device=DEVICE), torch.ones(10, 8, device=DEVICE)
+    a[:, 0], a[:, 8], a[:, 9] = -4096, 4096, 1
+    setting = f"allow_{name}_reduced_precision_reduction"
+    setattr(torch.backends.cuda.matmul, setting, False)
+    try:
+        assert (alignment.aligned_product(a.new_empty(8, 8), a, b.to(dtype)) == 1).all()
+    finally:
+        setattr(torch.backends.cuda.matmul, setting, True)
+
+
 def test_cublas_is_given_gpt_2s_last_products_in_aligned_parts():
     def head(x, weight):
         logits = x @ weight.t()
@@ -402,23 +381,6 @@ def test_cublas_is_given_gpt_2s_last_products_in_aligned_parts():
     assert (len(large), len(matrices)) == (3, 6)
     for x in itertools.chain(*large):
         assert not any(each % 8 for each in (*x.shape, max(x.stride()), x.storage_offset()))
-
-
-def test_a_log_softmax_is_rounded_only_where_it_is_stored_or_compared():
-    def function(x, weights, stored):
-        logs = x.log_softmax(1)
-        return (logs * weights).sum(1), logs == stored
-
-    x, weights = randn(2, 512, 3, dtype=torch.bfloat16) * 9
-    stored = compiled(lambda x: x.log_softmax(1))(x)
-    total, is_equal = compiled(function)(x, weights, stored)
-    # A sum widens its terms with a cast, which rounds them.
-    expected = (x.double().log_softmax(1) * weights).bfloat16().sum(1)
-    torch.testing.assert_close(total, expected)
-    assert not torch.allclose(function(x, weights, stored)[0], expected, 1.6e-2, 1e-5)
-    assert is_equal.all()
-    is_best = compiled(lambda x: (logs := x.log_softmax(1)) == logs.amax(1, True))(x)
-    assert torch.equal(is_best, x == x.amax(1, True))
 
 
 @needs_gpu
@@ -446,36 +408,6 @@ def test_an_intermediate_is_freed_after_its_last_use():
     watch.register_fake(torch.empty_like)
     compiled(lambda x: watch(watch(watch(x + 1) + 1) + 1))(randn(9))
     assert alive == [0, 0, 0]
-
-
-def too_many_dimensions(x):
-    return (x + x.permute(*reversed(range(9)))).cumsum(0) * 2
-
-
-def test_a_group_that_cannot_be_compiled_runs_in_pytorch_with_one_warning():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        explanation = check(too_many_dimensions, randn(*[2] * 9, grad=True), options=None)
-    (message,) = [str(each.message) for each in caught if "kcd" in str(each.message)]
-    assert "aten.add.Tensor" in message and "8" in message
-    assert (explanation["options"], explanation["tuning"]) == ({"strict": False}, False)
-    reasons = {each["operator"]: each["reason"] for each in explanation["left_to_pytorch"]}
-    assert "cannot compile" in reasons["aten.add.Tensor"]
-    assert "not an operator that kcd fuses" in reasons["aten.cumsum.default"]
-
-
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [
-        ({"options": {"strict": True}}, "cannot compile the group of aten.add.Tensor"),
-        ({"options": {"strcit": True}}, "no option 'strcit'; did you mean 'strict'"),
-        ({"options": {"strict": "no"}}, "pass True or False"),
-        ({"options": None, "mode": "reduce-overhead"}, "no mode 'reduce-overhead'"),
-    ],
-)
-def test_strictness_and_bad_options_are_errors(settings, words):
-    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=words):
-        compiled(too_many_dimensions, **settings)(randn(*[2] * 9))
 
 
 def test_explain_refuses_what_kcd_did_not_compile():

@@ -7,8 +7,8 @@ from pathlib import Path
 import kcd.torch
 import pytest
 import torch
+from torch._library import opaque_object
 from torch._library.effects import EffectType
-from torch._library.opaque_object import OpaqueBase, get_opaque_type_name, register_opaque_type
 
 from tests.gpu.backend_support import assert_same, compiled, kernels
 from tests.gpu.torch_support import randn
@@ -43,13 +43,21 @@ TORCH_LIBRARY(kcd_bound, library) {
 """
 
 
-class Ledger(OpaqueBase):
+# Later versions of PyTorch have renamed all three.
+if hasattr(opaque_object, "OpaqueBase"):
+    Base, register, KIND = opaque_object.OpaqueBase, opaque_object.register_opaque_type, "reference"
+else:
+    Base, register = opaque_object.CustomClassBase, opaque_object.register_custom_class
+    KIND = "symbolic"
+
+
+class Ledger(Base):
     def __init__(self):
         self.entries = []
 
 
-register_opaque_type(Ledger, typ="reference")
-LEDGER = get_opaque_type_name(Ledger)
+register(Ledger, typ=KIND)
+LEDGER = opaque_object.get_opaque_type_name(Ledger)
 
 
 @torch.library.custom_op(
@@ -104,7 +112,7 @@ class FakeCounter:
 def test_a_torchbind_method_may_return_a_tuple(tmp_path):
     root, library = Path(torch.__file__).parent, tmp_path / "counter.so"
     flags = [f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu", "-o", library]
-    command = ["c++", "-std=c++17", "-shared", "-fPIC", "-xc++", "-", *flags]
+    command = ["c++", "-std=c++20", "-shared", "-fPIC", "-xc++", "-", *flags]
     subprocess.run(command, input=COUNTER, text=True, check=True)
     torch.classes.load_library(library)
     torch._library.register_fake_class("kcd_bound::Counter", FakeCounter)

@@ -1,75 +1,105 @@
 """PyTorch's own OpInfo samples under torch.compile(backend="kcd"), beside eager.
 
-A few run by default. KCD_TEST_OPINFO=all runs every sample of every operation, in four dtypes.
+Every operation runs in float16, with its gradients, and some run in other dtypes. On a GPU, or with
+KCD_TEST_OPINFO=wide, every operation runs in five dtypes. Each takes a few samples, unless
+KCD_TEST_OPINFO=all.
 """
 
-import random
+import os
 
 import kcd.torch
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from tests.gpu.backend_support import compiled, kernels
-from tests.gpu.opinfo_support import EVERYTHING, NAMES
+from tests.gpu.opinfo_support import EVERYTHING, NAMES, assert_agrees, samples_of
 from tests.gpu.torch_support import DEVICE
 
 pytest_plugins = ["tests.gpu.backend_support", "tests.gpu.opinfo_support"]
 pytestmark = pytest.mark.usefixtures("backend")
 
-QUICK = {
+CHOSEN = {
+    "float16": " ".join(NAMES),
     "float32": "add div clamp var argmax nn.functional.layer_norm",
     "bfloat16": "lt softmax nn.functional.gelu",
     "int64": "remainder sum",
     "bool": "where any",
 }
-CASES = [
-    (name, dtype)
-    for dtype, names in QUICK.items()
-    for name in (NAMES if EVERYTHING else names.split())
-]
+WIDE = EVERYTHING or DEVICE == "cuda" or os.environ.get("KCD_TEST_OPINFO") == "wide"
+CASES = [(x, dtype) for dtype, names in CHOSEN.items() for x in (NAMES if WIDE else names.split())]
+
+# These lists are floors: every other operation of floats must have a kernel in that pass.
+NOT_FOR_FLOATS = {name for name in NAMES if name.startswith("bitwise_")}
+NO_GRADIENT = """
+    floor_divide eq ne lt le gt ge isnan isinf isfinite signbit logical_and logical_or logical_xor
+    logical_not long bool argmax argmin any all full_like
+"""
+# A view does for the first few, and PyTorch has an operator that kcd does not fuse for the rest.
+NO_BACKWARD_KERNEL = """
+    clone float frac cat sum sgn logsigmoid mish relu6 leaky_relu elu celu selu softplus hardtanh
+    hardsigmoid hardswish threshold hardshrink softshrink
+"""
+# Many samples of these have what kcd does not fuse, such as class weights.
+MORE_SAMPLES = {"nn.functional.nll_loss": 8, "nn.functional.cross_entropy": 5, "cat": 5}
 
 
-def assert_agrees(actual, expected, precise, where):
-    """A 16-bit result may instead agree with float64's, since kcd rounds less often than eager."""
-    try:
-        torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m: f"{where}: {m}")
-    except AssertionError:
-        if expected.dtype != torch.bfloat16:
-            raise
-        assert actual.dtype == expected.dtype, where
-        torch.testing.assert_close(
-            actual, precise.bfloat16(), equal_nan=True, msg=lambda m: f"{where}: {m}"
-        )
+def run(samples):
+    """One graph for them all, so that their kernels compile side by side."""
+    return [function(*args, **kwargs) for function, args, kwargs in samples]
+
+
+def outcomes(function, samples):
+    """For each sample, its results and the gradients of its inputs."""
+    results = [tree_leaves(each) for each in function([tuple(each) for each in samples])]
+    leaves = [[x for x in each.tensors() if x.requires_grad] for each in samples]
+    ends = [x for each in results for x in each if x.requires_grad]
+    if not ends:
+        return [(each, []) for each in results]
+    # Sixteenths are the same numbers in every dtype.
+    seeds = [
+        (torch.arange(x.numel(), device=x.device) % 7 / 8 - 0.3125).view(x.shape).to(x.dtype)
+        for x in ends
+    ]
+    found = iter(torch.autograd.grad(ends, tree_leaves(leaves), seeds, materialize_grads=True))
+    return [(each, [next(found) for _ in its]) for each, its in zip(results, leaves, strict=True)]
+
+
+def assert_gradient_agrees(actual, expected, precise, where):
+    """In 16 bits it may instead be about as near float64's as eager's is, over the whole tensor.
+
+    A gradient's formula can magnify the last bit of a result, in which kcd and eager may differ.
+    """
+    if actual.dtype.itemsize == 2 and actual.numel() and actual.dtype == expected.dtype:
+        mine, theirs = ((each - precise).abs().max() for each in (actual, expected))
+        if actual.shape == expected.shape and theirs.isfinite() and mine <= 2 * theirs:
+            return
+    assert_agrees(actual, expected, precise, where)
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_samples_agree_with_eager(op_db, name, dtype):
+def test_samples_and_their_gradients_agree_with_eager(op_db, name, dtype):
+    most = MORE_SAMPLES.get(name, 5 if name in CHOSEN[dtype].split() and dtype != "float16" else 2)
     dtype = getattr(torch, dtype)
-    named = [op for op in op_db if op.name == name]
-    assert named
-    calls = [
-        (op.op, (sample.input, *sample.args), sample.kwargs)
-        for op in named
-        if op.supports_dtype(dtype, DEVICE)
-        for sample in op.sample_inputs(DEVICE, dtype)
-    ]
-    if not calls:
+    samples = samples_of(op_db, name, dtype, most, grad=dtype.is_floating_point)
+    if not samples:
+        assert not dtype.is_floating_point or name in NOT_FOR_FLOATS
         pytest.skip("PyTorch has no such samples")
-    if not EVERYTHING:
-        calls = random.Random(0).sample(calls, min(len(calls), 5))
-
-    # One graph for them all, so that their kernels compile side by side.
-    def run(calls):
-        return [function(*args, **kwargs) for function, args, kwargs in calls]
 
     fast = compiled(run, dynamic=False)
-    wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype == dtype else x, calls)
-    expected = run(calls)
-    precise = run(wide) if dtype == torch.bfloat16 else expected
-    for (_, args, kwargs), *results in zip(calls, fast(calls), expected, precise, strict=True):
-        where = tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", (args, kwargs))
-        for each in zip(*map(tree_leaves, results), strict=True):
-            assert_agrees(*each, where)
-    if dtype == torch.float32 and name != "float":
-        assert kernels(kcd.torch.explain(fast, calls))
+    actual, expected = (outcomes(each, samples) for each in (fast, run))
+    is_16_bit = dtype in (torch.float16, torch.bfloat16)
+    precise = outcomes(run, [each.in_float64() for each in samples]) if is_16_bit else expected
+    for sample, *found in zip(samples, actual, expected, precise, strict=True):
+        for at, each in enumerate(zip(*(results for results, _ in found), strict=True)):
+            assert_agrees(*each, f"result {at} of {sample}")
+        for at, each in enumerate(zip(*(gradients for _, gradients in found), strict=True)):
+            assert_gradient_agrees(*each, f"gradient {at} of {sample}")
+
+    if dtype.is_floating_point and (name, dtype) != ("float", torch.float32):
+        explanation = kcd.torch.explain(fast, [tuple(each) for each in samples])
+        assert kernels(explanation)
+        if name not in NO_GRADIENT.split():
+            assert any(gradients for _, gradients in actual)
+            is_excused = name.rpartition(".")[2] in NO_BACKWARD_KERNEL.split()
+            assert is_excused or kernels(explanation, "backward")

@@ -25,6 +25,7 @@ def backend(
     from .._compiled import ask_for_tuning
     from .attention import redirect_attention
     from .decompositions import DECOMPOSITIONS
+    from .fragments import widen_fragments
     from .partition import partition
     from .program import compile_pass
     from .torchbind import spread_tuples
@@ -38,6 +39,7 @@ def backend(
                 ask_for_tuning(graph.graph)
             redirect_attention(graph, report)
             spread_tuples(graph)
+            widen_fragments(graph.graph)
             graph.recompile()
     return aot_autograd(
         fw_compiler=functools.partial(compile_pass, report, "forward"),

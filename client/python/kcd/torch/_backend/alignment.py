@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from .lowering import may_write
 from .report import KNOWN_AS
-from .values import PADDED, PINNED
+from .values import PADDED
 
 aten = torch.ops.aten
 
@@ -44,8 +44,6 @@ def align_products(graph: Graph) -> None:
         result.meta[KNOWN_AS] = node.target.overloadpacket.out if _is_odd(node) else node.target
         if _is_odd(node):
             node.target, node.args = aten.clone.default, (result,)
-            # A copy is the same wherever it is made.
-            node.meta.pop(PINNED, None)
             node.kwargs = {"memory_format": torch.contiguous_format}
         else:
             node.replace_all_uses_with(result)
@@ -55,12 +53,15 @@ def align_products(graph: Graph) -> None:
 def aligned_product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """cuBLAS also wants each row to end on 16 bytes, so the odd ends are a product of their own."""
     bias = None if bias is None else bias.expand_as(out)
+    # A sum in two parts rounds the first to 16 bits, as PyTorch lets cuBLAS do by default.
+    name = "fp16" if out.dtype == torch.float16 else "bf16"
+    in_parts = getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction")
     for rows in _parts(a.shape[0], a.stride(0) == 1):
         for columns in _parts(b.shape[1], True):
             part = out[rows, columns]
             start = None if bias is None else bias[rows, columns]
             # The short sum comes first, since it alone is rounded twice.
-            for terms in _parts(a.shape[1], True):
+            for terms in _parts(a.shape[1], in_parts):
                 if start is None:
                     torch.mm(a[rows, terms], b[terms, columns], out=part)
                 else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -12,7 +13,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..._library import Error
-from .. import _compiled, _flex
+from ..._tracing.trace import trace_mods
+from .. import _flex
+from .._attention import Options, attend
+from .attention_fallback import Mod, Passes, within_lists
 from .report import Report
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -33,7 +37,7 @@ def _is_used(node: Node, result: int) -> bool:
 
 
 def _check(query: Tensor, value: Tensor) -> None:
-    """What the daemon would refuse only once the graph runs, when it is too late to fall back."""
+    """What the daemon is sure to refuse. PyTorch's operator is then traced in its place."""
     if query.dtype not in _DTYPES:
         raise Error(f"attention takes float16, bfloat16 or float32, not {query.dtype}")
     if query.shape[3] > _LARGEST_HEAD or value.shape[3] > _LARGEST_HEAD:
@@ -41,40 +45,56 @@ def _check(query: Tensor, value: Tensor) -> None:
 
 
 def _replacement(report: Report, lse: bool, max_scores: bool) -> Callable[..., Any]:
-    def on_kcd(*args: Any) -> Any:
-        query, key, value, score_mod, mask, scale, kernel_options, *captures = args
-        if torch.is_autocast_enabled(query.device.type) and query.dtype in _DTYPES:
-            dtype = torch.get_autocast_dtype(query.device.type)
-            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-        _check(query, value)
-        block, lists = None, []
-        if tuple(mask[-3:-1]) != (_flex._WHOLE, _flex._WHOLE):
-            block = _flex._block_size(mask[-3:-1])
-            lists = [each.int() for each in mask[2:6] if each is not None]
-        options = (
-            block,
-            len(lists),
-            lse,
-            max_scores,
-            _flex._is_pinned(kernel_options),
-            None,
-            _flex._wants_tuning(kernel_options),
+    def on_kcd(
+        tensors: list[Tensor], mask: Mod, score: Mod, block: Any, scale: Any, kernel_options: Any
+    ) -> Any:
+        device = tensors[0].device
+        if torch.is_autocast_enabled(device.type):
+            tensors = [*map(_flex._autocast, tensors)]
+        _check(tensors[0], tensors[2])
+        options = Options(
+            scale=float(scale),
+            block_size=block and _flex._block_size(block),
+            lists=len(tensors) - 3,
+            lse=lse,
+            max_scores=max_scores,
+            batch_invariant=_flex._is_pinned(kernel_options),
+            tune=_flex._wants_tuning(kernel_options),
         )
-        out, *rows = _compiled._attention(
-            query, key, value, score_mod, (*lists, mask[-1]), scale, options, *captures
-        )
+        passes = functools.partial(Passes, report, mask, score)
+        out, *rows = attend(passes, tensors, trace_mods(mask, score, device), options)
         # PyTorch's operator gives these in base 2.
         rows = [each / math.log(2) for each in rows]
         return out, rows[0] if lse else None, rows[-1] if max_scores else None
 
-    def flex_attention(*args: Any) -> Any:
-        if _flex.runs_kernels(args[0]):
+    def flex_attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        score_mod: Any,
+        block_mask: Any,
+        scale: Any,
+        kernel_options: Any,
+        score_captures: Any = (),
+        mask_captures: Any = (),
+    ) -> Any:
+        """`block_mask` is what BlockMask.as_tuple gives."""
+        score, mask = Mod(score_mod, score_captures), Mod(block_mask[-1], mask_captures)
+        block, lists = None, []
+        if tuple(block_mask[-3:-1]) != (_flex._WHOLE, _flex._WHOLE):
+            block = tuple(block_mask[-3:-1])
+            lists = [each.int() for each in block_mask[2:6] if each is not None]
+        if _flex.runs_kernels(query):
             try:
-                results = on_kcd(*args)
+                return on_kcd(
+                    [query, key, value, *lists], mask, score, block, scale, kernel_options
+                )
             except Error as error:
                 report.failed("flex_attention", error)
-            else:
-                return results
-        return torch.ops.higher_order.flex_attention(*args)
+        mask = within_lists(mask, lists, block, query, key.shape[2])
+        rest = (*block_mask[:-1], mask.function), scale, kernel_options, score_captures
+        return torch.ops.higher_order.flex_attention(
+            query, key, value, score_mod, *rest, mask.captures
+        )
 
     return flex_attention

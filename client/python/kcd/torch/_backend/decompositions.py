@@ -1,7 +1,8 @@
-"""Cross-entropy in smaller operators, for the partitioner's sake.
+"""The few operators that are traced as smaller ones.
 
-It then keeps the logits and two numbers for each row, and not a float32 copy of the whole matrix.
-Every other operator is lowered whole, which traces faster and keeps eager's strides.
+Cross-entropy is, so that the partitioner keeps the logits and two numbers for each row, and not a
+float32 copy of the whole matrix. An operator that is lowered whole traces faster, and keeps eager's
+strides.
 """
 
 from __future__ import annotations
@@ -32,9 +33,7 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     wide = _widened(x.contiguous())
     shifted = wide - wide.amax(dim, keepdim=True)
     out = shifted - shifted.exp().sum(dim, keepdim=True).log()
-    if half_to_float or out.dtype == x.dtype:
-        return out
-    return torch.ops.prims.convert_element_type(out, x.dtype)
+    return out if half_to_float else out.to(x.dtype)
 
 
 def _log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Any:
@@ -76,9 +75,17 @@ def _nll_loss_backward(
     return torch.where(_chosen(x, target, ignored), -grad, 0)
 
 
+def _power(x: Tensor, exponent: Any) -> Any:
+    """Eager keeps a bool that is raised to a bool, where tracing would say that it gives int64."""
+    if x.dtype != torch.bool or type(exponent) is not bool:
+        return NotImplemented
+    return x.clone() if exponent else torch.ones_like(x)
+
+
 DECOMPOSITIONS = {
     # Autograd detaches each result that it saves, and the partitioner never recomputes that.
     aten.detach.default: aten.alias.default,
+    aten.pow.Tensor_Scalar: _power,
     aten._log_softmax.default: _log_softmax,
     aten._log_softmax_backward_data.default: _log_softmax_backward,
     aten.nll_loss_forward.default: _nll_loss,

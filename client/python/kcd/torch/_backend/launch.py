@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import clone_preserve_strides, compute_required_storage_length
 
 from ... import _dlpack
+from ..._attachments import _ORDINARY, require_memory
 from ..._call import BindAgain, Call
 from ..._frameworks import Torch, TorchOnHost
 from ..._kernel import Kernel
@@ -20,7 +22,9 @@ from .body import Access, Body
 from .sizes import Size, Sizes, evaluate, symbols_in
 from .values import Value
 
-_MOST_BINDINGS = 256
+MOST_BINDINGS = 256
+# Made-up addresses lie this far apart, so that no two tensors overlap.
+_SPACING = 1 << 44
 
 Symbols = tuple[tuple[Any, int], ...]
 
@@ -76,11 +80,11 @@ class Plan(NamedTuple):
         scalars = [*self.numbers, *((name, torch.int64) for name, _ in self.sizes)]
         fields = {"code": self.code, "outputs": [f"out{at}" for at in range(len(self.outputs))]}
         request: dict[str, Any] = {
+            # The thread that compiles it has another current GPU.
+            "target": "host" if self.device.type == "cpu" else f"cuda:{self.device.index}",
             "tensors": tensors,
             "scalars": [{"name": name, "dtype": dtype} for name, dtype in scalars],
         }
-        if self.device.type == "cpu":
-            request["target"] = "host"
         if self.dims:
             return request | {"reduction": fields | {"dims": self.dims, "keepdim": True}}
         return request | {"pointwise": fields}
@@ -135,19 +139,44 @@ class _OnHost(TorchOnHost):
     mark_changed = _OnGpu.mark_changed
 
 
+class NotLaunched(Exception):
+    """The launch's work is still to be done. The argument is why, or None for a missing input."""
+
+
 def _is_lazy(tensor: Tensor) -> bool:
     """Whether its memory is not its values. Autograd makes such gradients, unguarded."""
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
-def _conform(tensor: Tensor, layout: Layout, device: torch.device) -> Tensor:
+def _is_ready(x: Any, layout: Layout, extent: int, device: torch.device) -> bool:
+    """Whether a kernel can read it as it is. No guard of Dynamo's sees a storage shrink."""
+    try:
+        return (
+            type(x) in _ORDINARY
+            and (x.dtype, x.shape, x.stride()) == layout
+            and x.device == device
+            and x.untyped_storage().nbytes() >= (x.storage_offset() + extent) * layout[0].itemsize
+            and not _is_lazy(x)
+        )
+    except NotImplementedError:
+        # It has no storage, as under a batched backward pass.
+        return False
+
+
+def _conform(tensor: Tensor | None, layout: Layout, device: torch.device) -> Tensor:
     """An operator's real strides can differ from those that it promised while it was traced."""
+    if tensor is None:
+        raise NotLaunched(None)
+    if not tensor._is_zerotensor():
+        # Dynamo has already traced through a subclass's __torch_function__.
+        with torch._C.DisableTorchFunctionSubclass():
+            require_memory(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}", tensor)
     dtype, sizes, strides = layout
     if (tensor.dtype, tensor.shape, tensor.device) == (dtype, sizes, device):
         triples = list(zip(sizes, strides, tensor.stride(), strict=True))
         as_promised = all(size == 1 or promised == real for size, promised, real in triples)
-        if 0 in sizes or (as_promised and not _is_lazy(tensor)):
-            return tensor
+        if 0 in sizes or as_promised:
+            return clone_preserve_strides(tensor) if _is_lazy(tensor) else tensor  # type: ignore[no-untyped-call]
         if all(size == 1 or promised for size, promised, _ in triples):
             return torch.empty_strided(sizes, strides, dtype=dtype, device=device).copy_(tensor)
     raise Error(
@@ -160,11 +189,15 @@ def _conform(tensor: Tensor, layout: Layout, device: torch.device) -> Tensor:
 
 
 class _Sized:
-    """A plan at one value of each symbol. It holds no address, since storage may be replaced."""
+    """A plan at one value of each symbol. It holds no address, since storage may be replaced.
+
+    Making one binds the kernel for aligned tensors, and raises Error if kcd refuses that.
+    """
 
     def __init__(self, plan: Plan, kernel: Kernel, symbols: Symbols) -> None:
         self._plan, self._kernel = plan, kernel
         self._inputs = [each.at(symbols) for each in plan.inputs]
+        self._extents = [compute_required_storage_length(*each[1:], 0) for each in self._inputs]
         on_host = plan.device.type == "cpu"
         self._framework = _OnHost(torch) if on_host else _OnGpu(torch)
         self._device = -1 if on_host else plan.device.index
@@ -180,17 +213,22 @@ class _Sized:
         self._sizes = [evaluate(size, symbols) for _, size in plan.sizes]
         self._needs_frame = plan.operands[-1].name == "frame"
         self._written = dict.fromkeys(each.name for each in plan.operands)
+        # By the tensors' alignments.
         self._calls: dict[Hashable, Call] = {}
+        addresses = [(tensor + 1) * _SPACING + offset for tensor, offset in self._places]
+        numbers = [1.0 if dtype is torch.float64 else 1 for _, dtype in plan.numbers]
+        call = self._bind([*addresses, *numbers, *self._sizes], tune=False)
+        # Tuning runs the kernel, so it has to wait for real tensors.
+        if not kernel._tune:
+            self._calls[0] = call
 
     def run(self, args: Sequence[Any]) -> list[Tensor]:
-        """Every microsecond here shows."""
+        """Takes the plan's inputs and numbers, and gives new outputs. Every microsecond shows."""
         plan = self._plan
         device = plan.device
         tensors = [
-            x
-            if (x.dtype, x.shape, x.stride()) == layout and x.device == device and not _is_lazy(x)
-            else _conform(x, layout, device)
-            for x, layout in zip(args, self._inputs, strict=False)
+            x if _is_ready(x, layout, extent, device) else _conform(x, layout, device)
+            for x, layout, extent in zip(args, self._inputs, self._extents, strict=False)
         ]
         numbers = args[len(tensors) : len(tensors) + len(plan.numbers)]
         outputs = [allocate()[0] for allocate in self._allocators]
@@ -204,17 +242,22 @@ class _Sized:
         values += self._sizes
         # One odd view must not leave aligned tensors on a slower variant.
         key = functools.reduce(operator.or_, starts) & 15 and tuple(x & 15 for x in starts)
-        if call := self._calls.get(key):
-            try:
-                call.run(values, self._written)
-                return outputs
-            except BindAgain:
-                pass
-        call = self._calls[key] = self._bind(values)
-        call.run(values, self._written)
+        try:
+            if call := self._calls.get(key):
+                try:
+                    call.run(values, self._written)
+                    return outputs
+                except BindAgain:
+                    pass
+            call = self._calls[key] = self._bind(values, self._kernel._tune)
+            call.run(values, self._written)
+        except BindAgain as reason:
+            raise NotLaunched(Error(f"the kernel does not take these operands: {reason}")) from None
+        except Error as error:
+            raise NotLaunched(error) from None
         return outputs
 
-    def _bind(self, values: Sequence[Any]) -> Call:
+    def _bind(self, values: Sequence[Any], tune: bool) -> Call:
         plan = self._plan
         views = [
             _dlpack.View(address, dtype_name(dtype), sizes, strides)
@@ -222,20 +265,21 @@ class _Sized:
         ]
         names = [*self._written, *dict(plan.numbers), *dict(plan.sizes)]
         arguments = dict(zip(names, [*views, *values[len(views) :]], strict=True))
-        handle, tune = self._kernel._handle, self._kernel._tune
+        handle = self._kernel._handle
         return Call(handle, arguments, self._framework, self._device, lambda _: None, tune)
 
 
-def launcher(plan: Plan, kernel: Kernel) -> Callable[..., list[Tensor]]:
-    """It takes the plan's inputs, its numbers and its symbols, and gives new outputs."""
-    symbols = plan.symbols()
-    first = len(plan.inputs) + len(plan.numbers)
+class Launcher:
+    def __init__(self, plan: Plan, kernel: Kernel) -> None:
+        self._symbols = symbols = plan.symbols()
 
-    @functools.lru_cache(_MOST_BINDINGS)
-    def sized(sizes: tuple[int, ...]) -> _Sized:
-        return _Sized(plan, kernel, tuple(zip(symbols, sizes, strict=True)))
+        @functools.lru_cache(MOST_BINDINGS)
+        def sized(sizes: tuple[int, ...]) -> _Sized:
+            return _Sized(plan, kernel, tuple(zip(symbols, sizes, strict=True)))
 
-    def fused_kernel(*args: Any) -> list[Tensor]:
-        return sized(args[first:]).run(args)
+        # It takes the values of the plan's symbols.
+        self.sized = sized
 
-    return fused_kernel
+    def prepare(self, symbols: Mapping[Any, int]) -> None:
+        """Compiles any variant that these sizes need, or raises Error. It launches nothing."""
+        self.sized(tuple(symbols[each] for each in self._symbols))

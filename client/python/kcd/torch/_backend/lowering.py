@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
-from .operators import RULES
+from . import copies, pointwise, reductions
 from .sizes import Size, evaluate, layout_of, symbols_in, tidy
-from .values import PINNED, Builder, Kind, Unsupported, Value, View, cast_text
+from .values import Builder, Kind, Unsupported, Value, View, cast_text
 
+_RULES = pointwise.RULES | copies.RULES | reductions.RULES
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -46,6 +48,15 @@ def may_write(node: Node) -> bool:
     return getattr(node.target, "__module__", "") not in ("_operator", "math")
 
 
+def value_inputs(node: Node) -> list[Node]:
+    """Its inputs, less one that only lends its shape and dtype."""
+    name = _name(node)
+    lends = name in ("copy", "fill", "zero") or name.startswith("new_") or name.endswith("_like")
+    found: list[Node] = []
+    map_arg((node.args[lends:], node.kwargs), found.append)
+    return found
+
+
 class Lowering:
     def __init__(self, graph: Graph, refused: Mapping[Node, str]) -> None:
         # Where the running graph finds each symbol: a number, or a tensor and its dimension.
@@ -58,7 +69,12 @@ class Lowering:
         self.reasons: dict[Node, str] = {}
         self._views: dict[Node, View] = {}
         self._optional: set[Node] = set()
+        self._numbers: dict[tuple[Node, torch.device], Value] = {}
+        # The values since the last write, by their recipes.
+        self._known: dict[Hashable, Value] = {}
         for node in graph.nodes:
+            if may_write(node):
+                self._known.clear()
             if node.op == "placeholder":
                 self._find_symbols(node)
             elif node.op == "call_function" and node not in self.computed:
@@ -79,6 +95,10 @@ class Lowering:
             elif node in self.needed or node not in self._optional:
                 self.needed.add(node)
                 self.needed.update(() if node in self.sizes else node.all_input_nodes)
+
+    def can_repeat(self, node: Node) -> bool:
+        """Whether it is a view or an operator that kcd computes, which no one sees run twice."""
+        return node in self.computed or node in self._optional
 
     def hint(self, size: Size) -> int:
         return evaluate(size, self.hints)
@@ -127,7 +147,7 @@ class Lowering:
         elif isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             if name in ("sym_size", "sym_stride", "sym_numel") and self._knows(tidy(example)):
                 self.sizes[node] = tidy(example)
-        elif rule := name and (RULES.get(node.target.__name__) or RULES.get(name)):  # type: ignore[union-attr]
+        elif rule := name and (_RULES.get(node.target.__name__) or _RULES.get(name)):  # type: ignore[union-attr]
             if may_write(node) or node.kwargs.get("pin_memory"):
                 raise Unsupported("it writes in place, or to pinned memory")
             self._apply(rule, node)
@@ -162,15 +182,19 @@ class Lowering:
         if isinstance(example, torch.SymInt) and self._knows(tidy(example)):
             return tidy(example)
         if type(example) in _NUMBERS:
-            return Value(Kind.NUMBER, _NUMBERS[type(example)], builder.device, node=given).whole()
+            return self._number(given, _NUMBERS[type(example)], builder.device)
         view = self._view_of(given)
         if view.value.device == builder.device:
             return view
         if view.sizes or view.value.device.type != "cpu" or "copy" in _name(builder.origin):
             raise Unsupported("its tensors are on different devices")
         wide = torch.float64 if view.dtype.is_floating_point else torch.int64
-        number = Value(Kind.NUMBER, wide, builder.device, node=given).whole()
+        number = self._number(given, wide, builder.device)
         return builder.compute(cast_text("{0}", view.dtype), number, dtype=view.dtype)
+
+    def _number(self, node: Node, dtype: torch.dtype, device: torch.device) -> View:
+        number = Value(Kind.NUMBER, dtype, device, node=node)
+        return self._numbers.setdefault((node, device), number).whole()
 
     def _apply(self, rule: Any, node: Node) -> None:
         example = node.meta.get("val")
@@ -185,7 +209,7 @@ class Lowering:
             self._check(tensor)
             if 0 in layout_of(tensor)[0] or tidy(tensor.storage_offset()) != 0:
                 raise Unsupported("its result is empty, or starts inside its storage")
-        builder = Builder(node, tensors[0])
+        builder = Builder(node, tensors[0], self._known)
         args = [
             self._argument(node.args[at] if at < len(node.args) else default, builder)
             for at, each in enumerate(node.target._schema.arguments)  # type: ignore[union-attr]
@@ -197,6 +221,7 @@ class Lowering:
         results = {user: given[user.args[1]] for user in node.users} if several else {node: given}
         views = {user: self._finish(builder, user, view) for user, view in results.items()}
         self._views |= views
+        self._known |= builder.known.maps[0]
         self.computed |= {user: [] for user in views} | {node: builder.made}
 
     def _finish(self, builder: Builder, node: Node, view: View) -> View:
@@ -208,7 +233,5 @@ class Lowering:
         if not (fresh and view == value.whole() and (view.dtype, *view[1:3]) == (dtype, *layout)):
             text = "{0}" if view.dtype == dtype else cast_text("{0}", dtype)
             view = builder.compute(text, view, dtype=dtype, layout=layout)
-        if PINNED in node.meta and view.value.kind is Kind.POINTWISE:
-            view.value.text = cast_text(view.value.text, dtype)
         view.value.node = node
         return view

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import OpOverload
 from torch._prims_common import clone_preserve_strides
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
-from .rounding import pin_bounded_values
+aten = torch.ops.aten
 
-_WRITES = (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
+# Their last bits depend on the order of their terms, which another kernel may choose otherwise.
+_SUMS = (aten.sum, aten.mean, aten.var, aten.std)
+_BOUNDS = (aten.amax, aten.amin, aten.max, aten.min)
 
 
 def partition(
@@ -24,7 +28,7 @@ def partition(
     To save memory the min-cut keeps `x`, and has the backward pass compute `x - 1` again. It does
     so even if `x` has changed by then, as a running mean has, and autograd need not notice.
     """
-    pin_bounded_values(joint.graph)
+    _save_what_may_not_repeat(joint.graph)
     forward, backward = min_cut_rematerialization_partition(
         joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
     )
@@ -43,19 +47,45 @@ def partition(
     return forward, backward
 
 
+def _save_what_may_not_repeat(graph: Graph) -> None:
+    """Sums, and whatever is searched for its own bound, as the gradient of `amax` searches.
+
+    One pass may run in PyTorch and the other in kcd, whose `sin` has other last bits.
+    """
+    saved = [node for node in graph.nodes if _is_call_of(node, _SUMS)]
+    for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        sources = map(_base, node.all_input_nodes)
+        saved += [_base(each.args[0]) for each in sources if _is_call_of(each, _BOUNDS)]
+    for node in saved:
+        if node.op == "call_function":
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _is_call_of(node: Node, operators: tuple[Any, ...]) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.overloadpacket in operators
+
+
 def _writes(graph: Graph) -> dict[str, Node]:
-    """The node that overwrites each input, by its name; the last, if AOTAutograd does it after."""
+    """By its name, the first node that changes each tensor or lends its memory to an input.
+
+    That node is the output, if AOTAutograd makes the change after the pass.
+    """
     output = graph.output_node()
-    results = output.meta.get("desc", ())
+    results = output.meta["desc"]
     later = [each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput)]
     inputs = graph.find_nodes(op="placeholder")
-    copies = [node for node in graph.nodes if node.target in _WRITES]
-    return {node.name: output for node in inputs if node.meta.get("desc") in later} | {
-        _base(node.args[0]).name: node for node in reversed(copies)
-    }
+    writes = {node.name: output for node in inputs if node.meta.get("desc") in later}
+    for node in reversed(graph.nodes):
+        if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+            # After `m.data = y`, a write to `m` changes `y` too, and autograd cannot notice.
+            changed = node.args[:1] if node.target is aten.copy_.default else node.all_input_nodes
+            writes |= {_base(each).name: node for each in changed}
+    return writes
 
 
 def _base(node: Any) -> Any:
-    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+    while node.target is operator.getitem or (
+        isinstance(node.target, OpOverload) and node.target.is_view
+    ):
         node = node.args[0]
     return node

@@ -6,7 +6,7 @@ import contextvars
 import dataclasses
 import difflib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._library import Error, warn_user
 
@@ -30,19 +30,30 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return _DEFAULTS | dict(given)
 
 
+class Account(NamedTuple):
+    """How one pass is run, as `explain` lists it."""
+
+    kernels: list[dict[str, Any]]
+    left: list[dict[str, Any]]
+
+
 @dataclasses.dataclass(eq=False)
 class Report:
     """Of one of Dynamo's graphs, with both its passes."""
 
     options: dict[str, Any]
     tune: bool = False
-    kernels: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    left: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    # By the name of each pass that has run, how its latest call was run.
+    accounts: dict[str, Account] = dataclasses.field(default_factory=dict)
+    # What must live as long as the graph.
+    kept: list[Any] = dataclasses.field(default_factory=list)
     _warned: bool = False
 
     def failed(self, what: str, error: Error) -> str:
         """Warns or raises, and gives the reason for running `what` in PyTorch."""
-        # A process that runs from a bundle alone must learn that the bundle is incomplete.
+        if error.code in ("FAULT", "CANCELLED"):
+            raise error
+        # A process that runs from a bundle alone must learn that it is incomplete.
         if self.options["strict"] or error.code == "NOT_FOUND":
             raise Error(f"kcd cannot compile {what}: {error}", error.code) from None
         if not self._warned:
@@ -50,7 +61,14 @@ class Report:
             warn_user(f"kcd cannot compile {what}, so PyTorch runs it: {error}")
         return f"kcd cannot compile it: {error}"
 
-    def note_call(self) -> None:
+    def note_left(self, name: str, operator: str, reason: str) -> None:
+        """Adds to the account of the pass that is running."""
+        kernels, left = self.accounts[name]
+        entry = {"pass": name, "operator": operator, "reason": reason}
+        self.accounts[name] = Account(kernels, [*left, entry])
+
+    def note_call(self, name: str, account: Account) -> None:
+        self.accounts[name] = account
         called = _called.get()
         if called is not None and self not in called:
             called.append(self)
@@ -73,9 +91,10 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[
             "this call ran no graph of kcd's; pass what "
             'torch.compile(..., backend="kcd") returned, and then its arguments'
         )
+    accounts = [each for report in reports for each in report.accounts.values()]
     return {
         "options": dict(reports[0].options),
         "tuning": reports[0].tune,
-        "kernels": [dict(each) for report in reports for each in report.kernels],
-        "left_to_pytorch": [dict(each) for report in reports for each in report.left],
+        "kernels": [dict(each) for account in accounts for each in account.kernels],
+        "left_to_pytorch": [dict(each) for account in accounts for each in account.left],
     }

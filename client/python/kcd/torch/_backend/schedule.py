@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from .body import Body, Frame, OutOfReach
 from .lowering import Lowering, may_write
 from .sizes import Size, product, quotient, tidy
-from .values import PINNED, Kind, Value
+from .values import Kind, Value
 
 # Past these, a value is not computed again wherever it is used.
 _MOST_INLINE_OPERATIONS = 60
@@ -111,7 +111,6 @@ class Schedule:
             if (
                 value.kind is Kind.FOLD
                 or _narrows_fold(value)
-                or (value.node and PINNED in value.node.meta)
                 or operations > _MOST_INLINE_OPERATIONS
                 or len(reads) > _MOST_INLINE_READS
                 or (costly and value in spread)

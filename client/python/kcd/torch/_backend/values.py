@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,6 @@ from .sizes import Size, Sizes, contiguous, dense_order, layout_of
 
 # In the meta of a node that kcd added, whose matrix may have gaps between its rows.
 PADDED = "kcd_padded"
-# In the meta of a node whose 16-bit value must be the same for all its users.
-PINNED = "kcd_pinned"
 
 
 class Unsupported(Exception):
@@ -37,7 +36,11 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """One that kcd computes is dense or PADDED. It has strides even if it never reaches memory."""
+    """One that kcd computes is dense or PADDED. It has strides even if it never reaches memory.
+
+    A 16-bit value's text gives a number that its dtype holds. So a kernel that computes the value
+    and one that loads it see the same number.
+    """
 
     kind: Kind
     dtype: torch.dtype
@@ -62,6 +65,17 @@ class Value:
             raise Unsupported("its result is not dense")
         self.order = (0, 1) if order is None else order
         self.views = [arg for arg in self.args if type(arg) is View]
+        # The first value of its epoch that is computed in the same way from the same sources.
+        self.original = self
+
+    def recipe(self) -> Hashable:
+        """Equal for values that are one computation, written twice."""
+        args = (
+            arg._replace(value=arg.value.original) if type(arg) is View else arg
+            for arg in self.args
+        )
+        made = self.text, self.dims, *args
+        return self.kind, self.dtype, self.device, self.sizes, self.strides, made
 
     def whole(self) -> View:
         return View(self, self.sizes, self.strides, 0)
@@ -95,6 +109,11 @@ class View(NamedTuple):
         return View(self.value, sizes, strides, self.offset)
 
 
+def is_number(given: Any) -> bool:
+    """Whether an operator's argument is a literal, a symbolic size or a number of the graph."""
+    return given.value.kind is Kind.NUMBER if type(given) is View else given is not None
+
+
 def literal(given: Any) -> str:
     if type(given) is int and not -(2**63) < given < 2**63:
         if given != -(2**63):
@@ -110,8 +129,10 @@ def literal(given: Any) -> str:
 class Builder:
     """Makes the values of one operator."""
 
-    def __init__(self, origin: Node, result: Any) -> None:
+    def __init__(self, origin: Node, result: Any, known: Mapping[Hashable, Value]) -> None:
         self.origin = origin
+        # By their recipes, the values that earlier operators made and those that this one adds.
+        self.known: ChainMap[Hashable, Value] = ChainMap({}, known)  # type: ignore[arg-type]
         self.made: list[Value] = []
         # Of the operator's first result.
         self.dtype: torch.dtype = result.dtype
@@ -121,8 +142,17 @@ class Builder:
         self.wide = torch.float32 if self.dtype in (torch.float16, torch.bfloat16) else self.dtype
 
     def _add(self, kind: Kind, dtype: torch.dtype, *fields: Any) -> View:
-        self.made.append(Value(kind, dtype, self.device, *fields, origin=self.origin))  # type: ignore[misc]
-        return self.made[-1].whole()
+        value = Value(kind, dtype, self.device, *fields, origin=self.origin)  # type: ignore[misc]
+        copied = value.views[0].value if value.text == "{0}" and value.views else None
+        if copied and value.views[0] == copied.whole() and value.strides == copied.strides:
+            value.original = copied.original
+        else:
+            value.original = self.known.setdefault(value.recipe(), value)
+        # Two kernels may add up a row in different orders, so a fold is computed only once.
+        if kind is Kind.FOLD and value.original is not value:
+            return value.original.whole()
+        self.made.append(value)
+        return value.whole()
 
     def compute(
         self,
@@ -149,6 +179,11 @@ class Builder:
         return self.strides if sizes == self.sizes else contiguous(sizes)
 
     def result(self, text: str, *args: Any) -> View:
+        """The operator's result, rounded to 16 bits where eager's is."""
+        return self.exact(text if self.dtype == self.wide else cast_text(text, self.dtype), *args)
+
+    def exact(self, text: str, *args: Any) -> View:
+        """The operator's result, from a text that needs no rounding."""
         return self.compute(text, *args, dtype=self.dtype, layout=(self.sizes, self.strides))
 
     def cast(self, given: Any, dtype: torch.dtype) -> Any:
@@ -163,8 +198,12 @@ class Builder:
         self, text: str, view: View, dims: Sequence[int], dtype: torch.dtype | None = None
     ) -> View:
         """The result keeps `dims`, with size 1."""
+        name = text.partition("(")[0]
+        if name in ("sum", "prod", "var", "std", "argmax", "argmin"):
+            # The graph may well fold an expanded tensor, which the language takes for a slip.
+            text = f"{text[:-1]}, broadcast=True)"
         if all(view.sizes[dim] == 1 for dim in dims):
-            if text.partition("(")[0] not in ("sum", "mean", "prod", "amax", "amin", "any", "all"):
+            if name not in ("sum", "mean", "prod", "amax", "amin", "any", "all"):
                 raise Unsupported("it reduces a single element")
             return view
         sizes = tuple(1 if dim in dims else size for dim, size in enumerate(view.sizes))
@@ -173,7 +212,8 @@ class Builder:
 
     def coordinate(self, sizes: Sizes, dim: int) -> View:
         strides = tuple(int(each == dim) for each in range(len(sizes)))
-        return View(Value(Kind.POSITION, torch.int64, self.device), sizes, strides, 0)
+        position = Value(Kind.POSITION, torch.int64, self.device)
+        return View(self.known.setdefault(position.recipe(), position), sizes, strides, 0)
 
 
 def cast_text(text: str, dtype: torch.dtype) -> str:
