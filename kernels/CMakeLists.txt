@@ -15,6 +15,7 @@ add_library(kcd_kernels STATIC
   attention/attention.cc
   attention/backward/backward.cc
   attention/forward/forward.cc
+  attention/forward/key_walk.cc
   attention/kernel.cc
   attention/masking/builder.cc
   attention/masking/masking.cc

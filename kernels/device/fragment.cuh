@@ -40,6 +40,12 @@ void PackFragment(const float (&from)[2 * kPairs], unsigned (&to)[kPairs]) {
 }
 
 template <int kCount>
+void Clear(float (&fragment)[kCount]) {
+#pragma unroll
+  for (float& element : fragment) element = 0;
+}
+
+template <int kCount>
 void ScaleRows(float (&fragment)[kCount], const float (&factor)[2]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) fragment[i] *= factor[i / 2 % 2];

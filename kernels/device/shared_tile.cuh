@@ -15,6 +15,7 @@ template <int kRowCount, int kColumnCount, int kElementBytes = 2>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
+  static constexpr int kChunkColumns = 8;
   static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns;
   static constexpr int kPanelBytes = kRows * 128;
   static constexpr int kBytes = kPanels * kPanelBytes;
@@ -45,11 +46,19 @@ template <int kRowCount, int kColumnCount>
 struct alignas(16) SharedTile<kRowCount, kColumnCount, 4> {
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
+  static constexpr int kChunkColumns = 4;
 
   unsigned Chunk(int row, int column) const { return SharedAddress(&values[row][column]); }
 
   float values[kRows][kColumns + 4];
 };
+
+// `shared` is the address of a tile's Chunk.
+inline void StoreChunk(unsigned shared, uint4 chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(chunk.x), "r"(chunk.y),
+               "r"(chunk.z), "r"(chunk.w)
+               : "memory");
+}
 
 // A tile as an operand of a product, which sums over its columns, or over its rows if kTransposed.
 template <class TileType, bool kSumsOverRows>

@@ -70,10 +70,7 @@ struct TensorView {
       if constexpr (kAligned) {
         StartChunkCopy(tile.Chunk(row, column), row_at(row) + column, present);
       } else {
-        const uint4 chunk = present ? LoadChunk(row_at(row), column) : uint4{};
-        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(tile.Chunk(row, column)),
-                     "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
-                     : "memory");
+        StoreChunk(tile.Chunk(row, column), present ? LoadChunk(row_at(row), column) : uint4{});
       }
     }
   }

@@ -58,5 +58,6 @@ inline float FastReciprocal(float x) {
 }
 
 inline float Infinity() { return __uint_as_float(0x7f800000); }
+inline float NotANumber() { return __uint_as_float(0x7fffffff); }
 
 }  // namespace kcd

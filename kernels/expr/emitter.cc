@@ -33,7 +33,7 @@ std::string Literal(DType dtype, Number value) {
 }
 
 // The C++ operator that means what `node` does, or "".
-std::string_view Operator(const Node& node, bool fuse_multiply_add) {
+std::string_view Operator(const Node& node) {
   // Signed overflow is undefined in C++, which lets the compiler reorder sums that cannot wrap.
   const bool never_wraps = IsFloat(node.dtype) || node.range != RangeOf(node.dtype);
   const bool logical = node.dtype == DType::kBool;
@@ -60,7 +60,7 @@ std::string_view Operator(const Node& node, bool fuse_multiply_add) {
     case Op::kSub:
       return never_wraps ? "-" : "";
     case Op::kMul:
-      return (IsFloat(node.dtype) ? fuse_multiply_add : never_wraps) ? "*" : "";
+      return !IsFloat(node.dtype) && never_wraps ? "*" : "";
     default:
       return "";
   }
@@ -92,6 +92,11 @@ std::string_view HeaderOf(Op op) {
 
 void Emitter::Bind(NodeId node, std::string expression) { names_[node] = std::move(expression); }
 
+void Emitter::BindProduct(NodeId node, std::string left, std::string right) {
+  Bind(node, fmt::format("op::Mul({}, {})", left, right));
+  factors_[node] = {std::move(left), std::move(right)};
+}
+
 bool Emitter::HasName(NodeId node) const {
   const Op op = (*graph_)[node].op;
   return op == Op::kConstant || IsCapture(op) || names_.contains(node);
@@ -120,18 +125,49 @@ std::string Emitter::Emit(std::span<const NodeId> wanted, std::string_view inden
     code +=
         fmt::format("{}const {} {} = {};\n", indent, CType((*graph_)[id].dtype), name, Compute(id));
     Bind(id, std::move(name));
+    if (std::optional<Factors> factors = FactorsOf(id)) factors_[id] = *std::move(factors);
   }
   return code;
+}
+
+std::optional<Emitter::Factors> Emitter::FactorsOf(NodeId id) const {
+  const Node& node = (*graph_)[id];
+  if (node.dtype != DType::kFloat32) return std::nullopt;
+  if (node.op == Op::kMul) return Factors(Ref(node.arg[0]), Ref(node.arg[1]));
+  if (node.op != Op::kDiv || !options_.approximate || !options_.approximate(id)) {
+    return std::nullopt;
+  }
+  const Node& divisor = (*graph_)[node.arg[1]];
+  if (divisor.op != Op::kConstant || !std::isnormal(static_cast<float>(1 / divisor.value.f))) {
+    return std::nullopt;
+  }
+  return Factors(Ref(node.arg[0]), FloatLiteral(node.dtype, 1 / divisor.value.f));
+}
+
+std::string Emitter::FusedSum(const Node& node) const {
+  const std::array<std::string_view, 2> signs = {"", node.op == Op::kSub ? "-" : ""};
+  for (const int side : {0, 1}) {
+    const auto product = factors_.find(node.arg[side]);
+    if (product == factors_.end() || !options_.fused(node.arg[side])) continue;
+    return fmt::format("__fmaf_rn({}{}, {}, {}{})", signs[side], product->second.first,
+                       product->second.second, signs[1 - side], Ref(node.arg[1 - side]));
+  }
+  return fmt::format("__fadd_rn({}, {}{})", Ref(node.arg[0]), signs[1], Ref(node.arg[1]));
 }
 
 std::string Emitter::Compute(NodeId id) const {
   const Node& node = (*graph_)[id];
   if (node.op == Op::kVariable) return Ref(id);
+  if (const std::optional<Factors> factors = FactorsOf(id)) {
+    return fmt::format("op::Mul({}, {})", factors->first, factors->second);
+  }
+  const bool is_sum = node.op == Op::kAdd || node.op == Op::kSub;
+  if (options_.fused && is_sum && node.dtype == DType::kFloat32) return FusedSum(node);
   std::vector<std::string> args;
   for (const NodeId arg : node.args()) args.push_back(Ref(arg));
   if (node.op == Op::kSelect) return fmt::format("{} ? {} : {}", args[0], args[1], args[2]);
   if (node.op == Op::kCast) return fmt::format("op::Cast<{}>({})", CType(node.dtype), args[0]);
-  if (const std::string_view symbol = Operator(node, options_.fuse_multiply_add); !symbol.empty()) {
+  if (const std::string_view symbol = Operator(node); !symbol.empty()) {
     return args.size() == 1 ? fmt::format("{}({})", symbol, args[0])
                             : fmt::format("{} {} {}", args[0], symbol, args[1]);
   }
@@ -146,10 +182,6 @@ std::string Emitter::Compute(NodeId id) const {
     if (info.has_no_call_form && options_.no_calls) form = "<op::kNoCall>";
     if (info.has_approximate_form && options_.approximate && options_.approximate(id)) {
       form = "<op::kApproximate>";
-      if (node.op == Op::kDiv && by_constant &&
-          std::isnormal(static_cast<float>(1 / last.value.f))) {
-        return fmt::format("{} * {}", args[0], FloatLiteral(node.dtype, 1 / last.value.f));
-      }
     }
   } else if (IsInteger(node.dtype) && info.has_no_call_form) {
     // The compiler divides by a constant with a multiplication.

@@ -5,10 +5,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 
 #include "kernels/expr/graph.h"
 
@@ -27,8 +29,10 @@ struct EmitOptions {
   bool no_calls = false;
   // The opposite: call one copy of each long operation, to bound the time that compiling takes.
   bool outline = false;
-  // Let the compiler fuse a product into a sum, which eager PyTorch does not do.
-  bool fuse_multiply_add = false;
+  // For the GPU: the float32 products that go unrounded into a sum of the same scope, which eager
+  // PyTorch's never do. The compiler then fuses these and no others, so the same nodes give the
+  // same bits in every kernel. Unset means none.
+  std::function<bool(NodeId)> fused;
 };
 
 // Stands for one C++ scope, and knows which nodes have a name in it. A copy serves an inner scope.
@@ -41,6 +45,8 @@ class Emitter {
   // Says that `expression`, of the node's C type, is its value. It is pasted at each use, so it
   // should be a name, a member or an element. Every variable that is needed must be bound.
   void Bind(NodeId node, std::string expression);
+  // Says that the node's value is the float32 product of two expressions.
+  void BindProduct(NodeId node, std::string left, std::string right);
 
   // One `const T name = …;` line, after `indent`, for each node that `wanted` needs and that has no
   // name yet. Throws std::logic_error if it meets a variable that is not bound.
@@ -50,12 +56,20 @@ class Emitter {
   std::string Ref(NodeId node) const;
 
  private:
+  using Factors = std::pair<std::string, std::string>;
+
   bool HasName(NodeId node) const;
   std::string Compute(NodeId id) const;
+  // What to multiply, if the node is emitted as a float32 product.
+  std::optional<Factors> FactorsOf(NodeId id) const;
+  // For a float32 sum or difference.
+  std::string FusedSum(const Node& node) const;
 
   const Graph* graph_;
   EmitOptions options_;
   std::unordered_map<NodeId, std::string> names_;
+  // Of the products that were bound or emitted as such.
+  std::unordered_map<NodeId, Factors> factors_;
 };
 
 // The #include lines for any code that is emitted from `graph`.

@@ -38,5 +38,18 @@ def give_memory_back():
 
 
 @pytest.fixture
+def support(torch, kcd):
+    from tests.gpu import attention_case
+
+    torch.manual_seed(0)
+    return attention_case
+
+
+@pytest.fixture
+def case(support):
+    return support.Case.random
+
+
+@pytest.fixture
 def runner(kcd):
     return Runner(kcd, "cuda")

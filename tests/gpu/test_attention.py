@@ -16,19 +16,6 @@ CAUSAL = "q_idx >= kv_idx"
 both_paths = pytest.mark.parametrize("options", [{}, {"portable": True}], ids=["best", "portable"])
 
 
-@pytest.fixture
-def support(torch, kcd):
-    from tests.gpu import attention_case
-
-    torch.manual_seed(0)
-    return attention_case
-
-
-@pytest.fixture
-def case(support):
-    return support.Case.random
-
-
 @both_paths
 @pytest.mark.parametrize("mask", ["", CAUSAL], ids=["dense", "causal"])
 @pytest.mark.parametrize("dim", [64, 128, 256])

@@ -20,14 +20,6 @@ MASKS = [
 ]
 
 
-@pytest.fixture
-def support(torch, kcd):
-    from tests.gpu import attention_case
-
-    torch.manual_seed(0)
-    return attention_case
-
-
 def look_up(dense):
     return lambda b, h, q_idx, kv_idx: dense[b, h, q_idx, kv_idx]
 

@@ -25,14 +25,6 @@ BLOCK_SIZES = [(128, 128), (16, 48)]
 each_batch = pytest.mark.parametrize("batch", BATCHES.values(), ids=BATCHES)
 
 
-@pytest.fixture
-def support(torch, kcd):
-    from tests.gpu import attention_case
-
-    torch.manual_seed(0)
-    return attention_case
-
-
 def runs(torch, *shape):
     """Numbers below 6, which change at about every seventh place."""
     return torch.randint(7, shape, device="cuda").eq(0).cumsum(-1) % 6

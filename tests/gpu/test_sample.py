@@ -39,6 +39,21 @@ def test_attention(torch, kcd, name):
     Case.random(queries, keys, dim, batch=1, captured=captured, **fields).check()
 
 
+@pytest.mark.parametrize(("queries", "portable"), [(3, False), (150, False), (150, True)])
+def test_attention_that_looks_again(torch, case, queries, portable):
+    """Hidden values that are NaN, and rows whose scores are all huge."""
+    problem = case(
+        queries, 301, batch=1, mask_mod="kv_idx < 290", options={"portable": portable},
+        score_mod="where(q_idx == 1, -1e9, score)",
+    )  # fmt: skip
+    clean = replace(problem, value=problem.value.clone())
+    problem.value[:, :, 295] = torch.nan
+    out, lse, _ = problem.forward()
+    seeds = torch.randn_like(out), torch.zeros_like(lse)
+    clean.check_forward((out,))
+    clean.check_backward(problem.backward(out, lse, *seeds), seeds)
+
+
 def test_attention_with_many_heads(torch, kcd):
     from tests.gpu.attention_case import Case
 

@@ -254,10 +254,11 @@ TEST_CASE("A costly mask is worked out apart from attention, while its bits fit 
                             {1, 8, 1 << 20, 128});
   CHECK(Must(BindTo(Plan(lone), lone)).workspace_bytes <= 64 << 20);
 
-  // This needs the masks by query and by key.
-  auto request = Request("mask_mod: 'q_idx % 3 == kv_idx % 5' backward: true");
-  for (v1::Tensor& tensor : *request.mutable_tensors()) tensor.set_dtype("float32");
-  CHECK(Sources(Plan(request)).contains("store_masks_2"));
+  const auto backward = [](const std::string& mask) {
+    return Sources(Plan(Request("mask_mod: '" + mask + "' backward: true")));
+  };
+  CHECK(backward("q_idx % 3 == kv_idx % 5").at("attention_backward") ==
+        backward("q_idx % 7 < kv_idx % 5").at("attention_backward"));
 }
 
 TEST_CASE("Every kernel computes a mask by the same formula") {

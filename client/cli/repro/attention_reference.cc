@@ -174,6 +174,12 @@ class Checker {
     return {value, std::abs(value) * 4 * FLT_EPSILON};
   }
 
+  // Whether a kernel may weigh the row again (backward/prepare.cuh).
+  bool MayFindDelta(Position query) const {
+    constexpr double kLeastHugeLse = 0x1p10;
+    return finds_deltas_ || std::abs(p_.Input("lse").At(query).f) >= kLeastHugeLse;
+  }
+
   // As a kernel may find it again from the weights, or else take it from `out`.
   Estimate FoundDelta(Position query, Scores& scores) {
     const Estimate plain = PlainDelta(query);
@@ -194,7 +200,7 @@ class Checker {
   }
 
   void CheckQueryGradient(Position query, Scores& scores) {
-    const Estimate delta = finds_deltas_ ? FoundDelta(query, scores) : PlainDelta(query);
+    const Estimate delta = MayFindDelta(query) ? FoundDelta(query, scores) : PlainDelta(query);
     RowSum gradient(p_, p_.Input("key"), p_.keys);
     for (int64_t key = 0; key < p_.keys; ++key) {
       const std::optional<Pair> pair = PairAt(query, key, scores);
@@ -229,7 +235,7 @@ class Checker {
       of_value.Add(pair->weight, query);
       const auto found = found_deltas_.find(query);
       Estimate delta = found == found_deltas_.end() ? PlainDelta(query) : found->second;
-      if (found == found_deltas_.end() && finds_deltas_) delta.error = kInfinity;
+      if (found == found_deltas_.end() && MayFindDelta(query)) delta.error = kInfinity;
       of_key.Add(pair->weight * (pair->gradient - delta) * Estimate::Of(scores[p_.slope]), query);
     }
     of_key.Compare({p_.scale}, "grad_key", key, may_be_nan_, tally_);

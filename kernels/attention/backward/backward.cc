@@ -4,18 +4,19 @@
 
 #include <algorithm>
 #include <array>
-#include <numbers>
 #include <set>
 
 #include "base/text.h"
-#include "kernels/attention/forward/forward.h"
+#include "kernels/attention/forward/key_walk.h"
 
 namespace kcd::attention {
 namespace {
 
 // A multiple of every kernel's tile of queries.
 constexpr int kQueryPadding = 128;
+// For each query: its half of a QueryTerms, and its shift.
 constexpr int kTermsBytes = 8;
+constexpr int kShiftBytes = 4;
 
 struct Tensors {
   PlanTensor out;
@@ -102,7 +103,7 @@ struct Shape {
 
   int OperandBytes(DType dtype) const {
     return TileBytes(2 * tile.keys + 2 * stages * tile.queries, dim, dtype) +
-           stages * tile.queries * kTermsBytes;
+           stages * tile.queries * (kTermsBytes + (hopper ? kShiftBytes : 0));
   }
 };
 
@@ -167,6 +168,8 @@ class QuerySums {
         padded_queries_(CeilDiv(pass.problem.queries, kQueryPadding) * kQueryPadding),
         rows_(pass.problem.batch * pass.problem.heads * padded_queries_),
         terms_(pass.plan.Workspace(rows_ * kTermsBytes)),
+        shifts_(pass.plan.Workspace(rows_ * kShiftBytes)),
+        shifted_(pass.plan.Workspace(rows_ / 16)),
         sums_(pass.plan.Workspace(rows_ * dim_ * 4)) {
     const Problem& p = pass.problem;
     PlanBuilder& plan = pass.plan;
@@ -193,7 +196,7 @@ class QuerySums {
 
   // Of the tiles of keys.
   const WorkOrder& order() const { return order_; }
-  SymInt rows() const { return rows_; }
+  SymInt padded_queries() const { return padded_queries_; }
   SymInt strips_per_owner() const { return sharers_ * (padded_queries_ / 16); }
   SymInt margin() const { return margin_; }
 
@@ -203,6 +206,8 @@ class QuerySums {
     kernel.Constant("kDim", dim_);
     ParameterStruct fields(pass_.plan, "QuerySums<kDim>");
     fields.Pointer("QueryTerms*", "terms", terms_);
+    fields.Pointer("float*", "shifts", shifts_);
+    fields.Pointer("bool*", "shifted", shifted_);
     fields.Pointer("float4*", "sums", sums_);
     fields.Pointer("unsigned*", "turns", turns_);
     fields.Pointer("unsigned*", "tickets", tickets_);
@@ -223,6 +228,8 @@ class QuerySums {
   SymInt padded_queries_;
   SymInt rows_;
   v1::Address terms_;
+  v1::Address shifts_;
+  v1::Address shifted_;
   v1::Address sums_;
   SymInt sharers_;
   WorkOrder order_;
@@ -232,27 +239,37 @@ class QuerySums {
   std::optional<v1::Address> turns_;
 };
 
-void LaunchPrepare(const Pass& pass, const Tensors& t, const QuerySums& sums) {
+// prepare.cuh says why.
+bool WeighsEveryRow(const Pass& pass) {
+  return pass.problem.dtype == DType::kFloat32 || !pass.request.captured_gradients().empty();
+}
+
+// Follows the launches that make the main kernel's maps, if it is `mapped`.
+void LaunchPrepare(const Pass& pass, const Tensors& t, const QuerySums& sums, const Shape& main,
+                   bool mapped) {
+  const Problem& p = pass.problem;
+  WalkShape shape = WalkShape::Default(pass, WalkShape::kGradOut);
+  // Most blocks then only read their rows once, which needs many of them on a multiprocessor.
+  if (!WeighsEveryRow(pass)) {
+    shape.tile = {std::min(shape.tile.queries, 64), std::min(shape.tile.keys, 32)};
+  }
   Kernel kernel(pass.plan, "attention_prepare", "backward/prepare.cuh");
-  pass.DescribeProblem(kernel);
   sums.Describe(kernel);
-  kernel.View("out", t.out, pass.problem.value_dim);
-  kernel.View("grad_out", t.grad_out, pass.problem.value_dim);
-  kernel.Rows("lse", t.lse);
+  shape.Describe(p, kernel);
+  // The score mod takes the main kernel's forms, so that it gives the same bits.
+  DescribeQueryRows(pass, {.lse = t.lse}, {.no_calls = main.hopper}, kernel);
+  kernel.View("out", t.out, p.value_dim);
+  kernel.View("grad_out", t.grad_out, p.value_dim);
   kernel.Rows("grad_lse", t.grad_lse);
-  kernel.params().Float("offset_unit",
-                        pass.mods.has_score_mod() ? 1 : std::numbers::log2e_v<float>);
-  kernel.Launch({Max(sums.rows() / 32, 1)}, 256);
+  kernel.Flag("kWeighEveryRow", WeighsEveryRow(pass));
+  kernel.Flag("kMapped", mapped);
+  pass.masking.DescribeRemappedMasks(kernel, shape.tile);
+  const WorkOrder order = OrderOfQueryTiles(pass, sums.padded_queries() / shape.tile.queries);
+  kernel.Order(order);
+  kernel.Launch({Max(order.tiles(), 1)}, shape.threads(), shape.SharedBytes(p), mapped);
 }
 
-void LaunchDeltas(const Pass& pass, const Tensors& t, const QuerySums& sums) {
-  Kernel kernel(pass.plan, "attention_deltas", "backward/deltas.cuh");
-  sums.Describe(kernel);
-  kernel.View("grad_out", t.grad_out, pass.problem.value_dim);
-  kernel.Rows("grad_lse", t.grad_lse);
-  LaunchKeyWalk(pass, kernel);
-}
-
+// With the launches that come before it.
 void LaunchMain(const Pass& pass, const Tensors& t, const QuerySums& sums, const Shape& shape) {
   const Problem& p = pass.problem;
   const bool deterministic = pass.request.deterministic();
@@ -273,16 +290,14 @@ void LaunchMain(const Pass& pass, const Tensors& t, const QuerySums& sums, const
   pass.mods.WriteBackward(kernel, pass.TileMods(shape.hopper));
 
   const std::optional<TileMap> map = pass.masking.Map(shape.tile, true);
-  // After that map, since the first one made is the exact one.
-  if (p.dtype == DType::kFloat32 || !pass.request.captured_gradients().empty()) {
-    LaunchDeltas(pass, t, sums);
-  }
   Describe(kernel, "map", map);
   Describe(kernel, "map_by_query",
            deterministic ? pass.masking.Map(shape.tile, false) : std::nullopt);
   pass.masking.DescribeMasks(kernel, map, false);
   kernel.Flag("kMapped", map.has_value());
   kernel.Flag("kDeterministic", deterministic);
+  kernel.Flag("kWeighEveryRow", WeighsEveryRow(pass));
+  LaunchPrepare(pass, t, sums, shape, map.has_value());
 
   pass.RecordTile(shape.tile);
   kernel.Constant("kTileQueries", shape.tile.queries);
@@ -300,7 +315,7 @@ void LaunchMain(const Pass& pass, const Tensors& t, const QuerySums& sums, const
   } else {
     kernel.Constant("kSumColumns", shape.sum_columns);
   }
-  kernel.Launch({blocks}, shape.threads, shape.shared_bytes);
+  kernel.Launch({blocks}, shape.threads, shape.shared_bytes, true);
 }
 
 void LaunchConvert(const Pass& pass, const Tensors& t, const QuerySums& sums) {
@@ -308,7 +323,7 @@ void LaunchConvert(const Pass& pass, const Tensors& t, const QuerySums& sums) {
   pass.DescribeProblem(kernel);
   sums.Describe(kernel);
   kernel.View("grad_query", t.grad_query, pass.problem.head_dim);
-  kernel.Launch({sums.margin() * sums.strips_per_owner() / 4}, 128);
+  kernel.Launch({sums.margin() * sums.strips_per_owner() / 4}, 128, 0, true);
 }
 
 }  // namespace
@@ -321,7 +336,6 @@ absl::Status PlanBackward(const Pass& pass) {
                           ? HopperShape(pass)
                           : PortableShape(pass);
   const QuerySums sums(pass, shape);
-  LaunchPrepare(pass, tensors, sums);
   LaunchMain(pass, tensors, sums, shape);
   LaunchConvert(pass, tensors, sums);
   return absl::OkStatus();

@@ -40,7 +40,8 @@ struct Shared {
   SharedTile<kTileKeys, kTileQueries> grad_scores[2];
   // Each warp's share of dQ, on its way to the sums.
   float4 shares[kMathWarps][kStagesSums ? kSumColumns * 4 : 1];
-  alignas(16) QueryTerms terms[kStages][kTileQueries];
+  QueryTerms terms[kStages][kTileQueries / 2];
+  float shifts[kStages][kTileQueries];
   Step steps[kStages];
   Pipe<kStages> pipe;
   // Announces tiles of keys to the math warps and to those with chores. A rank of -1 ends the work.
@@ -61,12 +62,14 @@ inline bool SendStep(const Params& params, Shared& shared, const Step& step, uns
     landed.Arrive();
     return false;
   }
-  landed.ArriveExpecting(2 * QueryTile::kBytes + sizeof shared.terms[0]);
+  const int shift_bytes = step.shifted ? sizeof shared.shifts[0] : 0;
+  landed.ArriveExpecting(2 * QueryTile::kBytes + sizeof shared.terms[0] + shift_bytes);
   LoadTile(shared.query[stage], params.query, step.first_query, step.h, step.b, landed);
   LoadTile(shared.grad_out[stage], params.grad_out, step.first_query, step.h, step.b, landed);
   const auto& sums = params.query_sums;
-  LoadBytes(shared.terms[stage], sums.terms + sums.Row(step.b, step.h, step.first_query),
-            sizeof shared.terms[0], landed);
+  const long long row = sums.Row(step.b, step.h, step.first_query);
+  LoadBytes(shared.terms[stage], sums.terms + row / 2, sizeof shared.terms[0], landed);
+  if (step.shifted) LoadBytes(shared.shifts[stage], sums.shifts + row, shift_bytes, landed);
   return true;
 }
 
@@ -169,8 +172,8 @@ inline void RunTile(const Params& params, const Captures& captures, Shared& shar
     const FragmentMask mask = rows.Enter(step);
     FinishProducts<0>(scores);
     Pin(gradients);
-    const Derivatives derivatives =
-        rows.Differentiate(scores, gradients, step, shared.terms[stage], mask);
+    const Derivatives derivatives = rows.Differentiate(
+        scores, gradients, step, {shared.terms[stage], shared.shifts[stage]}, mask);
     const unsigned* weights = derivatives.weights[0].pairs;
     const unsigned* grad_scores = derivatives.grad_scores[0].pairs;
 
@@ -238,6 +241,8 @@ extern "C" __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
     FenceForAsyncUnits();
   }
   __syncthreads();
+  StartNextKernel();
+  AwaitPreviousKernel();
 
   const int warp = WarpIndex();
   if (warp >= kMathWarps) {

@@ -14,6 +14,17 @@ namespace kcd {
 
 constexpr int kScoreCount = kTileQueries / 2;
 
+// Those of a step's queries. The methods take an element of a fragment.
+struct TileTerms {
+  float Offset(int i) const { return pairs[FragmentColumn(i & ~1) / 2].offset[i % 2]; }
+  float Delta(int i) const { return pairs[FragmentColumn(i & ~1) / 2].delta[i % 2]; }
+  float Shift(int i) const { return shifts[FragmentColumn(i)]; }
+
+  const QueryTerms* pairs;
+  // Read only in a step that is shifted.
+  const float* shifts;
+};
+
 // P', and dS' for the scaled scores.
 struct Derivatives {
   RegisterOperand<Element, kTileQueries> weights[1];
@@ -44,16 +55,27 @@ class KeyRows {
 
   // From `scores`, K Q', and `gradients`, V dO'. It overwrites both.
   Derivatives Differentiate(float (&scores)[kScoreCount], float (&gradients)[kScoreCount],
-                            const Step& step, const QueryTerms* terms, const FragmentMask& mask) {
+                            const Step& step, const TileTerms& terms, const FragmentMask& mask) {
     Derivatives result;
 #pragma unroll
-    for (int i = 0; i < kScoreCount; ++i) {
-      const float4 pair = reinterpret_cast<const float4*>(terms)[FragmentColumn(i & ~1) / 2];
-      const QueryTerms term = i % 2 ? QueryTerms{pair.z, pair.w} : QueryTerms{pair.x, pair.y};
-      DifferentiateOne(scores[i], gradients[i], i, step.first_query, term, mask.Keeps(i));
-      if (i % 2 == 0) continue;
-      result.weights[0].SetPair(i / 2, scores[i - 1], scores[i]);
-      result.grad_scores[0].SetPair(i / 2, gradients[i - 1], gradients[i]);
+    for (int first = 0; first < kScoreCount; first += kRun) {
+      ScoreMod::Result mods[kRun];
+#pragma unroll
+      for (int i = first; ScoreMod::kPresent && i < first + kRun; ++i) {
+        mods[i - first] = Evaluate(i, step.first_query, scores[i]);
+        scores[i] = mods[i - first].value;
+      }
+      if (kWeighEveryRow || step.shifted) {
+#pragma unroll
+        for (int i = first; i < first + kRun; ++i) scores[i] = __fsub_rn(scores[i], terms.Shift(i));
+      }
+#pragma unroll
+      for (int i = first; i < first + kRun; ++i) {
+        WeighOne(scores[i], gradients[i], i, mods[i - first], terms, mask.Keeps(i));
+        if (i % 2 == 0) continue;
+        result.weights[0].SetPair(i / 2, scores[i - 1], scores[i]);
+        result.grad_scores[0].SetPair(i / 2, gradients[i - 1], gradients[i]);
+      }
     }
     // Masking afterwards takes one copy of the mods, and gives zeros even where those gave NaN.
     if (step.masked) {
@@ -87,6 +109,12 @@ class KeyRows {
   // That hides its cost, but the widest fragments leave no registers to keep it in.
   static constexpr bool kMaskComesFirst = kScoreCount <= 32 || ScoreMod::kSites > 0;
 
+  // How many scores go through the mod before any is shifted. Each such run costs a step that is
+  // not shifted a branch, and the mod's slopes take a register each.
+  static constexpr int kRun = kWeighEveryRow                           ? 2
+                              : ScoreMod::kPresent && kScoreCount > 16 ? 16
+                                                                       : kScoreCount;
+
   int Key(int r) const { return first_key_ + FragmentRow(r); }
 
   FragmentMask Mask(const Step& step) const {
@@ -98,36 +126,32 @@ class KeyRows {
   ScoreMod::Result Evaluate(int i, int first_query, float score) const {
     const int r = i / 2 % 2;
     const int first_distance = Key(0) - (first_query + FragmentColumn(0));
-    return ScoreMod::At(captures_, head_,
-                        ScoreMod::AtRow(captures_, head_, first_query + FragmentColumn(i)),
-                        columns_[r], first_distance + (8 * r - ColumnInLane(i)), score);
+    return ScoreMod::At(
+        captures_, head_, ScoreMod::AtRow(captures_, head_, first_query + FragmentColumn(i)),
+        columns_[r], first_distance + (8 * r - ColumnInLane(i)), score, params_.scale);
   }
 
   void AddToSite(float* address, float gradient) const {
     if (counts_ && gradient != 0) atomicAdd(address, gradient);
   }
 
-  void DifferentiateOne(float& score, float& gradient, int i, int first_query, QueryTerms terms,
-                        bool kept) {
-    const float excess = gradient - terms.delta;
-    if constexpr (!ScoreMod::kPresent) {
-      score = FastExp2(fmaf(score, params_.scale * kLog2E, terms.offset));
-      gradient = score * excess;
-    } else {
-      const ScoreMod::Result mod = Evaluate(i, first_query, score * params_.scale);
-      const float weight = FastExp2((mod.value + terms.offset) * kLog2E);
-      // Where the mod gave -inf, its slope may be infinite or NaN.
-      const auto chain = [&](float slope) { return weight == 0 ? 0 : weight * excess * slope; };
-      score = weight;
-      gradient = ScoreMod::kUnitSlope ? weight * excess : chain(mod.slope);
+  // Takes a score that has been through the mod and the shift.
+  void WeighOne(float& score, float& gradient, int i, const ScoreMod::Result& mod,
+                const TileTerms& terms, bool kept) {
+    const float unit = ScoreMod::kPresent ? kLog2E : params_.scale * kLog2E;
+    const float weight = FastExp2(fmaf(score, unit, terms.Offset(i)));
+    const float weighted = weight * (gradient - terms.Delta(i));
+    // Where the mod gave -inf, its slope may be infinite or NaN.
+    const auto chain = [&](float slope) { return weight == 0 ? 0 : weighted * slope; };
+    score = weight;
+    gradient = ScoreMod::kUnitSlope ? weighted : chain(mod.slope);
 #pragma unroll
-      for (int site = 0; site < ScoreMod::kSites; ++site) {
-        const float share = kept ? chain(mod.sites[site].slope) : 0;
-        if (ScoreMod::Moves(site)) {
-          AddToSite(mod.sites[site].address, share);
-        } else {
-          site_sums_[i / 2 % 2][site] += share;
-        }
+    for (int site = 0; site < ScoreMod::kSites; ++site) {
+      const float share = kept ? chain(mod.sites[site].slope) : 0;
+      if (ScoreMod::Moves(site)) {
+        AddToSite(mod.sites[site].address, share);
+      } else {
+        site_sums_[i / 2 % 2][site] += share;
       }
     }
   }

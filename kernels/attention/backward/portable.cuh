@@ -28,7 +28,7 @@ struct Shared {
   QueryTile grad_out[2];
   SharedTile<kTileKeys, kTileQueries, sizeof(Element)> grad_scores;
   union {
-    alignas(16) QueryTerms terms[2][kTileQueries];
+    QueryTerms terms[2][kTileQueries / 2];
     unsigned ticket;
   };
 };
@@ -42,8 +42,8 @@ inline void StartCopies(const Params& params, Shared& shared, const Step& step, 
                                         step.first_query, params.queries);
     const auto& sums = params.query_sums;
     if (threadIdx.x < kTileQueries / 2) {
-      StartChunkCopy(SharedAddress(shared.terms[stage] + 2 * threadIdx.x),
-                     sums.terms + sums.Row(step.b, step.h, step.first_query) + 2 * threadIdx.x,
+      StartChunkCopy(SharedAddress(shared.terms[stage] + threadIdx.x),
+                     sums.terms + sums.Row(step.b, step.h, step.first_query) / 2 + threadIdx.x,
                      true);
     }
   }
@@ -86,6 +86,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                        const __grid_constant__ Captures captures) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
+  StartNextKernel();
+  AwaitPreviousKernel();
   const Work keys = OwnedKeys(params, shared);
   const int warp = WarpIndex();
   const int warp_key = warp % kKeyWarps * 16;
@@ -115,8 +117,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                                                SumOverColumns(shared.query[stage]));
     AddProduct<Element, kTf32, kPaddedValueDim>(gradients, SumOverColumns(shared.value, warp_key),
                                                 SumOverColumns(shared.grad_out[stage]));
+    // The widest tiles leave no shared memory for the shifts.
+    const auto& sums = params.query_sums;
+    const TileTerms terms = {shared.terms[stage],
+                             sums.shifts + sums.Row(step.b, step.h, step.first_query)};
     const auto [weights, grad_scores] =
-        rows.Differentiate(scores[0], gradients[0], step, shared.terms[stage], mask);
+        rows.Differentiate(scores[0], gradients[0], step, terms, mask);
 
     if (own_column == 0) grad_scores[0].Store(shared.grad_scores, warp_key);
     AddProduct<Element, kTf32, kTileQueries>(grad_value, weights,

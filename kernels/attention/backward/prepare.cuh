@@ -1,14 +1,41 @@
-// The backward pass's first kernel: it finds each query's QueryTerms, and clears the counters
-// and the first heads' sums.
+// The kernel before the backward pass's main one. It finds each query's terms (query_sums.cuh), and
+// clears the counters and the first heads' sums. A block takes a tile of queries.
 //
-// Needs the generated Params and constants (backward.cc).
+// The terms usually follow from `lse` and `out`. Where those have been rounded too coarsely, the
+// block goes through the keys and weighs the row again:
+//
+// - A huge `lse` has lost the logarithm of the row's sum, as under a mask that adds -1e9 to every
+//   score. The row's terms then keep a score near its largest, the shift, apart from that sum. This
+//   relies on the main kernel's scores having the same bits as these.
+// - The rounding of `out` leaves a row's score gradients all off in one direction, so they no
+// longer
+//   sum to 0. A captured tensor's gradient adds up whole rows, and a slope such as ALiBi's distance
+//   multiplies that error by hundreds. In float32 it is the largest error. Both kWeighEveryRow.
+//
+// Needs the generated Params, Captures, mods and constants (backward.cc).
 
 #pragma once
 
+#include "kernels/attention/forward/key_walk.cuh"
+
 namespace kcd {
 
-constexpr int kLanesPerQuery = 8;
-constexpr int kQueriesPerBlock = kThreads / kLanesPerQuery;
+// From here on, the last place of a float32 `lse` moves a weight by an eighth of Element's.
+constexpr float kHugeLse = kIsHalf<Element> ? 0x1p10F : 0x1p13F;
+
+struct Shared {
+  WalkTiles tiles;
+  SharedTile<kTileQueries, kPaddedValueDim, sizeof(Element)> grad_out;
+};
+static_assert(sizeof(Shared) == kSharedBytes && kFragments == 1);
+
+// Of one of a lane's two rows.
+struct RowTerms {
+  float offset = -Infinity();
+  float shift = 0;
+  float delta = 0;
+  bool must_weigh = false;
+};
 
 inline float Dot(uint4 a, uint4 b, float sum) {
   constexpr int kCount = 16 / sizeof(Element);
@@ -19,8 +46,103 @@ inline float Dot(uint4 a, uint4 b, float sum) {
   return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    attention_prepare(const __grid_constant__ Params params) {
+// For a whole warp.
+inline void ReadTerms(const Params& params, Work work, int first_query, RowTerms (&terms)[2]) {
+  constexpr int kChunk = 16 / sizeof(Element);
+  int queries[2];
+  float lse[2];
+  for (int r = 0; r < 2; ++r) {
+    queries[r] = min(first_query + FragmentRow(r), params.queries - 1);
+    lse[r] = params.lse.At(work.b, work.h, queries[r]);
+  }
+  float sums[2] = {};
+#pragma unroll 4
+  for (int first = 0; first < kValueDim && !kWeighEveryRow; first += 4 * kChunk) {
+    const int column = first + Lane() % 4 * kChunk;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const auto load = [&](const auto& tensor) {
+        return tensor.LoadChunk(tensor.Row(work.b, work.h, queries[r]), column);
+      };
+      sums[r] = Dot(load(params.out), load(params.grad_out), sums[r]);
+    }
+  }
+  for (int r = 0; r < 2; ++r) {
+    const float delta = QuadSum(sums[r]);
+    if (first_query + FragmentRow(r) >= params.queries || lse[r] == -Infinity()) continue;
+    terms[r] = {-lse[r] * kLog2E, 0, delta,
+                fabsf(lse[r]) >= (kWeighEveryRow ? 0 : kHugeLse) && lse[r] != Infinity()};
+  }
+}
+
+// For the whole block. Replaces the terms of the rows that must be weighed.
+inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, RowTerms (&terms)[2]) {
+  walk.StartRowCopy(params.grad_out, shared.grad_out);
+  // In float64, so that their error does not grow with the number of tiles.
+  double weighted[2] = {};
+  double total[2] = {};
+  walk.Run(
+      params.remapping, shared.tiles,
+      [&](int, const Weights& weights, bool must_rescale, const float (&rescale)[2]) {
+        Weights gradients[1] = {};
+        AddProduct<Element, kTf32, kPaddedValueDim>(
+            gradients, SumOverColumns(shared.grad_out, walk.first_row()),
+            SumOverColumns(shared.tiles.value));
+        float products[2] = {};
+        float sums[2] = {};
+#pragma unroll
+        for (int i = 0; i < kTileKeys / 2; ++i) {
+          // A masked key's value may be NaN.
+          float& product = products[i / 2 % 2];
+          if (weights[i] != 0) product = fmaf(weights[i], gradients[0][i], product);
+          sums[i / 2 % 2] += weights[i];
+        }
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          const float factor = must_rescale ? rescale[r] : 1;
+          weighted[r] = weighted[r] * factor + products[r];
+          total[r] = total[r] * factor + sums[r];
+        }
+      },
+      [] {});
+
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    for (int lanes = 1; lanes < 4; lanes *= 2) {
+      weighted[r] += __shfl_xor_sync(kAllLanes, weighted[r], lanes);
+      total[r] += __shfl_xor_sync(kAllLanes, total[r], lanes);
+    }
+    if (!terms[r].must_weigh || total[r] == 0) continue;
+    terms[r].offset = -log2f(static_cast<float>(total[r]));
+    terms[r].shift = walk.rows(0).softmax().reference(r);
+    terms[r].delta = static_cast<float>(weighted[r] / total[r]);
+  }
+}
+
+// For a whole warp.
+inline void WriteStrip(const Params& params, Work work, int first_query,
+                       const RowTerms (&terms)[2]) {
+  const auto& sums = params.query_sums;
+  const long long first = sums.Row(work.b, work.h, first_query);
+  const bool shifted = __any_sync(kAllLanes, terms[0].shift != 0 || terms[1].shift != 0);
+  if (Lane() == 0) sums.shifted[first / 16] = shifted;
+  if (const int r = Lane() % 4; r < 2) {
+    const RowTerms own = r == 0 ? terms[0] : terms[1];
+    const bool has_grad_lse = params.grad_lse.data != nullptr && own.offset != -Infinity();
+    const int row = FragmentRow(r);
+    QueryTerms& pair = sums.terms[(first + row) / 2];
+    pair.offset[row % 2] = own.offset;
+    pair.delta[row % 2] =
+        own.delta - (has_grad_lse ? params.grad_lse.At(work.b, work.h, first_query + row) : 0);
+    sums.shifts[first + row] = own.shift;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention_prepare(const __grid_constant__ Params params,
+                      const __grid_constant__ Captures captures) {
+  extern __shared__ Shared shared_memory[];
+  StartNextKernel();
   const auto& sums = params.query_sums;
   for (unsigned i = blockIdx.x * kThreads + threadIdx.x; i < sums.owners;
        i += gridDim.x * kThreads) {
@@ -28,39 +150,24 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (i == 0) *sums.tickets = 0;
   }
   // One block runs even if there are no queries.
-  if (sums.owners == 0 || sums.strips_per_owner() == 0) return;
-
-  const int blocks_per_head = sums.padded_queries / kQueriesPerBlock;
-  const int first_query = blockIdx.x % blocks_per_head * kQueriesPerBlock;
-  const int h = blockIdx.x / blocks_per_head % sums.heads;
-  const int b = blockIdx.x / blocks_per_head / sums.heads;
-  const int query = first_query + threadIdx.x / kLanesPerQuery;
-  const bool exists = query < params.queries;
-
-  float delta = 0;
-  if (exists) {
-    constexpr int kChunk = 16 / sizeof(Element);
-#pragma unroll
-    for (int first = 0; first < kValueDim; first += kLanesPerQuery * kChunk) {
-      const int column = first + threadIdx.x % kLanesPerQuery * kChunk;
-      delta = Dot(params.out.LoadChunk(params.out.Row(b, h, query), column),
-                  params.grad_out.LoadChunk(params.grad_out.Row(b, h, query), column), delta);
+  if (params.order.tiles != 0) {
+    KeyWalk walk(params, captures);
+    const Work work = walk.work();
+    const int first_query = walk.first_query(0);
+    if (sums.OwnerOf(work.b, work.h) < sums.margin) {
+      float4* to_clear = sums.Fragment(sums.Row(work.b, work.h, first_query), 0);
+      for (int i = Lane(); i < 16 * kDim / 4; i += 32) to_clear[i] = {};
     }
-  }
-  delta = QuadSum(delta);
-  delta += __shfl_xor_sync(kAllLanes, delta, 4);
-
-  if (threadIdx.x % kLanesPerQuery == 0) {
-    QueryTerms terms = {-Infinity(), 0};
-    if (const float lse = exists ? params.lse.At(b, h, query) : -Infinity(); lse != -Infinity()) {
-      terms = {-lse * params.offset_unit, delta};
-      if (params.grad_lse.data != nullptr) terms.delta -= params.grad_lse.At(b, h, query);
+    RowTerms terms[2];
+    ReadTerms(params, work, first_query, terms);
+    if (__syncthreads_or(terms[0].must_weigh || terms[1].must_weigh)) {
+      Weigh(params, walk, shared_memory[0], terms);
     }
-    sums.terms[sums.Row(b, h, query)] = terms;
+    WriteStrip(params, work, first_query, terms);
   }
-  if (sums.OwnerOf(b, h) >= sums.margin) return;
-  float4* to_clear = sums.Fragment(sums.Row(b, h, first_query), 0);
-  for (int i = threadIdx.x; i < kQueriesPerBlock * kDim / 4; i += kThreads) to_clear[i] = {};
+  // This may have started beside the kernels that make the maps, and the main one waits only for
+  // it.
+  if (kMapped && blockIdx.x == 0) AwaitPreviousKernel();
 }
 
 }  // namespace kcd

@@ -7,12 +7,14 @@
 
 namespace kcd {
 
-struct alignas(8) QueryTerms {
-  // Minus lse, in the unit in which the kernel takes exponentials. It is -inf for a query with no
-  // key or past the last, whose weights so become 0.
-  float offset;
-  // The sum of out * grad_out, less grad_lse.
-  float delta;
+// For two consecutive queries. A score's weight is 2 to the power of (score - shift) * unit +
+// offset, where the shift is kept apart, since it is 0 for all but the rows that prepare.cuh weighs
+// again.
+struct alignas(16) QueryTerms {
+  // -inf for a query with no key or past the last, whose weights so become 0.
+  float offset[2];
+  // The mean of grad_out * value under the weights, less grad_lse.
+  float delta[2];
 };
 
 // 16 consecutive queries.
@@ -39,6 +41,9 @@ struct Progress {
 template <int kDim>
 struct QuerySums {
   QueryTerms* terms;
+  float* shifts;
+  // For each strip, whether any of its shifts counts.
+  bool* shifted;
   float4* sums;
   // For each 16 x 16 sums, how many tiles of keys have added to them. Null unless they take turns.
   unsigned* turns;
@@ -69,6 +74,12 @@ struct QuerySums {
 
   long long Row(int b, int h, int query) const {
     return (static_cast<long long>(b) * heads + h) * padded_queries + query;
+  }
+
+  // For a tile of kQueries, which starts at `row`.
+  template <int kQueries>
+  bool IsShifted(long long row) const {
+    return *reinterpret_cast<const op::UnsignedOf<kQueries / 16>::Type*>(shifted + row / 16) != 0;
   }
 
   // Where a fragment starts. Its corner's coordinates are multiples of 16.

@@ -18,8 +18,10 @@ struct alignas(16) Step {
   unsigned masked : 1;
   // The map calls the tile partial.
   unsigned partial : 1;
+  // Some query has a shift.
+  unsigned shifted : 1;
   // For QuerySums::AddInTurn.
-  unsigned turn : 30;
+  unsigned turn : 29;
 };
 
 // Goes through every head, and every batch, that shares the keys. So one block sums their
@@ -42,8 +44,11 @@ class QueryWalk {
     }
     const bool ragged = (visit.tile + 1) * kTileQueries > params_.queries ||
                         (keys_.rank + 1) * kTileKeys > params_.keys;
-    return {visit.tile * kTileQueries, b_, h_, visit.partial || ragged, visit.partial,
-            Turn(visit.tile)};
+    const auto& sums = params_.query_sums;
+    const int first_query = visit.tile * kTileQueries;
+    const bool shifted =
+        kWeighEveryRow || sums.IsShifted<kTileQueries>(sums.Row(b_, h_, first_query));
+    return {first_query, b_, h_, visit.partial || ragged, visit.partial, shifted, Turn(visit.tile)};
   }
 
  private:
@@ -51,8 +56,8 @@ class QueryWalk {
   unsigned Turn(int query_tile) const {
     if constexpr (!kDeterministic || !kMapped) return keys_.rank;
     const MapWord* line = params_.map_by_query.Line(b_, h_, query_tile);
-    unsigned turn = __popc(line[keys_.rank / 32].listed & ((1U << keys_.rank % 32) - 1));
-    for (int word = 0; word < keys_.rank / 32; ++word) turn += __popc(line[word].listed);
+    unsigned turn = __popc(line[keys_.rank / 32].visited() & ((1U << keys_.rank % 32) - 1));
+    for (int word = 0; word < keys_.rank / 32; ++word) turn += __popc(line[word].visited());
     return turn;
   }
 

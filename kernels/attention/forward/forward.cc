@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/attention/forward/key_walk.h"
+
 namespace kcd::attention {
 namespace {
 
@@ -11,17 +13,8 @@ std::string FewQueries() {
   return fmt::format("there are at most {} queries", kMostQueriesToDecode);
 }
 
-struct Outputs {
+struct Outputs : RowOutputs {
   PlanTensor out;
-  std::optional<PlanTensor> lse;
-  std::optional<PlanTensor> max_scores;
-
-  void DescribeRows(Kernel& kernel) const {
-    kernel.Flag("kWritesLse", lse.has_value());
-    kernel.Flag("kWritesMax", max_scores.has_value());
-    kernel.Rows("lse", lse);
-    kernel.Rows("max_scores", max_scores);
-  }
 };
 
 absl::StatusOr<Outputs> DeclareOutputs(const Pass& pass) {
@@ -41,14 +34,6 @@ absl::StatusOr<Outputs> DeclareOutputs(const Pass& pass) {
   return outputs;
 }
 
-// What query_rows.cuh needs, but for the block lists.
-void DescribeQueryRows(const Pass& pass, const Outputs& outputs, Mods::Use use, Kernel& kernel) {
-  pass.DescribeProblem(kernel);
-  pass.mods.WriteForward(kernel, use);
-  outputs.DescribeRows(kernel);
-  kernel.params().Int32("key_batch_step", pass.problem.key_batch_step());
-}
-
 struct Tiling {
   SymInt tiles;
   std::optional<TileMap> map;
@@ -58,27 +43,13 @@ struct Tiling {
 Tiling DescribeTiles(const Pass& pass, TileSize tile, Kernel& kernel) {
   const Problem& p = pass.problem;
   const std::optional<TileMap> map = pass.masking.Map(tile, false);
-  if (!pass.request.backward()) pass.RecordTile(tile);
-  pass.masking.DescribeMasks(kernel, map, !pass.request.backward());
-  kernel.Constant("kTileKeys", tile.keys);
+  pass.RecordTile(tile);
+  pass.masking.DescribeMasks(kernel, map, true);
   kernel.Flag("kMapped", map.has_value());
   Describe(kernel, "map", map);
-  const SymInt streamed = p.keys * (p.head_dim + p.value_dim) * SizeOf(p.dtype);
-  const WorkOrder order = WorkOrder::Of(p.batch, p.heads, CeilDiv(p.queries, tile.queries),
-                                        p.heads_per_key_head(), streamed, pass.plan);
+  const WorkOrder order = OrderOfQueryTiles(pass, CeilDiv(p.queries, tile.queries));
   kernel.Order(order);
   return {order.tiles(), map};
-}
-
-void DescribeInputViews(const Problem& p, Kernel& kernel) {
-  kernel.View("query", p.query, p.head_dim);
-  kernel.View("key", p.key, p.head_dim);
-  kernel.View("value", p.value, p.value_dim);
-}
-
-int TilesBytes(const Problem& p, int queries, int keys) {
-  return TileBytes(queries + keys, RoundUp(p.head_dim, 16), p.dtype) +
-         TileBytes(keys, RoundUp(p.value_dim, 16), p.dtype);
 }
 
 struct HopperShape {
@@ -140,6 +111,7 @@ void LaunchHopper(const Pass& pass, const Outputs& outputs) {
   const auto [tiles, map] = DescribeTiles(pass, {shape.tile_queries(), shape.tile_keys}, kernel);
   kernel.params().Pointer("unsigned*", "work_counter",
                           map ? std::optional(map->counter) : std::nullopt);
+  kernel.Constant("kTileKeys", shape.tile_keys);
   kernel.Constant("kMathGroups", shape.math_groups);
   kernel.Constant("kStages", shape.stages);
   kernel.Constant("kQueryStages", shape.query_stages);
@@ -152,47 +124,10 @@ void LaunchHopper(const Pass& pass, const Outputs& outputs) {
                 shape.SharedBytes(p), map.has_value());
 }
 
-bool HasSmallRows(const Problem& p) {
-  return p.dtype != DType::kFloat32 && std::max(p.head_dim, p.value_dim) <= 128;
-}
-
-struct WalkShape {
-  TileSize tile;
-  // Of 16 queries, in each warp.
-  int fragments = 1;
-  // More tiles in shared memory, of `out`'s width and with a row for each query.
-  int out_tiles = 0;
-
-  int SharedBytes(const Problem& p) const {
-    return TilesBytes(p, tile.queries, tile.keys) +
-           out_tiles * TileBytes(tile.queries, RoundUp(p.value_dim, 16), p.dtype);
-  }
-};
-
-WalkShape DefaultWalkShape(const Pass& pass, int out_tiles) {
-  const Problem& p = pass.problem;
-  WalkShape shape = {.tile = {HasSmallRows(p) ? 128 : 64, p.dtype == DType::kFloat32 ? 32 : 64},
-                     .out_tiles = out_tiles};
-  while (shape.SharedBytes(p) > SharedMemoryLimit(pass.plan.target())) {
-    (shape.tile.keys > 16 ? shape.tile.keys : shape.tile.queries) /= 2;
-  }
-  return shape;
-}
-
-void LaunchWalk(const Pass& pass, const Outputs& outputs, const WalkShape& shape, Kernel& kernel) {
-  DescribeInputViews(pass.problem, kernel);
-  DescribeQueryRows(pass, outputs, pass.TileMods(false), kernel);
-  const auto [tiles, map] = DescribeTiles(pass, shape.tile, kernel);
-  kernel.Flag("kHasSpareRegisters", false);
-  kernel.Constant("kFragments", shape.fragments);
-  kernel.Launch({tiles}, shape.tile.queries / (16 * shape.fragments) * 32,
-                shape.SharedBytes(pass.problem), map.has_value());
-}
-
 void LaunchPortable(const Pass& pass, const Outputs& outputs) {
   const Problem& p = pass.problem;
   PlanBuilder& plan = pass.plan;
-  WalkShape shape = DefaultWalkShape(pass, 0);
+  WalkShape shape = WalkShape::Default(pass, WalkShape::kSeenKeys);
   shape.tile.queries = plan.Choose("tile_queries", {shape.tile.queries, 64, 128});
   shape.tile.keys = plan.Choose("tile_keys", {shape.tile.keys, 32, 64});
   // Two fragments in a warp halve its reads of shared memory, if its registers can hold them.
@@ -201,7 +136,10 @@ void LaunchPortable(const Pass& pass, const Outputs& outputs) {
   }
   Kernel kernel(plan, "attention_forward", "forward/portable.cuh");
   kernel.View("out", outputs.out, p.value_dim);
-  LaunchWalk(pass, outputs, shape, kernel);
+  shape.Describe(p, kernel);
+  DescribeQueryRows(pass, outputs, pass.TileMods(false), kernel);
+  const auto [tiles, map] = DescribeTiles(pass, shape.tile, kernel);
+  kernel.Launch({tiles}, shape.threads(), shape.SharedBytes(p), map.has_value());
 }
 
 void LaunchDecode(const Pass& pass, const Outputs& outputs) {
@@ -221,7 +159,7 @@ void LaunchDecode(const Pass& pass, const Outputs& outputs) {
   const SymInt all_fragments = p.batch * (p.heads / packed_heads) * fragments;
   const int stages =
       plan.Choose("stages", {TilesBytes(p, 16, 3 * kRunKeys) <= 32 << 10 ? 3 : 2, 2, 3, 4});
-  const int shared_bytes = TilesBytes(p, 16, stages * kRunKeys);
+  const int shared_bytes = TilesBytes(p, 16, stages * kRunKeys) + SeenKeysBytes(p, kRunKeys);
   // As many blocks as run at once. The system keeps 1 KiB of shared memory for each.
   const int resident =
       std::clamp((SharedMemoryLimit(plan.target()) + 1024) / (shared_bytes + 1024), 1, 12);
@@ -259,16 +197,12 @@ void LaunchDecode(const Pass& pass, const Outputs& outputs) {
   pass.DescribeProblem(combine);
   describe_parts(combine);
   combine.View("out", outputs.out, p.value_dim);
-  outputs.DescribeRows(combine);
+  outputs.Describe(combine);
   combine.params().Int32("splits", splits);
   combine.Launch({rows}, 256, 0, true);
 }
 
 }  // namespace
-
-void LaunchKeyWalk(const Pass& pass, Kernel& kernel) {
-  LaunchWalk(pass, {}, DefaultWalkShape(pass, 1), kernel);
-}
 
 absl::Status PlanForward(const Pass& pass) {
   const Problem& p = pass.problem;

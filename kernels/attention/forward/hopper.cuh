@@ -16,136 +16,12 @@
 
 #pragma once
 
-#include "kernels/attention/forward/query_rows.cuh"
-#include "kernels/attention/masking/tile_map.cuh"
-#include "kernels/attention/work_order.cuh"
-#include "kernels/device/tma.cuh"
-#include "kernels/device/wgmma.cuh"
+#include "kernels/attention/forward/hopper_loader.cuh"
 
 namespace kcd {
 
-constexpr int kMathWarps = 4 * kMathGroups;
-constexpr int kTileQueries = kWarpgroupRows * kMathGroups;
 constexpr int kKeySteps = (kHeadDim + 15) / 16;
-
-using QueryTile = SharedTile<kTileQueries, kHeadDim>;
-using KeyTile = SharedTile<kTileKeys, kHeadDim>;
-using ValueTile = SharedTile<kTileKeys, kValueDim>;
-// A warp's rows, on their way out.
-using OutTile = SharedTile<16, kOutColumns>;
-
 constexpr int kOutCount = ValueTile::kPanels * kPanelColumns / 2;
-
-// What the loader tells the math warps with each tile of keys.
-struct alignas(16) Step {
-  enum Flag {
-    kMasked = 1,   // Some position is masked, or past the last key.
-    kPartial = 2,  // The map calls the tile partial.
-    kBlank = 4,    // Nothing was loaded, and every position is masked.
-    kLast = 8,     // The next step belongs to another tile of queries.
-    kEnd = 16,     // There is no more work. This step only finishes the one before.
-    kFlags = 31,
-  };
-
-  // The first key, a multiple of 64, with the flags.
-  int key_and_flags;
-  int first_query;
-  int b;
-  int h;
-};
-
-struct Shared {
-  QueryTile query[kQueryStages];
-  KeyTile key[kStages];
-  ValueTile value[kStages];
-  OutTile out[kMathWarps];
-  Step steps[kStages];
-  Pipe<kQueryStages> query_pipe;
-  Pipe<kStages> key_pipe;
-  Pipe<kStages> value_pipe;
-};
-static_assert(sizeof(Shared) == kSharedBytes);
-
-class Loader {
- public:
-  Loader(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
-
-  void Run() {
-    if constexpr (kMapped) AwaitPreviousKernel();
-    unsigned tiles_done = 0;
-    for (unsigned index = blockIdx.x; index < params_.order.tiles; index = NextIndex(index)) {
-      LoadQueryTile(params_.order.At(index), tiles_done++);
-    }
-    Send({Step::kEnd | Step::kBlank | Step::kMasked, params_.queries, 0, 0}, {-1});
-  }
-
- private:
-  // Of a tile of keys, or of values. A blank step's `key` is negative.
-  struct Place {
-    int key;
-    int h;
-    int b;
-  };
-
-  // Without a mask all tiles cost the same, so there is nothing to balance.
-  unsigned NextIndex(unsigned index) const {
-    if constexpr (kMapped) index = atomicAdd(params_.work_counter, 1);
-    return index + gridDim.x;
-  }
-
-  void LoadQueryTile(Work work, unsigned use) {
-    const int tile = params_.order.tiles_per_head - 1 - work.rank;
-    const int key_h = work.h / params_.heads_per_key_head;
-    auto keys = TilesOfLine<kMapped>(params_.map, work.b, work.h, tile,
-                                     (params_.keys + kTileKeys - 1) / kTileKeys);
-    Visit visit = keys.Next();
-    Load(shared_.query[use % kQueryStages], params_.query, tile * kTileQueries, work.h, work.b,
-         shared_.query_pipe.Claim(use));
-    do {
-      const Visit next = keys.Next();
-      const int key = visit.tile * kTileKeys;
-      int word = key < 0 ? Step::kBlank | Step::kMasked : key;
-      if (visit.partial) word |= Step::kPartial | Step::kMasked;
-      if (key + kTileKeys > params_.keys) word |= Step::kMasked;
-      if (next.tile < 0) word |= Step::kLast;
-      Send({word, tile * kTileQueries, work.b, work.h},
-           {key, key_h, work.b * params_.key_batch_step});
-      visit = next;
-    } while (visit.tile >= 0);
-  }
-
-  // Loads this step's keys, and the values of the step before.
-  void Send(Step step, Place place) {
-    const int stage = steps_sent_ % kStages;
-    Barrier& keys_landed = shared_.key_pipe.Claim(steps_sent_);
-    shared_.steps[stage] = step;
-    LoadUnlessBlank(shared_.key[stage], params_.key, place, keys_landed);
-    LoadUnlessBlank(shared_.value[stage], params_.value, previous_,
-                    shared_.value_pipe.Claim(steps_sent_));
-    previous_ = place;
-    ++steps_sent_;
-  }
-
-  template <class Tile>
-  static void LoadUnlessBlank(Tile& tile, const TensorMap& map, Place place, Barrier& landed) {
-    if (place.key < 0) {
-      landed.Arrive();
-    } else {
-      Load(tile, map, place.key, place.h, place.b, landed);
-    }
-  }
-
-  template <class Tile>
-  static void Load(Tile& tile, const TensorMap& map, int row, int h, int b, Barrier& landed) {
-    landed.ArriveExpecting(Tile::kBytes);
-    LoadTile(tile, map, row, h, b, landed);
-  }
-
-  const Params& params_;
-  Shared& shared_;
-  unsigned steps_sent_ = 0;
-  Place previous_ = {-1};
-};
 
 // The order in which the math warpgroups start their products.
 class Turns {
@@ -207,9 +83,17 @@ inline void StoreOutput(const Params& params, OutTile& tile, const FinishedRows&
   }
 }
 
+// For a flush. Whether no step follows it.
+inline bool IsEnd(SecondLook& look, unsigned flags) {
+  if (!kHidesKeys || flags & Step::kFinal) return true;
+  look.flushed.Wait(0);
+  return Uniform(look.doubted) == 0;
+}
+
 inline void RunMath(const Params& params, const Captures& captures, Shared& shared, int warp) {
   const int group = warp / 4;
   const Turns turns(group);
+  SecondLook& look = shared.second_look;
   QueryRows rows(params, captures);
   rows.Start(0, 0, params.queries);
 
@@ -228,8 +112,8 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     const QueryTile& query_tile = shared.query[tiles_done % kQueryStages];
     shared.key_pipe.Await(use);
     const Step step = shared.steps[stage];
-    const int flags = Uniform(step.key_and_flags);
-    if (starts_tile && !(flags & Step::kEnd)) {
+    const unsigned flags = Uniform(step.key_and_flags);
+    if (starts_tile && !(flags & Step::kFlush)) {
       shared.query_pipe.Await(tiles_done);
       if constexpr (kHoldsQueries) {
 #pragma unroll
@@ -256,12 +140,12 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
       finished = {{rows.Finish(0), rows.Finish(1)}, rows.query(0), rows.b(), rows.h(0)};
       rows.Start(step.b, step.h, step.first_query + warp * 16);
     }
-    const int first_key = flags & ~Step::kFlags;
-    __builtin_assume(first_key >= 0 && first_key < 1 << 30);
+    const int first_key = Step::FirstKeyIn(flags);
     FragmentMask mask;
     if (flags & Step::kMasked) {
       mask = rows.Mask<kTileKeys>(first_key, flags & Step::kBlank ? 0 : params.keys,
                                   flags & Step::kPartial);
+      if (kMapped && flags & Step::kFaulty) rows.Spoil();
     }
 
     FinishProducts<1>(scores);
@@ -275,14 +159,29 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     FinishProducts<0>(out);
     shared.value_pipe.Release(use);
     PackFragment<Element>(scores, weights);
-    if (starts_tile || must_rescale) {
+    // All that is rare comes last and under one branch, which leaves the exponentials in one block
+    // with the arithmetic that hides them.
+    const bool clears = kHidesKeys && flags & Step::kClears;
+    if (starts_tile | must_rescale | clears) {
+      if (kHidesKeys && starts_tile) {
+        if (IsDoubtful(out, finished.query < params.queries)) look.doubted = true;
+        if (flags & Step::kFlush) look.flushed.Arrive();
+      }
+      if (!must_rescale) rescale[0] = rescale[1] = 1;
       ScaleRows(out, {starts_tile ? finished.factor[0] : rescale[0],
                       starts_tile ? finished.factor[1] : rescale[1]});
       if (starts_tile) StoreOutput(params, shared.out[warp], finished, out);
-      if (flags & Step::kEnd) break;
+      if (clears) {
+        look.seen_keys.Note(rows, [&](int i) { return weights[i / 2] & 0xffffU << i % 2 * 16; });
+        look.keys_noted.Arrive();
+        ClearFadedRows(out, rescale);
+        // This tile's first output must not land after its second.
+        AwaitStores();
+      }
+      if (flags & Step::kFlush && IsEnd(look, flags)) break;
     }
     has_output = !starts_tile;
-    starts_tile = flags & Step::kLast;
+    starts_tile = flags & (Step::kLast | Step::kFlush);
   }
   if (Lane() == 0) AwaitStoresRead();
 }
@@ -296,6 +195,7 @@ extern "C" __global__ void __launch_bounds__((kMathGroups + 1) * kWarpgroupThrea
     shared.query_pipe.Init(kMathWarps * 32);
     shared.key_pipe.Init(kMathWarps * 32);
     shared.value_pipe.Init(kMathWarps * 32);
+    if (kHidesKeys) shared.second_look.Init();
     FenceForAsyncUnits();
   }
   __syncthreads();

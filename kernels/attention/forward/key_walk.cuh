@@ -4,7 +4,7 @@
 // Each warp takes kFragments times 16 queries. A tile of values is copied during Q K', and the next
 // tile of keys during the softmax and whatever uses the weights.
 //
-// Needs the generated Params, Captures, mods and constants (LaunchWalk in forward.cc).
+// Needs the generated Params, Captures, mods and constants (key_walk.cc).
 
 #pragma once
 
@@ -45,10 +45,10 @@ class KeyWalk {
                                         params_.queries);
   }
 
-  // For each tile of keys that is not empty, and with its values in `tiles`, it calls
+  // For each tile of keys that `map` does not call empty, and with its values in `tiles`, it calls
   // `take(m, weights, must_rescale, rescale)` for each fragment, and then `finish()`.
-  template <class Take, class Finish>
-  void Run(WalkTiles& tiles, Take take, Finish finish) {
+  template <class Map, class Take, class Finish>
+  void Run(const Map& map, WalkTiles& tiles, Take take, Finish finish) {
     const int key_b = work_.b * params_.key_batch_step;
     const int key_h = work_.h / params_.heads_per_key_head;
     const int row = first_row();
@@ -62,7 +62,7 @@ class KeyWalk {
 
     StartRowCopy(params_.query, tiles.query);
     if constexpr (kMapped) AwaitPreviousKernel();
-    auto keys = TilesOfLine<kMapped>(params_.map, work_.b, work_.h, tile_,
+    auto keys = TilesOfLine<kMapped>(map, work_.b, work_.h, tile_,
                                      (params_.keys + kTileKeys - 1) / kTileKeys);
     Visit visit = keys.Next();
     start_copy(params_.key, tiles.key, visit);
@@ -88,6 +88,7 @@ class KeyWalk {
       for (int m = 0; m < kFragments; ++m) {
         FragmentMask mask;
         if (masked) mask = rows_[m].Mask<kTileKeys>(first_key, params_.keys, visit.partial);
+        if (visit.faulty) rows_[m].Spoil();
         rows_[m].ModifyAndMask(scores[m], first_key, masked, mask);
         float rescale[2];
         const bool must_rescale = rows_[m].softmax().Weigh(scores[m], rescale);

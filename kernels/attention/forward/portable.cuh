@@ -5,26 +5,59 @@
 #pragma once
 
 #include "kernels/attention/forward/key_walk.cuh"
+#include "kernels/attention/forward/unseen_values.cuh"
 
 namespace kcd {
 
-static_assert(sizeof(WalkTiles) == kSharedBytes);
+struct Shared {
+  WalkTiles tiles;
+  SeenKeys<kTileKeys> seen_keys;
+};
+static_assert(sizeof(Shared) == kSharedBytes);
+
+using Output = float[kFragments][kPaddedValueDim / 2];
+
+// For the whole block.
+inline void Attend(const Params& params, Shared& shared, KeyWalk& walk, bool clears_unseen,
+                   Output& out) {
+#pragma unroll
+  for (auto& fragment : out) Clear(fragment);
+  RegisterOperand<Element, kTileKeys> operands[kFragments];
+  walk.Run(
+      params.map, shared.tiles,
+      [&](int m, const Weights& weights, bool must_rescale, const float (&rescale)[2]) {
+        if (must_rescale) {
+          ScaleRows(out[m], rescale);
+          if (clears_unseen) ClearFadedRows(out[m], rescale);
+        }
+        operands[m].Set(weights);
+        if (clears_unseen) shared.seen_keys.Note(walk.rows(m), weights);
+      },
+      [&] {
+        if (clears_unseen) {
+          __syncthreads();
+          shared.seen_keys.ClearOthers<kThreads>(shared.tiles.value, threadIdx.x);
+          __syncthreads();
+        }
+        AddProduct<Element, kTf32, kTileKeys>(out, operands, SumOverRows(shared.tiles.value));
+      });
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     attention_forward(const __grid_constant__ Params params,
                       const __grid_constant__ Captures captures) {
-  extern __shared__ WalkTiles shared_memory[];
-  WalkTiles& tiles = shared_memory[0];
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
   KeyWalk walk(params, captures);
-  float out[kFragments][kPaddedValueDim / 2] = {};
-  RegisterOperand<Element, kTileKeys> operands[kFragments];
-  walk.Run(
-      tiles,
-      [&](int m, const Weights& weights, bool must_rescale, const float (&rescale)[2]) {
-        if (must_rescale) ScaleRows(out[m], rescale);
-        operands[m].Set(weights);
-      },
-      [&] { AddProduct<Element, kTf32, kTileKeys>(out, operands, SumOverRows(tiles.value)); });
+  Output out;
+  int again = 0;
+  do {
+    Attend(params, shared, walk, again, out);
+    if constexpr (kHidesKeys) {
+      shared.seen_keys.Forget<kThreads>(threadIdx.x);
+      again = __syncthreads_or(IsDoubtful(out[0], walk.rows(0).exists(0) & !again));
+    }
+  } while (again);
 
 #pragma unroll
   for (int m = 0; m < kFragments; ++m) {

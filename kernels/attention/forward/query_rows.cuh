@@ -87,14 +87,22 @@ class QueryRows {
     for (int r = 0; r < 2; ++r) faults_[r] |= faults[r];
   }
 
-  // Reports the row's faults, and gives the state of its softmax.
-  RowSummary Summarise(int r) const {
-    if (exists(r)) ReportFaults(captures_, faults_[r]);
+  // For a fault that is reported elsewhere. It makes the rows' results NaN.
+  void Spoil() {
+    for (int r = 0; r < 2; ++r) softmax_.Spoil(r);
+  }
+
+  // Reports the row's faults, and gives the state of its softmax, which they make NaN.
+  RowSummary Summarise(int r) {
+    if (exists(r) && faults_[r] != 0) {
+      ReportFaults(captures_, faults_[r]);
+      softmax_.Spoil(r);
+    }
     return softmax_.Finish(r);
   }
 
   // Also writes its lse and max_scores. Returns the factor that normalises its output.
-  float Finish(int r) const {
+  float Finish(int r) {
     const RowSummary row = Summarise(r);
     if (exists(r) && Lane() % 4 == 0) {
       if (kWritesLse) params_.lse.At(b_, h_[r], query_[r]) = row.Lse();
@@ -123,7 +131,7 @@ class QueryRows {
       const ScoreMod::Result result =
           ScoreMod::At(captures_, heads_[r], rows_[r],
                        ScoreMod::AtColumn(captures_, heads_[r], first_key + FragmentColumn(i)),
-                       first_distance + (ColumnInLane(i) - r * gap_), scores[i] * params_.scale);
+                       first_distance + (ColumnInLane(i) - r * gap_), scores[i], params_.scale);
       scores[i] = result.value;
       faults[r] |= counted.Keeps(i) ? result.faults : 0;
     }

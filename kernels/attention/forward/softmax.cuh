@@ -56,8 +56,9 @@ class OnlineSoftmax {
     if (moved) Follow(row_top, rescale);
     if (kExact || huge_) {
       const float shift[2] = {Shift(0), Shift(1)};
+      // Fused with a product that ends the mod, this would not give 0 for the reference itself.
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= shift[i / 2 % 2];
+      for (int i = 0; i < kCount; ++i) scores[i] = __fsub_rn(scores[i], shift[i / 2 % 2]);
     }
 
     float sums[4] = {sum_[0], 0, sum_[1], 0};
@@ -70,6 +71,12 @@ class OnlineSoftmax {
     sum_[1] = sums[2] + sums[3];
     return moved;
   }
+
+  // Makes all of the row's results NaN, if any of its four lanes asks.
+  void Spoil(int r) { sum_[r] = NotANumber(); }
+
+  // The score whose weight is 1.
+  float reference(int r) const { return reference_[r]; }
 
   RowSummary Finish(int r) const {
     return {reference_[r] * unit_, QuadSum(sum_[r]), QuadMax(max_[r]) * unit_};

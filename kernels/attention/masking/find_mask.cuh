@@ -52,7 +52,7 @@ class RowMasks {
 
   // Columns from `end_column` on are masked, and so are rows past the last key. `partial` is what
   // the map says of the tile. The faults are of use only by query and with lists. Pooled, those of
-  // all the warp's existing queries go to each lane's first row.
+  // all the warp's existing queries go to each of them.
   template <int kColumns, class Params>
   FragmentMask WorkOut(const Params& params, const Captures& captures, int first_column,
                        int end_column, bool partial) const {
@@ -76,8 +76,10 @@ class RowMasks {
       constexpr bool kFindsFaults = kColumnsAreKeys && kHasLists;
       mask = PoolMask<kColumns>(blocks, kFindsFaults ? params.queries - first_row : 0, existing,
                                 rows_, fresh_, at_column, mod);
-      if (kFindsFaults)
+      if (kFindsFaults) {
         mask.faults[0] = __reduce_or_sync(kAllLanes, mask.faults[0] | mask.faults[1]);
+        mask.faults[1] = mask.faults[0];
+      }
     } else {
       // The backward kernels have no register to spare for a loop.
       constexpr int kRun =

@@ -21,6 +21,7 @@ constexpr int kWarps = kThreads / 32;
 struct Finding {
   bool some_kept;
   bool some_masked;
+  bool faulty;
 };
 
 // Examines the tiles of one head. Each method is for a whole warp. A position past an end stands in
@@ -80,6 +81,7 @@ class Surveyor {
       }
     }
     ReportFaults(captures_, faults);
+    found.faulty = __any_sync(kAllLanes, faults != 0);
     return found;
   }
 
@@ -167,7 +169,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       if ((undecided[line] >> bit & 1) == 0) continue;
       const Finding found =
           surveyor.Evaluate(first_line + line, word * 32 + bit, may_fault[line] >> bit & 1);
-      if (Lane() == 0 && found.some_kept) {
+      if (Lane() == 0 && found.faulty) {
+        words[line].MarkFaulty(bit);
+      } else if (Lane() == 0 && found.some_kept) {
         atomicOr(&words[line].listed, 1U << bit);
         if (found.some_masked) atomicOr(&words[line].partial, 1U << bit);
       }

@@ -108,7 +108,7 @@ absl::StatusOr<Masking> Masking::Read(const v1::Attention& request, const Extent
 }
 
 std::optional<TileMap> Masking::Map(TileSize tile, bool by_key) {
-  if (!lists_ && !mods_.has_mask()) return std::nullopt;
+  if (!MasksAnything()) return std::nullopt;
   if (!first_map_)
     first_map_ = lists_ ? MapLists(*lists_, plan_) : MapMask(mods_, extent_, tile, plan_);
   return Remap(*first_map_, tile, by_key, plan_);
@@ -176,6 +176,11 @@ void Masking::DescribeMasks(Kernel& kernel, const std::optional<TileMap>& map,
   const SymInt all_lines = distinct.batch * distinct.heads * map->lines();
   store.Launch({all_lines, Min(Max(plan_.SmCount() * 8 / all_lines, 1), 8)}, rows / 16 * 32, 0,
                true);
+}
+
+void Masking::DescribeRemappedMasks(Kernel& kernel, TileSize tile) const {
+  DescribeRemapping(kernel, first_map_, tile);
+  DescribeBlocks(kernel, tile, true);
 }
 
 std::optional<BlockLists> Masking::ListsForDecoding() {

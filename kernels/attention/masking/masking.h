@@ -18,9 +18,9 @@ class Masking {
                                       PlanBuilder& plan);
 
   bool has_lists() const { return lists_.has_value(); }
+  bool MasksAnything() const { return lists_ || mods_.has_mask(); }
 
-  // Adds the launches that make the map. There is none if nothing is masked. All of a request's
-  // maps have the same tile.
+  // Adds the launches that make the map. There is none if nothing is masked.
   std::optional<TileMap> Map(TileSize tile, bool by_key);
 
   // Whether partial tiles' masks are worked out beforehand (store_masks.cuh), so that the kernels
@@ -30,6 +30,10 @@ class Masking {
   // What find_mask.cuh needs in a kernel that goes through `map`. Adds any launch that stores
   // the masks.
   void DescribeMasks(Kernel& kernel, const std::optional<TileMap>& map, bool report_faults) const;
+
+  // The same, with no launch, for a kernel that reads an earlier Map in tiles of its own and has
+  // the mask mod.
+  void DescribeRemappedMasks(Kernel& kernel, TileSize tile) const;
 
   // For at most 16 queries. Adds any launches that make the lists, of which there are none if
   // nothing is masked.

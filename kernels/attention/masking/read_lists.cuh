@@ -1,5 +1,5 @@
 // The kernel that turns the caller's block lists into a map with one tile for each block. A warp
-// makes one line. An entry that is out of range is reported, and left out.
+// makes one line. An entry that is out of range is reported, and makes the line faulty.
 //
 // Needs the generated Params and kThreads.
 
@@ -38,7 +38,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   };
   mark(params.partial_list, true);
   mark(params.full_list, false);
-  if (damaged) *params.fault = params.fault_code;
+  __syncwarp();
+  if (damaged) {
+    *params.fault = params.fault_code;
+    words[0].MarkFaulty(0);
+  }
 }
 
 }  // namespace kcd

@@ -23,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   const int rows = kByKey ? params.keys : params.queries;
   const int columns = kByKey ? params.queries : params.keys;
 
-  ListedTiles tiles(params.map.Line(b, h, line), (columns + kColumns - 1) / kColumns);
+  MapWord* words = params.map.Line(b, h, line);
+  ListedTiles tiles(words, (columns + kColumns - 1) / kColumns);
   const RowMasks<!kByKey> masks(captures, b, h, row);
   unsigned found = 0;
   for (Visit visit = tiles.Next(); visit.tile >= 0; visit = tiles.Next()) {
@@ -35,7 +36,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     MaskSlot<kColumns>(params.masks, b, h, row, first_column).Store(mask);
     // Without lists, the kernel that mapped the tiles has reported these.
     for (int r = 0; kReportsFaults && r < 2; ++r) {
-      if (row + 8 * r < rows) ReportFaults(captures, mask.faults[r]);
+      if (row + 8 * r >= rows || mask.faults[r] == 0) continue;
+      ReportFaults(captures, mask.faults[r]);
+      // The tile was partial, so the others who go through this line still visit the same ones.
+      words[visit.tile / 32].MarkFaulty(visit.tile % 32);
     }
   }
 }

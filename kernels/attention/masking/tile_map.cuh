@@ -8,18 +8,28 @@
 
 namespace kcd {
 
-// For 32 consecutive tiles.
+// For 32 consecutive tiles. One that is partial but not listed is faulty: its mask met a fault, so
+// the forward pass makes its queries' results NaN.
 struct alignas(8) MapWord {
+  unsigned visited() const { return listed | partial; }
+  unsigned faulty() const { return partial & ~listed; }
+
+  // Other threads may mark and read the same word, but none may be listing this tile.
+  void MarkFaulty(int bit) {
+    atomicOr(&partial, 1U << bit);
+    atomicAnd(&listed, ~(1U << bit));
+  }
+
   unsigned listed;
   unsigned partial;
 };
 
 // A kernel parameter. Its strides, in words, are 0 along what the mask does not depend on.
 struct TileMap {
-  const MapWord* words;
+  MapWord* words;
   long long strides[3];
 
-  const MapWord* Line(int b, int h, int line) const {
+  MapWord* Line(int b, int h, int line) const {
     return words + b * strides[0] + h * strides[1] + line * strides[2];
   }
 
@@ -44,26 +54,31 @@ struct StoredMasks {
 struct Visit {
   // Negative once there is none left.
   int tile;
-  bool partial;
+  unsigned partial : 1;
+  unsigned faulty : 1;
 };
 
-// Goes through a line's listed tiles, from the last to the first.
+// Goes through the tiles that a line says to visit, from the last to the first. `line[i]` is its
+// word i.
+template <class Line>
 class ListedTiles {
  public:
-  ListedTiles(const MapWord* line, int tiles) : line_(line), index_((tiles + 31) / 32) {}
+  ListedTiles(Line line, int tiles) : line_(line), index_((tiles + 31) / 32) {}
 
   Visit Next() {
-    while (word_.listed == 0) {
-      if (index_ == 0) return {-1, false};
+    while (word_.visited() == 0) {
+      if (index_ == 0) return {-1};
       word_ = line_[--index_];
     }
-    const int bit = 31 - __clz(word_.listed);
-    word_.listed ^= 1U << bit;
-    return {index_ * 32 + bit, (word_.partial >> bit & 1) != 0};
+    const int tile = 31 - __clz(word_.visited());
+    const unsigned bit = 1U << tile;
+    const Visit visit = {index_ * 32 + tile, word_.partial >> tile, ~word_.listed >> tile};
+    word_ = {word_.listed & ~bit, word_.partial & ~bit};
+    return visit;
   }
 
  private:
-  const MapWord* line_;
+  Line line_;
   int index_;
   MapWord word_ = {};
 };
@@ -72,7 +87,7 @@ class ListedTiles {
 class AllTiles {
  public:
   explicit AllTiles(int tiles) : left_(tiles) {}
-  Visit Next() { return {--left_, false}; }
+  Visit Next() { return {--left_}; }
 
  private:
   int left_;

@@ -33,6 +33,19 @@ void DescribeAsOutput(Kernel& kernel, const TileMap& map) {
   params.Int32("words", map.words());
 }
 
+ParameterStruct MapFields(const std::optional<TileMap>& map, PlanBuilder& plan) {
+  std::array<SymInt, 3> strides;
+  if (map) {
+    const SymInt plane = map->lines() * map->words();
+    strides = {Select(map->extent.batch == 1, 0, plane * map->extent.heads),
+               Select(map->extent.heads == 1, 0, plane), map->words()};
+  }
+  ParameterStruct fields(plan, "TileMap");
+  fields.Pointer("MapWord*", "words", map ? std::optional(map->address) : std::nullopt);
+  fields.Array("long long", "strides", 8, strides);
+  return fields;
+}
+
 void DescribeList(Kernel& kernel, std::string_view name, const std::optional<BlockList>& list) {
   ParameterStruct fields(kernel.plan(), "BlockList");
   fields.Pointer("int*", "counts", list ? std::optional(list->counts) : std::nullopt);
@@ -84,16 +97,20 @@ BlockList BlockList::Of(const PlanTensor& counts, const PlanTensor& indices, Pla
 
 void Describe(Kernel& kernel, std::string_view name, const std::optional<TileMap>& map) {
   kernel.Include("attention/masking/tile_map.cuh");
-  std::array<SymInt, 3> strides;
-  if (map) {
-    const SymInt plane = map->lines() * map->words();
-    strides = {Select(map->extent.batch == 1, 0, plane * map->extent.heads),
-               Select(map->extent.heads == 1, 0, plane), map->words()};
-  }
-  ParameterStruct fields(kernel.plan(), "TileMap");
-  fields.Pointer("const MapWord*", "words", map ? std::optional(map->address) : std::nullopt);
-  fields.Array("long long", "strides", 8, strides);
-  kernel.params().Struct(name, fields);
+  kernel.params().Struct(name, MapFields(map, kernel.plan()));
+}
+
+void DescribeRemapping(Kernel& kernel, const std::optional<TileMap>& source, TileSize tile) {
+  kernel.Include("attention/masking/remapping.cuh");
+  ParameterStruct fields(kernel.plan(), "Remapping");
+  fields.Struct("source", MapFields(source, kernel.plan()));
+  fields.Int32("source_queries", source ? source->tile.queries : 0);
+  fields.Int32("source_keys", source ? source->tile.keys : 0);
+  fields.Int32("tile_queries", tile.queries);
+  fields.Int32("tile_keys", tile.keys);
+  fields.Int32("queries", source ? source->extent.queries : 0);
+  fields.Int32("keys", source ? source->extent.keys : 0);
+  kernel.params().Struct("remapping", fields);
 }
 
 void Describe(Kernel& kernel, const std::optional<BlockLists>& lists) {
@@ -146,13 +163,8 @@ TileMap Remap(const TileMap& source, TileSize tile, bool by_key, PlanBuilder& pl
   map.counter = source.counter;
   Kernel kernel(plan, "remap_tiles", "masking/remap_tiles.cuh");
   DescribeAsOutput(kernel, map);
-  Describe(kernel, "source", source);
-  ParameterStruct& params = kernel.params();
-  params.Int32("by_key", by_key ? 1 : 0);
-  params.Int32("tile_queries", tile.queries);
-  params.Int32("tile_keys", tile.keys);
-  params.Int32("source_queries", source.tile.queries);
-  params.Int32("source_keys", source.tile.keys);
+  DescribeRemapping(kernel, source, tile);
+  kernel.params().Int32("by_key", by_key ? 1 : 0);
   kernel.Launch({CeilDiv(map.all_lines() * map.words(), kWarps)}, 32 * kWarps, 0, true);
   return map;
 }

@@ -60,8 +60,10 @@ struct BlockLists {
 };
 
 // These add members to the kernel's Params, which are null or empty where there is nothing to
-// describe: a TileMap; or `partial_list`, `full_list` and `fault_code`.
+// describe: a TileMap; the `remapping` of one by query; or `partial_list`, `full_list` and
+// `fault_code`.
 void Describe(Kernel& kernel, std::string_view name, const std::optional<TileMap>& map);
+void DescribeRemapping(Kernel& kernel, const std::optional<TileMap>& source, TileSize tile);
 void Describe(Kernel& kernel, const std::optional<BlockLists>& lists);
 
 // `extent`, with a batch or heads of 1 where all of them have the same mask.

@@ -1,6 +1,7 @@
 // The kernel that turns a map into block lists, as PyTorch's create_block_mask makes them: a row
 // holds the listed blocks in order and then the others, and a block that hangs over an end is never
-// full. A warp makes one row of one list.
+// full. A faulty tile is partial, so that attention meets its fault again. A warp makes one row of
+// one list.
 //
 // Needs the generated Params and kThreads.
 
@@ -26,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const auto members = [&](int word) {
     unsigned partial = line < params.whole_lines ? words[word].partial : ~0U;
     if (word == params.whole_tiles / 32) partial |= ~0U << params.whole_tiles % 32;
-    return words[word].listed & (wants_partial ? partial : ~partial);
+    return words[word].visited() & (wants_partial ? partial : ~partial);
   };
   const int word_count = (list.capacity + 31) / 32;
   int count = 0;

@@ -240,13 +240,11 @@ void Mods::WriteBackward(Kernel& kernel, Use use) {
 }
 
 expr::EmitOptions Mods::ScoreOptions(Use use) const {
-  expr::EmitOptions options = {.no_calls = use.no_calls};
-  options.fuse_multiply_add = true;
-  if (approximate_) {
-    options.approximate = [this](NodeId id) {
-      return (graph_[id].depends_on & expr::VariableBit(kScore)) != 0;
-    };
-  }
+  const auto follows_score = [this](NodeId id) {
+    return (graph_[id].depends_on & expr::VariableBit(kScore)) != 0;
+  };
+  expr::EmitOptions options = {.no_calls = use.no_calls, .fused = follows_score};
+  if (approximate_) options.approximate = follows_score;
   return options;
 }
 
@@ -286,13 +284,14 @@ std::string Mods::ModText(std::string_view name, std::span<const NodeId> roots,
   const bool scores = name == "ScoreMod";
   const StagedMod staged(graph_, roots, options);
   expr::Emitter emitter = staged.ElementEmitter();
+  if (scores) emitter.BindProduct(score_variable_, "product", "scale");
   const std::string body = emitter.Emit(roots, "    ");
   return fmt::format(
       "struct {} {{\n{}{}"
       "  static Result At(const Captures& captures, const Head& head, const Row& row,\n"
       "                   const Column& column{}) {{\n{}    return {{{}}};\n  }}\n}};\n",
-      name, staged.EarlyStages(), fields, scores ? ", int distance, float score" : "", body,
-      result(emitter));
+      name, staged.EarlyStages(), fields,
+      scores ? ", int distance, float product, float scale" : "", body, result(emitter));
 }
 
 }  // namespace kcd::attention

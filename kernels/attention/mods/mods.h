@@ -3,11 +3,12 @@
 // A kernel gets the struct Captures, `ReportFaults(captures, faults)`, and the structs MaskMod and
 // ScoreMod. Each of those has the stages of staged.h, and then
 //
-//   static Result At(captures, head, row, column[, distance, score]);
+//   static Result At(captures, head, row, column[, distance, product, scale]);
 //
-// whose result has the `value` and the `faults`. For the backward pass, ScoreMod's has the `slope`
-// with respect to the score instead, and one of `sites` for each look-up into a tensor whose
-// gradient is wanted: the slope with respect to that element, and the address of its gradient.
+// where the score is product * scale. The result has the `value` and the `faults`. For the backward
+// pass, ScoreMod's has the `slope` with respect to the score instead, and one of `sites` for each
+// look-up into a tensor whose gradient is wanted: the slope with respect to that element, and the
+// address of its gradient.
 
 #pragma once
 
