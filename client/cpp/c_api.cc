@@ -123,6 +123,11 @@ kcd_error* kcd_compile(kcd_client* client, const char* request, size_t request_b
   });
 }
 
+int32_t kcd_current_device(void) {
+  const absl::StatusOr<const Device*> device = FindDevice(kCurrentDevice);
+  return device.ok() ? (*device)->ordinal : -1;
+}
+
 kcd_error* kcd_load(kcd_client* client, const void* artifact, size_t artifact_bytes,
                     kcd_kernel** kernel) {
   return Guarded([&]() -> absl::Status {

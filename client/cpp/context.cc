@@ -1,6 +1,10 @@
 #include "client/cpp/context.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <set>
 
 #include "absl/strings/str_join.h"
@@ -74,6 +78,35 @@ absl::StatusOr<cuda::Handle> PrimaryContext(const Device& device) {
   return registry.primaries[device.ordinal] = primary;
 }
 
+// By ordinal.
+std::map<int, const Device*> UsedDevices() {
+  Registry& registry = TheRegistry();
+  const std::scoped_lock lock(registry.mutex);
+  std::map<int, const Device*> used;
+  for (const auto& [id, context] : registry.contexts) {
+    used[context->device().ordinal] = &context->device();
+  }
+  return used;
+}
+
+// The handler is registered after the driver's and the runtime's, so it runs while they still work.
+// It does not wait for kernels, since nobody has seen the result of one that is still running.
+void ReportFaultsAtExit() {
+  // A forked child has neither the driver nor the fault words.
+  static const pid_t owner = getpid();
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    if (getpid() != owner) return;
+    for (const auto& [ordinal, device] : UsedDevices()) {
+      // The words of a context that has been destroyed are gone, so only a live one is asked.
+      const ScopedContext scope(*device);
+      if (!scope.status().ok()) continue;
+      if (const absl::Status faults = scope.context().TakeFaults(); !faults.ok()) {
+        std::fputs(fmt::format("kcd: error: {}\n", Message(faults)).c_str(), stderr);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<const Device*> FindDevice(int ordinal) {
@@ -115,6 +148,7 @@ absl::StatusOr<uint64_t> Context::FaultWord(const std::vector<std::string>& mess
     fault_words_ = static_cast<uint32_t*>(host);
     fault_words_address_ = address;
     std::fill_n(fault_words_, kFaultWords, 0);
+    ReportFaultsAtExit();
   }
   if (fault_indices_.size() == kFaultWords && !fault_indices_.contains(messages)) {
     return absl::ResourceExhaustedError(
@@ -173,15 +207,7 @@ absl::Status ScopedContext::Enter() {
 }
 
 absl::Status WaitAndTakeFaults() {
-  std::map<int, const Device*> used;
-  {
-    Registry& registry = TheRegistry();
-    const std::scoped_lock lock(registry.mutex);
-    for (const auto& [id, context] : registry.contexts) {
-      used[context->device().ordinal] = &context->device();
-    }
-  }
-  for (const auto& [ordinal, device] : used) {
+  for (const auto& [ordinal, device] : UsedDevices()) {
     const ScopedContext scope(*device);
     KCD_RETURN_IF_ERROR(scope.status());
     const cuda::Driver& driver = *device->driver;

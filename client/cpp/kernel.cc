@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "absl/strings/numbers.h"
+#include "base/text.h"
 #include "client/cpp/plan_check.h"
 #include "client/cpp/tuning/key.h"
 #include "client/cpp/tuning/records.h"
@@ -12,6 +14,11 @@ namespace kcd::client {
 namespace {
 
 constexpr size_t kMaxBindings = 4096;
+constexpr std::string_view kGpuPrefix = "cuda:";
+
+bool NamesNoKindOfTarget(const v1::CompileKernelRequest& request) {
+  return request.target().empty() || request.target().starts_with(kGpuPrefix);
+}
 
 void AimAt(const Device& device, v1::CompileKernelRequest& request) {
   request.set_target(TargetForDevice(device.sm).Name());
@@ -60,7 +67,17 @@ absl::StatusOr<std::shared_ptr<const Binding>> TryVariant(
 }  // namespace
 
 absl::Status FillInTarget(v1::CompileKernelRequest& request) {
-  if (!request.target().empty()) return absl::OkStatus();
+  if (!NamesNoKindOfTarget(request)) return absl::OkStatus();
+  if (const std::string_view target = request.target(); !target.empty()) {
+    int ordinal = 0;
+    if (!absl::SimpleAtoi(std::string(target.substr(kGpuPrefix.size())), &ordinal) || ordinal < 0) {
+      return InvalidArgument("the target {} names no GPU; write its number, as in cuda:0",
+                             Quoted(target));
+    }
+    KCD_ASSIGN_OR_RETURN(const Device* device, FindDevice(ordinal));
+    AimAt(*device, request);
+    return absl::OkStatus();
+  }
   const absl::StatusOr<const Device*> device = FindDevice(kCurrentDevice);
   if (!device.ok()) {
     return InvalidArgument(
@@ -98,7 +115,7 @@ Kernel::Kernel(std::string bytes, v1::Artifact artifact, Compiler compiler)
 
 absl::StatusOr<std::unique_ptr<Kernel>> Kernel::Compile(v1::CompileKernelRequest request,
                                                         Compiler compiler, const Hooks& hooks) {
-  const bool any_target = request.target().empty();
+  const bool any_target = NamesNoKindOfTarget(request);
   KCD_RETURN_IF_ERROR(FillInTarget(request));
   KCD_ASSIGN_OR_RETURN(std::string bytes, compiler(request, hooks));
   KCD_ASSIGN_OR_RETURN(auto kernel, Load(std::move(bytes), std::move(compiler)));

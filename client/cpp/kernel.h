@@ -23,7 +23,8 @@ class TuningRecord;
 
 namespace kcd::client {
 
-// If `request` names no target, gives it that of the current GPU, and that driver's version.
+// If the target of `request` is a GPU by its number, as in "cuda:1", or is empty for the current
+// one, gives it that GPU's kind and the driver's version.
 absl::Status FillInTarget(v1::CompileKernelRequest& request);
 
 // One variant of a kernel, evaluated for one device and one set of shapes. Immutable.
@@ -52,7 +53,7 @@ class Binding {
 // unless it is told to, so equal operands always get the same variant.
 class Kernel {
  public:
-  // A request that names no target follows its operands to a GPU of any kind.
+  // A request that names no kind of target follows its operands to a GPU of any kind.
   static absl::StatusOr<std::unique_ptr<Kernel>> Compile(v1::CompileKernelRequest request,
                                                          Compiler compiler, const Hooks& hooks);
   // `compiler` is used only when another variant is needed.

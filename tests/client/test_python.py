@@ -1,7 +1,10 @@
 """The Python package on the stand-in driver. Each check runs in an interpreter of its own."""
 
 import copy
+import ctypes
 import math
+import os
+import re
 import sys
 from pathlib import Path
 
@@ -143,6 +146,49 @@ def faults():
 
 def test_a_fault_is_raised_once_by_check_or_the_next_call(run):
     run(faults)
+
+
+def uncollected_fault(collects):
+    install_cupy()
+    kcd.load("affine.kcd")(x=CuPyArray.of(floats(4)), a=1.0, b=-1)
+    if os.fork() == 0:
+        sys.exit()
+    os.wait()
+    if collects:
+        with pytest.raises(kcd.Error):
+            kcd.check()
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_a_fault_that_nobody_collected_is_reported_once_at_exit(run, user, collects):
+    _, errors = user.start_python(uncollected_fault, collects).communicate()
+    report = "kcd: error: an earlier launch on cuda:0 gave a wrong result: b is negative\n"
+    assert errors == ("" if collects else report)
+
+
+def targets():
+    request = kernel()
+    del request["target"]
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert target_of(kcd.compile_async(request).result()) == "sm_90a"
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 1)
+    driver.cuCtxPushCurrent_v2(context)
+    assert target_of(kcd.compile_async(request).result()) == "sm_80"
+
+    first = kcd.compile(request | {"target": "cuda:0"})
+    assert target_of(first) == "sm_90a"
+    first(x=Foreign(floats(1024), device=1), out=Foreign(floats(1024), device=1))
+    for wrong, message in [("cuda:2", "there is no cuda:2"), ("cuda:x", "names no GPU")]:
+        with pytest.raises(kcd.Error, match=message):
+            kcd.compile(request | {"target": wrong})
+
+
+def target_of(compiled):
+    return re.search(rb"sm_\d+a?", compiled.artifact)[0].decode()
+
+
+def test_a_kernel_is_compiled_for_the_callers_gpu_or_the_one_that_it_names(run):
+    run(targets)
 
 
 def real_variants():

@@ -87,6 +87,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kcd_error_free": (None, c_void_p),
     "kcd_client_create": (c_void_p, c_void_p, c_void_p),
     "kcd_compile": (c_void_p, c_void_p, c_char_p, c_size_t, c_void_p, c_void_p),
+    "kcd_current_device": (c_int32,),
     "kcd_load": (c_void_p, c_void_p, c_char_p, c_size_t, c_void_p),
     "kcd_kernel_artifact": (c_void_p, c_void_p, c_void_p),
     "kcd_kernel_target": (c_char_p, c_void_p),

@@ -78,9 +78,14 @@ typedef struct kcd_hooks {
 typedef struct kcd_kernel kcd_kernel;
 
 // `request` is a kcd.v1.CompileKernelRequest in JSON or in protobuf's text format. Without a
-// `target` it is compiled for the current GPU, and again for any other kind that it is bound to.
+// `target` it is compiled for the current GPU, or with one such as "cuda:1" for that GPU, and again
+// for any other kind that it is bound to.
 KCD_API kcd_error* kcd_compile(kcd_client* client, const char* request, size_t request_bytes,
                                const kcd_hooks* hooks, kcd_kernel** kernel);
+
+// The number of the GPU that is current on the calling thread, for a request that another thread
+// will compile. -1 if there is no GPU.
+KCD_API int32_t kcd_current_device(void);
 
 // Takes an artifact file's bytes. The daemon is needed only if operands call for another variant.
 KCD_API kcd_error* kcd_load(kcd_client* client, const void* artifact, size_t artifact_bytes,
@@ -160,7 +165,8 @@ KCD_API kcd_error* kcd_launch(const kcd_binding* binding, const kcd_value* value
 KCD_API void kcd_binding_free(kcd_binding* binding);
 
 // Waits for every device that kcd has used. KCD_FAULT, once, if a kernel met an index out of range
-// or an integer division by zero, so that its result is wrong.
+// or an integer division by zero, which made NaN of the floats that it reached. A fault that no
+// call has returned is written to stderr when the process ends.
 KCD_API kcd_error* kcd_check(void);
 
 #ifdef __cplusplus
