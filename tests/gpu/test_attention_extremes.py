@@ -205,7 +205,9 @@ def test_hidden_values_stay_out_of_the_gradients(torch, case, dtype, options):
     clean = case(200, 300, 64, getattr(torch, dtype), mask_mod="kv_idx < 250", options=options)
     dirty = with_rubbish(torch, clean, (torch.arange(300, device="cuda") < 250)[None], False)
     out, lse, _ = clean.forward()
-    for found, expected in zip(*(x.backward(out, lse, out, lse) for x in (dirty, clean)), strict=True):
+    for found, expected in zip(
+        *(x.backward(out, lse, out, lse) for x in (dirty, clean)), strict=True
+    ):
         assert torch.equal(found, expected)
 
 

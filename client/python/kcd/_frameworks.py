@@ -15,6 +15,8 @@ from ._torch_shortcuts import Recogniser
 Shape = tuple[int, ...]
 # Makes a tensor, and gives its address too.
 Allocator = Callable[[], tuple[Any, int]]
+# Says whether a remembered call may take these operands.
+Guard = Callable[[dict[str, Any]], bool]
 
 # For the types whose calls can be remembered: what gives an operand's address or number, and all
 # else about it that a binding depends on. Alignment counts, so that one odd view does not leave
@@ -59,6 +61,10 @@ class Framework:
         """A quicker way than READERS to know operands like these again, if there is one."""
         return None
 
+    def guard(self, example: dict[str, Any]) -> Guard:
+        """What `view` would refuse of operands like these, and their layouts do not show."""
+        return lambda operands: True
+
 
 def empty_beside(example: Any, name: str, dtype: str, sizes: Shape) -> Any:
     """An output from the example's library, through the array API."""
@@ -82,7 +88,10 @@ def _read_torch(tensor: Any) -> tuple[int, Hashable]:
 
 class Torch(Framework):
     def __init__(self, torch: Any) -> None:
+        from . import _attachments
+
         self._torch = torch
+        self._attachments = _attachments
         READERS[torch.Tensor] = READERS[torch.nn.Parameter] = _read_torch
 
     def owns(self, tensor: Any) -> bool:
@@ -91,8 +100,9 @@ class Torch(Framework):
     def view(self, name: str, tensor: Any, stream: int) -> View:
         if not self.owns(tensor):
             return super().view(name, tensor, stream)
-        if tensor.layout != self._torch.strided or tensor.is_nested:
-            raise Error(f"tensor `{name}` is sparse or nested; pass a dense one")
+        self._attachments.refuse_watchers()
+        self._attachments.require_memory(name, tensor)
+        self._attachments.refuse_tangent(f"tensor `{name}`", tensor)
         if tensor.is_neg():
             raise Error(f"tensor `{name}` is negated lazily; pass {name}.resolve_neg()")
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -127,6 +137,9 @@ class Torch(Framework):
 
     def recogniser(self, example: dict[str, Any]) -> Recogniser | None:
         return _torch_shortcuts.recogniser(self._torch, example)
+
+    def guard(self, example: dict[str, Any]) -> Guard:
+        return self._attachments.guard(example)
 
     def is_deterministic(self) -> bool:
         return bool(self._torch.are_deterministic_algorithms_enabled())

@@ -14,18 +14,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def fuse(function: Function) -> Function:
     """Makes a function of PyTorch tensors run as one pointwise or reduction kernel.
 
-    It records no gradient. Under torch.compile, the function is left to the compiler.
+    It records no gradient. Wherever PyTorch has to see its operators, the function is left to
+    PyTorch: under a compiler, a tracer, a mode or a transform, and on a subclass of Tensor.
     """
     if not callable(function):
         raise Error(f"kcd.fuse takes a function, not a {type(function).__name__}")
     from torch.compiler import is_compiling
 
+    from ._attachments import any_subclass, is_watched, under_function_mode
     from ._tracing.fusion import Fused
 
     run = Fused(function).run
 
     @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs) if is_compiling() else run(args, kwargs)
+        if (
+            is_compiling()
+            or is_watched()
+            or under_function_mode()
+            or any_subclass((*args, *kwargs.values()) if kwargs else args)
+        ):
+            return function(*args, **kwargs)
+        return run(args, kwargs)
 
     return cast(Function, fused)

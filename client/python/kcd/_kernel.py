@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from . import _background, _library
 from ._call import Argument, BindAgain, Call, as_number
-from ._frameworks import READERS, common_device, empty_beside, framework_of
+from ._frameworks import READERS, Guard, common_device, empty_beside, framework_of
 from ._library import Error, library, must, warn_user
 from ._torch_shortcuts import Recogniser
 
@@ -36,8 +36,8 @@ class Kernel:
         self._handle = handle
         self._free = library().kcd_kernel_free
         self._on_host = library().kcd_kernel_target(handle).startswith(b"host")
-        self._calls: dict[Hashable, tuple[Call, Recogniser | None]] = {}
-        self._last: tuple[Any, Recogniser | None] = None, None
+        self._calls: dict[Hashable, tuple[Call, Recogniser | None, Guard]] = {}
+        self._last: tuple[Any, Recogniser | None, Any] = None, None, None
 
     def __del__(self) -> None:
         self._free(self._handle)
@@ -61,7 +61,7 @@ class Kernel:
         """
         if unnamed:
             raise Error("pass a kernel's operands by name, as in kernel(x=x)")
-        call, recognise = self._last
+        call, recognise, admits = self._last
         values = recognise(operands) if recognise else None
         if values is None:
             values = []
@@ -71,10 +71,10 @@ class Kernel:
                     value, layout = READERS[type(operand)](operand)
                     values.append(value)
                     layouts.append(layout)
-                call, _ = self._last = self._calls[tuple(layouts)]
+                call, _, admits = self._last = self._calls[tuple(layouts)]
             except (KeyError, RuntimeError):
                 call = None
-        if call:
+        if call and admits(operands):
             try:
                 return call.run(values, operands)
             except BindAgain:
@@ -109,7 +109,8 @@ class Kernel:
             if len(self._calls) >= _MAX_REMEMBERED_CALLS:
                 self._calls.clear()
             layouts = (READERS[type(operand)](operand)[1] for operand in operands.values())
-            self._last = self._calls[(*operands, *layouts)] = call, framework.recogniser(operands)
+            remembered = call, framework.recogniser(operands), framework.guard(operands)
+            self._last = self._calls[(*operands, *layouts)] = remembered
         return result
 
 
@@ -134,6 +135,14 @@ def _plain(value: Any, path: str) -> Any:
     )
 
 
+def _text_of(request: Mapping[str, Any]) -> bytes:
+    """It names this thread's GPU, since the thread that compiles it may have another."""
+    fields = _plain(request, "")
+    if not fields.get("target") and (device := library().kcd_current_device()) >= 0:
+        fields["target"] = f"cuda:{device}"
+    return json.dumps(fields).encode()
+
+
 def _from_request(text: bytes, warn: Callable[[str], None], tune: bool) -> Kernel:
     handle = ctypes.c_void_p()
     with _library.hooks(warn) as hooks:
@@ -153,7 +162,7 @@ def compiler_for(
     """What compiles the request as it is now, on any thread."""
     if not isinstance(request, Mapping):
         raise Error(f"a request is a dict, not a {type(request).__name__}; kcd.load() reads files")
-    text = json.dumps(_plain(request, "")).encode()
+    text = _text_of(request)
 
     def run() -> Kernel:
         try:
@@ -167,7 +176,7 @@ def compiler_for(
 
 def prepare_tuning(request: Mapping[str, Any]) -> Future[None]:
     """Compiles its configurations in the background. Tuning itself will meet any error again."""
-    text = json.dumps(_plain(request, "")).encode()
+    text = _text_of(request)
     return _background.submit(
         lambda: must(library().kcd_prepare_tuning(_library.client(), text, len(text), None))
     )
@@ -176,9 +185,9 @@ def prepare_tuning(request: Mapping[str, Any]) -> Future[None]:
 def compile(request: Mapping[str, Any], *, tune: bool = False) -> Kernel:
     """Compiles a CompileKernelRequest, given as a dict in protobuf's JSON mapping.
 
-    Without a "target" it is for the current GPU; "host" is this CPU. A daemon is started if none
-    is running. With `tune`, the first call on each class of shape times the kernel's
-    configurations, unless that was done before, and keeps the fastest.
+    Without a "target" it is for the current GPU; "cuda:1" is that GPU, and "host" this CPU. A
+    daemon is started if none is running. With `tune`, the first call on each class of shape times
+    the kernel's configurations, unless that was done before, and keeps the fastest.
     """
     return compiler_for(request, tune=tune)()
 

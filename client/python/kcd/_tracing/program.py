@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import _background, _library
+from .._attachments import require_memory
 from .._kernel import Kernel, compiler_for, prepare_tuning
 from .._library import Error
 from .trace import Traced
@@ -28,6 +29,7 @@ Family = Callable[[Sequence[str], Sequence[str]], dict[str, Any]]
 
 
 def describe(name: str, tensor: torch.Tensor) -> dict[str, Any]:
+    require_memory(name, tensor)
     address = tensor.data_ptr()
     return {
         "name": name,
@@ -36,6 +38,11 @@ def describe(name: str, tensor: torch.Tensor) -> dict[str, Any]:
         "strides": tensor.stride(),
         "alignment": min(address & -address, 16) or 16,
     }
+
+
+def target_of(device: torch.device) -> dict[str, Any]:
+    """The field that has a request compiled for this GPU, whichever is the thread's current one."""
+    return {"target": str(device)} if device.type == "cuda" else {}
 
 
 def _scalar_dtype(number: float) -> str:
@@ -121,9 +128,11 @@ class Variant:
         tensors = {name: x for name, x in operands.items() if isinstance(x, torch.Tensor)}
         texts = [_SLOT.sub(self._filled_in, text) for text in self.program.texts]
         return {
+            **next((target_of(x.device) for x in tensors.values()), {}),
             "tensors": [describe(name, tensor) for name, tensor in tensors.items()],
             "scalars": [{"name": name, "dtype": dtype} for name, dtype in self._scalars.items()],
-        } | family(texts, self.program.names)
+            **family(texts, self.program.names),
+        }
 
     def start(self, key: Hashable, family: Family, operands: Mapping[str, Any]) -> None:
         """Compiles ahead. Its warnings would repeat those of the kernel compiled beside it."""

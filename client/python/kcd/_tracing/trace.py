@@ -10,11 +10,13 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from .._attachments import is_watched
 from . import sources as _sources
 from .axes import broadcast_shapes
 from .sources import Sources, refusal
@@ -22,6 +24,8 @@ from .values import Value, Vector, as_row, untraceable
 
 _MAX_OPERATIONS = 10_000
 _AS_IS = contextlib.nullcontext()
+# True, but not a constant to the language.
+_ALWAYS = "b >= 0"
 
 
 class Kind(NamedTuple):
@@ -130,7 +134,7 @@ class Trace:
             return None
         if tensor.is_cpu and self.device.type != "cpu" and not tensor.requires_grad:
             # PyTorch lets such a scalar mix with any device's tensors.
-            if type(tensor) is torch.Tensor:
+            if type(tensor) is torch.Tensor and not is_watched():
                 return self.constant(tensor.item(), tensor.dtype).name
             tensor = tensor.to(self.device)
         return self.promoted(self.slot(tensor), tensor.dtype).name
@@ -141,7 +145,7 @@ class Trace:
     def promoted(self, text: str, dtype: torch.dtype) -> Value:
         """A 0-d tensor. In a mod its dtype counts as much as that of a look-up, as in PyTorch."""
         if dtype is not torch.bool:
-            text = f"where(b >= 0, {text}, {text})"
+            text = f"where({_ALWAYS}, {text}, {text})"
         return self.emit(text, Kind(dtype))
 
     def slot(self, tensor: torch.Tensor) -> str:
@@ -262,6 +266,11 @@ def _run_mods(trace: Trace, mask_mod: Any, score_mod: Any) -> tuple[str, str]:
         return mask, trace.run(score_mod, "score_mod", Value(trace, "score"), *_indices(trace))
     finally:
         trace.close()
+
+
+def reads(text: str, variable: str) -> bool:
+    """Whether a mod's traced text depends on one of its parameters."""
+    return re.search(rf"\b{variable}\b", text.replace(_ALWAYS, "")) is not None
 
 
 def trace_mods(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .._attachments import may_have_tangents, refuse_tangent
 from .._library import Error, warn_user
-from .._tracing.program import program_of
-from .._tracing.trace import Traced
+from .._tracing.program import program_of, target_of
+from .._tracing.trace import Traced, reads
 
 _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 
@@ -141,6 +143,11 @@ class Kernels:
         warn_user(message)
 
 
+def _in_memory(seed: Tensor) -> Tensor:
+    """Autograd may pass a zero that has no memory, or a tensor that is negated lazily."""
+    return seed.clone() if seed._is_zerotensor() or seed.is_neg() else seed
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -155,7 +162,7 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
         options = ctx.passes.options
         out, lse, *inputs = ctx.saved_tensors
-        found = ctx.passes.backward(inputs, (out, lse, *seeds[: 1 + options.lse]))
+        found = ctx.passes.backward(inputs, (out, lse, *map(_in_memory, seeds[: 1 + options.lse])))
         gradients: list[Tensor | None] = [*found[:3], *[None] * (len(inputs) - 3)]
         for slot, gradient in zip(options.learned, found[3:], strict=True):
             position = 3 + options.lists + slot
@@ -168,11 +175,41 @@ def _slots_in(text: str) -> tuple[int, ...]:
     return tuple(sorted({int(slot) for slot in re.findall(r"\bt(\d+)", text)}))
 
 
+def _with_fitted_lists(
+    tensors: Sequence[Tensor], mask_text: str, options: Options
+) -> tuple[Sequence[Tensor], Options]:
+    """For a block mask that was built for another batch, or for other heads, than the query's."""
+    query, key, value, *lists = tensors
+    for dim, variable in enumerate("bh"):
+        size, wanted = lists[0].shape[dim], query.shape[dim]
+        if size == 1 or size == wanted:
+            continue
+        if size > wanted:
+            lists = [each.narrow(dim, 0, wanted) for each in lists]
+        elif size == 0 or reads(mask_text, variable):
+            # The lists say nothing of the other indices, so the mod alone decides, as in eager.
+            return (query, key, value), options._replace(block_size=None, lists=0)
+        else:
+            index = torch.arange(wanted, device=query.device)
+            by_key_head = variable == "h" and size == key.shape[1]
+            index = index // (wanted // size) if by_key_head else index % size
+            lists = [each.index_select(dim, index) for each in lists]
+    return (query, key, value, *lists), options
+
+
 def attend(
     make_passes: Any, tensors: Sequence[Tensor], traced: Traced, options: Options
 ) -> Sequence[Tensor]:
     """`tensors` are query, key, value and the lists. Gives out, and lse and max_scores if asked."""
+    if options.lists:
+        batch, heads, _ = tensors[3].shape
+        wanted = tensors[0].shape
+        if (batch != 1 and batch != wanted[0]) or (heads != 1 and heads != wanted[1]):
+            tensors, options = _with_fitted_lists(tensors, traced.texts[0], options)
     inputs = (*tensors, *traced.tensors)
+    if may_have_tangents():
+        for name, tensor in zip_longest(("query", "key", "value"), inputs):
+            refuse_tangent(name or "a tensor that a mod captures", tensor)
     if torch.is_grad_enabled():
         learned = [s for s in _slots_in(traced.texts[1]) if traced.tensors[s].requires_grad]
         query, key, value = tensors[:3]
@@ -199,7 +236,8 @@ def build_lists(
     operands = dict(zip(program.names, traced.tensors, strict=True), **scalars)
 
     def family(texts: Sequence[str], _: Sequence[str]) -> dict[str, Any]:
-        return {"build_block_mask": {"mask_mod": texts[0], "block_size": block, "shape": shape}}
+        fields = {"mask_mod": texts[0], "block_size": block, "shape": shape}
+        return target_of(device) | {"build_block_mask": fields}
 
     key = ("build_block_mask", *block)
     kernel = variant.kernels.get(key) or variant.compile(key, family, operands)

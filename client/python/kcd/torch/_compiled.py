@@ -7,8 +7,6 @@ and call ordinary custom operators, which are all that AOTAutograd and Inductor 
 
 from __future__ import annotations
 
-import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,118 +17,9 @@ from torch._ops import HigherOrderOperator
 from torch.nn.attention.flex_attention import noop_mask
 
 from .._tracing import operations
-from .._tracing.sources import Sources
-from .._tracing.trace import Traced, trace_mods
-from ._attention import Kernels, Options, attend, build_lists, empty_lists
-
-
-def _freeze(traced: Traced, settings: Any) -> tuple[list[int], str]:
-    """The integers, which may be symbolic, and a string for all else but the tensors."""
-    floats = [number if type(number) is float else None for number in traced.numbers]
-    integers = [number for number in traced.numbers if type(number) is not float]
-    return integers, json.dumps([traced.texts, floats, settings])
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
-
-
-@functools.lru_cache(256)
-def _parse(frozen: str) -> Any:
-    return _tuples(json.loads(frozen))
-
-
-def _thaw(captured: Sequence[Tensor], integers: Sequence[int], frozen: str) -> Traced:
-    texts, floats, _ = _parse(frozen)
-    remaining = iter(integers)
-    numbers = [next(remaining) if number is None else number for number in floats]
-    return Traced(texts, captured, numbers, lambda: Sources([], []))
-
-
-def _options(frozen: str) -> Options:
-    return Options(*_parse(frozen)[2])
-
-
-def _kernels(inputs: list[Tensor], integers: list[int], frozen: str) -> Kernels:
-    options = _options(frozen)
-    return Kernels(_thaw(inputs[3 + options.lists :], integers, frozen), options)
-
-
-def _empty_in_order_of(like: Tensor, features: int) -> Tensor:
-    """The compiler must know an output's strides, so they are chosen here and not by the kernel."""
-    strides = like.stride()
-    order = sorted(range(3), key=lambda dim: (bool(strides[dim] != 0), -strides[dim]))
-    shape = (*like.shape[:3], features)
-    return torch.empty_permuted(shape, (*order, 3), dtype=like.dtype, device=like.device)
-
-
-def _forward_outputs(inputs: list[Tensor], frozen: str) -> dict[str, Tensor]:
-    options, query = _options(frozen), inputs[0]
-    rows = {"lse": options.lse or options.learned is not None, "max_scores": options.max_scores}
-    return {"out": _empty_in_order_of(query, inputs[2].shape[3])} | {
-        name: query.new_empty(query.shape[:3], dtype=torch.float32) for name in rows if rows[name]
-    }
-
-
-def _input_gradients(inputs: list[Tensor]) -> dict[str, Tensor]:
-    names = ("grad_query", "grad_key", "grad_value")
-    return {name: _empty_in_order_of(x, x.shape[3]) for name, x in zip(names, inputs, strict=False)}
-
-
-@torch.library.custom_op("kcd::attention", mutates_args=())
-def _forward(inputs: list[Tensor], integers: list[int], frozen: str) -> list[Tensor]:
-    return [*_kernels(inputs, integers, frozen).forward(inputs, **_forward_outputs(inputs, frozen))]
-
-
-@_forward.register_fake
-def _(inputs: list[Tensor], integers: list[int], frozen: str) -> list[Tensor]:
-    return [*_forward_outputs(inputs, frozen).values()]
-
-
-@torch.library.custom_op("kcd::attention_backward", mutates_args=())
-def _backward(
-    inputs: list[Tensor], results: list[Tensor], integers: list[int], frozen: str
-) -> list[Tensor]:
-    kernels = _kernels(inputs, integers, frozen)
-    return [*kernels.backward(inputs, results, **_input_gradients(inputs))]
-
-
-@_backward.register_fake
-def _(
-    inputs: list[Tensor], results: list[Tensor], integers: list[int], frozen: str
-) -> list[Tensor]:
-    options = _options(frozen)
-    learned = [inputs[3 + options.lists + slot] for slot in options.learned or ()]
-    sums = [each.new_empty(each.shape, dtype=torch.float32) for each in learned]
-    return [*_input_gradients(inputs).values(), *sums]
-
-
-@torch.library.custom_op("kcd::block_lists", mutates_args=())
-def _lists(
-    anchor: Tensor, captured: list[Tensor], shape: list[int], integers: list[int], frozen: str
-) -> list[Tensor]:
-    return build_lists(_thaw(captured, integers, frozen), shape, _parse(frozen)[2], anchor.device)
-
-
-@_lists.register_fake
-def _(
-    anchor: Tensor, captured: list[Tensor], shape: list[int], integers: list[int], frozen: str
-) -> list[Tensor]:
-    return empty_lists(shape, _parse(frozen)[2], anchor.device)
-
-
-class _Operators:
-    """The passes as custom operators."""
-
-    def __init__(self, traced: Traced, options: Options) -> None:
-        self.options = options
-        self._rest = _freeze(traced, options)
-
-    def forward(self, inputs: Sequence[Tensor]) -> Any:
-        return _forward([*inputs], *self._rest)
-
-    def backward(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Any:
-        return _backward([*inputs], [*results], *self._rest)
+from .._tracing.trace import trace_mods
+from ._attention import Options, attend
+from ._operators import Operators, build_lists_as_operator
 
 
 def _bound(graph: Any, captured: Sequence[Any]) -> Any:
@@ -161,7 +50,7 @@ class _Attention(HigherOrderOperator):
         block_size = options[0] and tuple(options[0])
         chosen = Options(None if scale is None else float(scale), block_size, *options[1:])
         tensors = (query, key, value, *mask[:-1])
-        return tuple(attend(_Operators, tensors, trace_mods(*mods, query.device), chosen))
+        return tuple(attend(Operators, tensors, trace_mods(*mods, query.device), chosen))
 
 
 class _BlockLists(HigherOrderOperator):
@@ -171,8 +60,7 @@ class _BlockLists(HigherOrderOperator):
     def __call__(self, anchor: Tensor, *args: Any) -> Any:
         _, _, _, mask, _, block, *captures = args
         traced = trace_mods(_bound(mask[-1], captures[1] if captures else ()), None, anchor.device)
-        captured = [tensor.detach() for tensor in traced.tensors]
-        return tuple(_lists(anchor, captured, [*mask[:-1]], *_freeze(traced, block)))
+        return tuple(build_lists_as_operator(traced, mask[:-1], block, anchor))
 
 
 _attention: Any = _Attention("kcd_attention")  # type: ignore[no-untyped-call]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
+from .._attachments import any_subclass, refuse_transforms, under_dispatch_mode
 from .._library import Error
 from .._tracing.sources import device_words
 from .._tracing.trace import trace_mods
 from ._attention import Kernels, Options, attend, build_lists
+from ._operators import Operators, build_lists_as_operator
 
 # PyTorch's stand-in for no lists at all is a single block of this size.
 _WHOLE = 1 << 30
@@ -74,6 +76,16 @@ def _wants_tuning(options: Mapping[str, Any]) -> bool:
     return bool(options.get("tune") or options.get("TUNE"))
 
 
+def _autocast(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point() or tensor.dtype is torch.float64:
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def _must_be_operator(tensors: Sequence[Tensor]) -> bool:
+    return under_dispatch_mode() or any_subclass(tensors)
+
+
 def flex_attention(
     query: Tensor,
     key: Tensor,
@@ -99,8 +111,7 @@ def flex_attention(
     if not runs_kernels(query):
         raise BadArgument(f'query is on {device_words(device)}; move it with .to("cuda")')
     if torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        query, key, value = _autocast(query), _autocast(key), _autocast(value)
 
     lists: list[Tensor] = []
     block_size = mask_mod = None
@@ -124,7 +135,10 @@ def flex_attention(
 
         results = _compiled.attend_in_graph(tensors, mask_mod, score_mod, options)
     else:
-        results = attend(Kernels, tensors, trace_mods(mask_mod, score_mod, device), options)
+        refuse_transforms("kcd's flex_attention")
+        traced = trace_mods(mask_mod, score_mod, device)
+        passes = Operators if _must_be_operator((*tensors, *traced.tensors)) else Kernels
+        results = attend(passes, tensors, traced, options)
 
     if return_aux is not None:
         return results[0], AuxOutput(
@@ -167,7 +181,12 @@ def create_block_mask(
     elif mask_mod is None:
         raise BadArgument("mask_mod is None; pass noop_mask to mask nothing")
     else:
-        lists = build_lists(trace_mods(mask_mod, None, anchor.device), shape, block, anchor.device)
+        refuse_transforms("kcd's create_block_mask")
+        traced = trace_mods(mask_mod, None, anchor.device)
+        if _must_be_operator(traced.tensors):
+            lists = build_lists_as_operator(traced, shape, block, anchor)
+        else:
+            lists = build_lists(traced, shape, block, anchor.device)
     if not separate_full_blocks:
         lists = (*_merged(*lists[:4]), *_merged(*lists[4:]))
     return BlockMask((Q_LEN, KV_LEN), *lists, block, mask_mod)  # type: ignore[call-arg]

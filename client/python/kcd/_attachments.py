@@ -1,0 +1,170 @@
+"""What PyTorch attaches to a call or a tensor, which a launch on bare addresses would pass by.
+
+This module imports PyTorch, so the rest of the package imports it only once it has met a tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+from ._library import Error
+
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter))
+_NO_FUNCTION = torch._C._disabled_torch_function_impl
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_is_jit_tracing = torch._C._is_tracing
+_is_transforming = torch._C._are_functorch_transforms_active
+
+
+def under_dispatch_mode() -> bool:
+    """Whether something, such as make_fx, must see each operator. It can see a custom one."""
+    return bool(_dispatch_modes() or _is_included(_PRE_DISPATCH))
+
+
+def may_have_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether PyTorch may do more for an operator on ordinary tensors than run it."""
+    return may_have_tangents() or under_dispatch_mode() or _is_transforming() or _is_jit_tracing()
+
+
+def under_function_mode() -> bool:
+    """But for `with torch.device(...)`, which only places new tensors."""
+    return _function_modes() > 0 and not all(
+        isinstance(mode, DeviceContext)
+        for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    )
+
+
+def any_subclass(values: Iterable[Any]) -> bool:
+    """Whether a tensor among them, or in their lists, has a class that takes part in operators."""
+    for each in values:
+        kind = type(each)
+        if kind in _ORDINARY:
+            continue
+        if kind is list or kind is tuple:
+            if any_subclass(each):
+                return True
+        elif isinstance(each, Tensor) and (
+            kind.__torch_function__ is not _NO_FUNCTION or _redefines_dispatch(kind)
+        ):
+            return True
+    return False
+
+
+def _redefines_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _redefines_functions(kind: Any) -> bool:
+    """Tensor's own __torch_function__ only gives results the subclass's type."""
+    own = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    return own is not _NO_FUNCTION and own is not vars(Tensor)["__torch_function__"].__func__
+
+
+def refuse_transforms(what: str) -> None:
+    """Those that no custom operator of kcd's can serve."""
+    if _is_transforming():
+        raise Error(
+            f"{what} cannot run under vmap, grad or another transform of torch.func; put the "
+            "mapped dimension in the batch, and take gradients with torch.autograd"
+        )
+    if _is_jit_tracing():
+        raise Error(f"torch.jit.trace cannot record {what}; use torch.compile")
+
+
+def refuse_watchers() -> None:
+    """Before a launch."""
+    refuse_transforms("a kernel")
+    if under_dispatch_mode():
+        raise Error(
+            "a dispatch mode is active, as under make_fx or FakeTensorMode, and would not see this "
+            "kernel; call it outside the mode, or from a torch.library.custom_op"
+        )
+
+
+def refuse_tangent(what: str, tensor: Tensor) -> None:
+    if may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise Error(
+            f"{what} has a forward-mode tangent, which kcd cannot carry; use reverse mode, or pass "
+            "its primal"
+        )
+
+
+def _extent(tensor: Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def _has_address(tensor: Tensor) -> bool:
+    try:
+        return tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def require_memory(name: str, tensor: Tensor) -> None:
+    """Raises Error unless the tensor's elements are what its address and strides lead to."""
+    kind = type(tensor)
+    if kind not in _ORDINARY and (
+        _redefines_dispatch(kind)
+        or (_redefines_functions(kind) and torch._C._is_torch_function_enabled())
+    ):
+        raise Error(
+            f"tensor `{name}` is a {kind.__name__}, whose operators kcd would pass by; pass the "
+            "plain tensor that holds its elements"
+        )
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Error(f"tensor `{name}` is sparse or nested; pass a dense one")
+    if tensor._is_zerotensor():
+        raise Error(f"tensor `{name}` is a lazy zero, which has no memory; pass {name}.clone()")
+    if not (extent := _extent(tensor)):
+        return
+    if not _has_address(tensor):
+        raise Error(
+            f"tensor `{name}` has no memory: its storage was freed, or it only stands for a "
+            "tensor; pass one that holds its elements"
+        )
+    held = tensor.untyped_storage().nbytes()
+    if held < (needed := (int(tensor.storage_offset()) + extent) * tensor.element_size()):
+        raise Error(
+            f"tensor `{name}` needs {needed} bytes, but its storage was resized to {held}; pass "
+            "one that holds its elements"
+        )
+
+
+def guard(example: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], bool]:
+    """What says, quickly, whether operands of the example's types and layouts may be launched."""
+    reaches = [
+        (name, extent, each.element_size())
+        for name, each in example.items()
+        if isinstance(each, Tensor) and (extent := _extent(each))
+    ]
+
+    def admits(operands: Mapping[str, Any]) -> bool:
+        try:
+            for name, extent, size in reaches:
+                tensor = operands[name]
+                storage = tensor.untyped_storage()
+                if storage.nbytes() < (tensor.storage_offset() + extent) * size:
+                    return False
+                if not storage.data_ptr():
+                    return False
+        except RuntimeError:
+            return False
+        return not is_watched()
+
+    return admits
