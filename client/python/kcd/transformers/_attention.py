@@ -23,14 +23,8 @@ _HARMLESS = frozenset(
         # These only size or order FlashAttention's work.
         *("max_length_q", "max_length_k", "deterministic"),
         # These are meant for other parts of the model.
-        *(
-            "use_cache",
-            "position_ids",
-            "cache_position",
-            "seq_idx",
-            "logits_to_keep",
-            "return_dict",
-        ),
+        *("use_cache", "position_ids", "cache_position", "seq_idx"),
+        *("logits_to_keep", "return_dict"),
         *("labels", "shift_labels", "num_items_in_batch"),
         *("output_hidden_states", "output_router_logits"),
     }
@@ -143,7 +137,7 @@ def attention(
             f"{layer.__name__} gives its attention a {type(attention_mask).__name__} as the mask, "
             f"and kcd takes a tensor or a BlockMask; {USE_EAGER}"
         )
-    elif is_causal and shape[2] > 1:
+    elif is_causal and shape[2] > 1 and not getattr(module, "kcd_distrusts_is_causal", False):
         blocks = _implied_mask(shape, sliding_window, device)
 
     def spread(table: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
 import textwrap
@@ -108,3 +109,16 @@ def read_layer(layer: type) -> Reading | None:
     if not found or None in found:
         return None
     return Reading(*(frozenset().union(*each) for each in zip(*filter(None, found), strict=True)))
+
+
+@functools.cache
+def hands_on_keywords(layer: type) -> bool:
+    """False if its forward method takes no **kwargs, or takes them only to drop them."""
+    forward = inspect.unwrap(layer.forward)  # type: ignore[attr-defined]
+    # A container, such as ModuleList, is never called.
+    if forward is torch.nn.Module.forward or not inspect.isfunction(forward):
+        return True
+    name = inspect.getfullargspec(forward).varkw
+    loads = [step.argval for step in dis.get_instructions(forward) if "LOAD_" in step.opname]
+    # From Python 3.13, one instruction may load two variables.
+    return name is not None and any(name == x or (type(x) is tuple and name in x) for x in loads)

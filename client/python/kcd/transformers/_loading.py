@@ -1,6 +1,6 @@
 """Refuses, as it is loaded, a model that kcd cannot serve.
 
-transformers asks a registered attention function nothing at load, so this wraps three methods of
+transformers asks a registered attention function nothing at load, so this wraps some methods of
 PreTrainedModel. They act as before for a model that does not ask for kcd.
 """
 
@@ -19,7 +19,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._library import Error
 from ._attention import KNOWN_KEYWORDS, MAX_HEAD_DIM, USE_EAGER, unknown_keyword, wide_head
-from ._layers import calls_interface, read_layer
+from ._checkpointing import checkpoint_without_masks
+from ._layers import calls_interface, hands_on_keywords, read_layer
 from ._mask import NAME, has_kcd
 
 # The attributes in which layers keep a head dim. The attention function checks the real one.
@@ -64,7 +65,7 @@ def _refusal(model: Any, place: _Place, cause: str) -> Error:
 
 
 def _check_layer(model: Any, place: _Place) -> None:
-    layer = type(place.module)
+    layer: type = type(place.module)
     if (reading := read_layer(layer)) is not None:
         if unknown := reading.passed - KNOWN_KEYWORDS - _USUALLY_NONE:
             raise _refusal(model, place, unknown_keyword(layer, min(unknown)))
@@ -106,6 +107,42 @@ def _check(model: Any, wants_kcd: Callable[[Any], bool]) -> None:
                 f'never run (attn_implementation="{NAME}" at load may reach it)'
             )
         raise _refusal(model, place, cause)
+
+
+def _takes_lengths(module: Module) -> bool:
+    """Whether cu_seq_lens can get from the module's caller to some attention layer."""
+    layer: type = type(module)
+    if not hands_on_keywords(layer):
+        return False
+    return calls_interface(layer) or any(map(_takes_lengths, module.children()))
+
+
+def _refuse_lengths(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    by_positions = kwargs.get("position_ids") is not None and kwargs.get("attention_mask") is None
+    if has_kcd(model.config) and kwargs.get("cu_seq_lens_q") is not None and not by_positions:
+        raise Error(
+            f"{type(model).__name__} drops cu_seq_lens before its attention, so packed documents "
+            "would see each other; pass position_ids that restart at each document and no "
+            "attention_mask, or give each document a row of its own"
+        )
+
+
+def _prepare(module: Module, owner: Any = None) -> None:
+    """Guards against what the attention function cannot see, and only the whole model shows."""
+    if isinstance(module, PreTrainedModel):
+        owner = module
+        takes_text = "input_ids" in inspect.signature(module.forward).parameters
+        is_guarded = _refuse_lengths in module._forward_pre_hooks.values()
+        if takes_text and not is_guarded and not _takes_lengths(module):
+            module.register_forward_pre_hook(_refuse_lengths, with_kwargs=True)
+    # In those of transformers' models that have only eager, nothing reads `is_causal`, and some
+    # layers have it wrong. Anyone else's layer may have been written for kcd.
+    is_stock = type(module).__module__.startswith("transformers.")
+    is_read = owner._supports_sdpa or owner._supports_flash_attn
+    if is_stock and not is_read and calls_interface(type(module)):
+        vars(module)["kcd_distrusts_is_causal"] = True
+    for child in module.children():
+        _prepare(child, owner)
 
 
 def _among(config: Any, configs: Any) -> bool:
@@ -163,6 +200,7 @@ def post_init(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     asked = any(has_kcd(each.configs[-1]) for each in _places(model))
     if asked and not _is_part_of_another(model):
         _check(model, has_kcd)
+        _prepare(model)
     return original(model, *args, **kwargs)
 
 
@@ -170,6 +208,8 @@ def set_attn_implementation(
     original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """transformers only warns where it cannot switch. A refusal leaves the model as it was."""
+    if NAME not in str(attn_implementation):
+        return original(model, attn_implementation, *args, **kwargs)
     wanted = copy.deepcopy(model.config)
     wanted._attn_implementation = attn_implementation
     tree = _config_tree(model.config)
@@ -184,9 +224,20 @@ def set_attn_implementation(
             # The public setter would also overwrite the sub-configs.
             config._attn_implementation_internal = name
         raise
+    _prepare(model)
+    checkpoint_without_masks(model)
+    return result
+
+
+def gradient_checkpointing_enable(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(model, *args, **kwargs)
+    if any(has_kcd(each.configs[-1]) for each in _places(model)):
+        checkpoint_without_masks(model)
     return result
 
 
 def check_models_at_load() -> None:
-    for wrapper in (get_correct_attn_implementation, post_init, set_attn_implementation):
-        _wrap(wrapper)
+    _wrap(get_correct_attn_implementation)
+    _wrap(post_init)
+    _wrap(set_attn_implementation)
+    _wrap(gradient_checkpointing_enable)

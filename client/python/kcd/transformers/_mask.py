@@ -21,7 +21,11 @@ _PROPERTIES = (
     *("is_sparse", "is_quantized", "is_mkldnn", "requires_grad", "is_leaf", "grad", "grad_fn"),
     "_base",
 )
-_METHODS = ("size", "dim", "numel", "stride", "storage_offset", "is_floating_point", "__len__")
+_METHODS = (
+    *("size", "dim", "numel", "stride", "storage_offset", "is_floating_point", "__len__"),
+    # Dynamo asks these of each input.
+    *("_is_view", "is_conj", "is_neg", "untyped_storage"),
+)
 _METADATA = (
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(Tensor, name) for name in _METHODS),

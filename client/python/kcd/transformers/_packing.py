@@ -22,8 +22,8 @@ _MISFIT = (
 _HIDDEN = -1e4
 _CROWDED = (
     "the model chose each query's keys from the whole row, and not from its own document; pass "
-    "position_ids that restart at each document, with use_cache=False and no attention_mask, or "
-    "give each document a row of its own"
+    "position_ids that restart at each document and no attention_mask, or give each document a "
+    "row of its own"
 )
 
 
@@ -124,7 +124,7 @@ def find_documents_despite_a_cache() -> None:
     Models make one by default, and transformers' masks then let documents see each other, where
     FlashAttention keeps them apart.
     """
-    original = masking_utils._preprocess_mask_arguments
+    original: Any = masking_utils._preprocess_mask_arguments
 
     def preprocess(*args: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
