@@ -79,8 +79,8 @@ KCD_INLINE T Nan() {
   return BitCast<float>(0x7fc00000u);
 }
 
-// A narrow float in software. kMax is the bits of its largest finite value. A larger value takes
-// the next code, which is infinity if the format has one and NaN if not.
+// A narrow float in software. kMax is the bits of its largest finite value. A larger value becomes
+// infinite, or that largest one if the format has no infinity.
 template <int kExponentBits, int kFractionBits, uint32 kMax>
 struct Format {
   enum : uint32 {
@@ -88,6 +88,7 @@ struct Format {
     kSign = kExponentBits + kFractionBits,
     kRebias = (128 - (1 << (kExponentBits - 1))) << 23,
     kNan = (1 << kSign) - 1,
+    kOverflow = kMax + 1 == kNan ? kMax : kMax + 1,
   };
 
   static KCD_INLINE float Widen(uint32 bits) {
@@ -108,7 +109,7 @@ struct Format {
       constexpr uint32 kAnchor = kRebias + ((kDropped + 1) << 23);
       code = BitCast<uint32>(BitCast<float>(magnitude) + BitCast<float>(kAnchor)) - kAnchor;
     }
-    if (code > kMax) code = magnitude > 0x7f800000 ? kNan : kMax + 1;
+    if (code > kMax) code = magnitude > 0x7f800000 ? kNan : kOverflow;
     return code | (BitCast<uint32>(x) >> 31 << kSign);
   }
 };

@@ -24,7 +24,7 @@ struct FloatFormat {
 FloatFormat FormatOf(DType dtype) {
   switch (dtype) {
     case DType::kFloat8E4M3:
-      return {3, -6, 448, kNan};
+      return {3, -6, 448, 448};
     case DType::kFloat8E5M2:
       return {2, -14, 57344, kInfinity};
     case DType::kFloat16:

@@ -162,8 +162,7 @@ Value ValueBuilder::Operand(Op op, Value value, bool is_last, DType dtype) {
   // So a float16 tensor can be multiplied or divided by 65536.0, as in eager.
   if (is_scalar && (op == Op::kMul || is_divisor)) return Retyped(value, dtype);
   if ((op == Op::kMul || op == Op::kDiv) && !expects_rounding_) return Retyped(value, dtype);
-  const bool rounds_numbers = op == Op::kPow || KeepsBits(op);
-  if (IsSensitive(op) || (is_scalar && rounds_numbers)) return Cast(value, dtype);
+  if (IsSensitive(op) || (is_scalar && op == Op::kPow)) return Cast(value, dtype);
   return Converted(value, dtype);
 }
 
@@ -302,10 +301,8 @@ Value ValueBuilder::Where(Value condition, Value if_true, Value if_false) {
   // A bool never raises the common type, but a tensor of them makes Python's floats float32.
   const std::array all = {if_true, if_false, condition};
   const DType dtype = CommonType(all);
-  for (Value* branch : {&if_true, &if_false}) {
-    const bool narrows = IsStorageOnly(dtype) && branch->dtype != dtype;
-    *branch = narrows ? Cast(*branch, dtype) : Retyped(Fitted(*branch, dtype), dtype);
-  }
+  if_true = Converted(Fitted(if_true, dtype), dtype);
+  if_false = Converted(Fitted(if_false, dtype), dtype);
   const NodeId node = graph_.Apply(Op::kSelect, {condition.node, if_true.node, if_false.node});
   const NodeId chosen =
       graph_.Apply(Op::kSelect, {condition.node, if_true.faults, if_false.faults});

@@ -20,7 +20,9 @@ EXPRESSIONS = [
     "x // 8",
     "x % 8",
     # 16 bits do not hold these numbers.
-    *(f"x {operator} 2.1" for operator in ("//", "%", "**")),
+    *(f"x {operator} 2.1" for operator in ("//", "%")),
+    # But float32 holds this one, since some of eager's loops keep an exponent in float64.
+    "x ** 2.099853515625",
     *(f"100.1 {operator} x" for operator in ("//", "%", "**")),
     "fmod(x, 0.1)",
     "x ** 257",
@@ -120,6 +122,11 @@ def test_every_operation_agrees_with_eager(torch, runner, dtype):
             expected[expression] = evaluate(x=x, y=y)
         except (RuntimeError, TypeError):
             continue
+    # These have a negative bound. PyTorch refuses that too, or ignores it, by its version.
+    for expression in ("hardtanh(x)", "hardtanh(x, -2.5, 3.0)") if dtype == "uint8" else ():
+        expected.pop(expression, None)
+        with pytest.raises(runner.kcd.Error, match="does not fit uint8"):
+            runner.run([expression], x=x)
     assert len(expected) > 70
 
     wrong = []

@@ -54,6 +54,12 @@ def test_an_integer_is_rounded_to_16_bits_where_that_moves_the_result_far(torch,
         torch.testing.assert_close(got, eager(torch, expression, **tensors), msg=expression)
 
 
+def narrowed(torch, x, narrow):
+    """float8_e4m3fn saturates, which it does not in every version of PyTorch."""
+    x = x.clamp(-448, 448) if narrow == "float8_e4m3fn" else x
+    return x.to(getattr(torch, narrow)).float()
+
+
 @pytest.mark.parametrize("narrow", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_casts_round_as_in_eager(torch, runner, narrow):
     dtype = getattr(torch, narrow)
@@ -61,8 +67,8 @@ def test_casts_round_as_in_eager(torch, runner, narrow):
     codes = torch.arange(-(2**19), 2**19, dtype=torch.int32) << 12
     x = torch.cat([codes - 1, codes, codes + 1]).view(torch.float32)
     got, back = runner.run([f"cast(x, {narrow})", "cast(y, float32)"], x=x, y=x.to(dtype))
-    for result in (got.float(), back):
-        torch.testing.assert_close(result, x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+    want = narrowed(torch, x, narrow), x.to(dtype).float()
+    torch.testing.assert_close((got.float(), back), want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("narrow", ["float8_e4m3fn", "float8_e5m2"])
@@ -70,8 +76,8 @@ def test_casts_round_as_in_eager(torch, runner, narrow):
 def test_every_byte_is_cast_to_float8_as_in_eager(torch, runner, dtype, narrow):
     x = torch.arange(256 + 15).to(torch.uint8).view(getattr(torch, dtype))
     (got,) = runner.run([f"cast(x, {narrow})"], x=x)
-    want = x.float().to(getattr(torch, narrow))
-    torch.testing.assert_close(got.float(), want.float(), rtol=0, atol=0, equal_nan=True)
+    want = narrowed(torch, x.float(), narrow)
+    torch.testing.assert_close(got.float(), want, rtol=0, atol=0, equal_nan=True)
 
 
 def test_sine_and_cosine_are_accurate_at_every_magnitude(torch, runner):

@@ -214,9 +214,12 @@ TEST_CASE("A 16-bit float that one use rounds is rounded for all") {
   CHECK(lab.Run("(bf + 1) - cast(bf + 1, float32)", given) == 0);
   CHECK(lab.Run("t = bf + 1; t - 256 if t > 0 else 0", given) == 0);
   // Nothing is lost by these, so they leave the rest wide.
-  CHECK(lab.Run("bf + 1 - 256 if abs(clamp(-bf, max=0.1)) > 0 else 0", given) == 1);
+  CHECK(lab.Run("bf + 1 - 256 if abs(clamp(-bf, max=0.5)) > 0 else 0", given) == 1);
   CHECK(lab.Run("cast(bf, float32) * 0 + (bf + 1 - 256)", given) == 1);
-  // Nor do a mod's distances lose bits to a 16-bit slope.
+  // A bound or a fill that float16 lacks still does its job.
+  CHECK(lab.Run("hf / clamp(abs(hf), min=1e-12)") == 0);
+  CHECK(lab.Run("where(flag, hf, -1e9) + 1e9") == 0);
+  // A mod's distances lose no bits to a 16-bit slope.
   CHECK(lab.Run("x + bf * i", {{"bf", 1}, {"i", 257}}) == 257);
 }
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .sources import refusal
 from .trace import Kind, Trace, dtype_name
@@ -49,13 +50,25 @@ def as_dtype(given: Any) -> torch.dtype:
     return dtype
 
 
+@functools.cache
+def _float8_saturates() -> bool:
+    """The language's float8_e4m3fn does, where that of older versions of PyTorch gives NaN."""
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        return not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+
+
 def cast(value: Any, dtype: Any, *, late: bool = False) -> Any:
     """A late cast leaves the rounding to 16 bits to the kernel, as an operator does."""
     dtype = as_dtype(dtype)
     if isinstance(value, Vector):
         return Vector(value.trace, [cast(each, dtype, late=late) for each in value.items])
     rounding = ", rounding='late'" if late and dtype in NARROW else ""
-    text = f"cast({value.trace.text(value)}, {dtype_name(dtype)}{rounding})"
+    source = value.trace.text(value)
+    if dtype is torch.float8_e4m3fn and not _float8_saturates():
+        # Up to 464, a number still rounds to the largest, which is 448.
+        wide = f"cast({source}, float32)"
+        source = f"where(abs({wide}) > 464, nan, {wide})"
+    text = f"cast({source}, {dtype_name(dtype)}{rounding})"
     return value.trace.emit(text, (torch.Tensor.to, (value, dtype)))
 
 
