@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.gpu.backend_support import compiled, kernels
+from tests.gpu.backend_support import compiled
 from tests.gpu.opinfo_support import EVERYTHING, NAMES, assert_agrees, samples_of
 from tests.gpu.torch_support import DEVICE
 
@@ -40,8 +40,6 @@ NO_BACKWARD_KERNEL = """
     clone float frac cat sum sgn logsigmoid mish relu6 leaky_relu elu celu selu softplus hardtanh
     hardsigmoid hardswish threshold hardshrink softshrink
 """
-# Many samples of these have what kcd does not fuse, such as class weights.
-MORE_SAMPLES = {"nn.functional.nll_loss": 8, "nn.functional.cross_entropy": 5, "cat": 5}
 
 
 def run(samples):
@@ -66,40 +64,56 @@ def outcomes(function, samples):
 
 
 def assert_gradient_agrees(actual, expected, precise, where):
-    """In 16 bits it may instead be about as near float64's as eager's is, over the whole tensor.
+    """It may instead be about as near float64's as eager's is, over the whole tensor.
 
-    A gradient's formula can magnify the last bit of a result, in which kcd and eager may differ.
+    A gradient's formula can magnify the last bit of a result, in which kcd and eager may differ,
+    and the sum that undoes a broadcast can cancel.
     """
-    if actual.dtype.itemsize == 2 and actual.numel() and actual.dtype == expected.dtype:
+    if actual.numel() and (actual.dtype, actual.shape) == (expected.dtype, expected.shape):
         mine, theirs = ((each - precise).abs().max() for each in (actual, expected))
-        if actual.shape == expected.shape and theirs.isfinite() and mine <= 2 * theirs:
+        # The second term counts only in float32, and is PyTorch's own tolerance for it.
+        if theirs.isfinite() and mine <= max(2 * theirs, 1.3e-6 * precise.abs().max()):
             return
     assert_agrees(actual, expected, precise, where)
 
 
-@pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_samples_and_their_gradients_agree_with_eager(op_db, name, dtype):
-    most = MORE_SAMPLES.get(name, 5 if name in CHOSEN[dtype].split() and dtype != "float16" else 2)
-    dtype = getattr(torch, dtype)
-    samples = samples_of(op_db, name, dtype, most, grad=dtype.is_floating_point)
-    if not samples:
-        assert not dtype.is_floating_point or name in NOT_FOR_FLOATS
-        pytest.skip("PyTorch has no such samples")
-
+def compare(samples):
+    """Gives what the samples have put to the test."""
     fast = compiled(run, dynamic=False)
     actual, expected = (outcomes(each, samples) for each in (fast, run))
-    is_16_bit = dtype in (torch.float16, torch.bfloat16)
-    precise = outcomes(run, [each.in_float64() for each in samples]) if is_16_bit else expected
+    precise = outcomes(run, [each.in_float64() for each in samples])
     for sample, *found in zip(samples, actual, expected, precise, strict=True):
         for at, each in enumerate(zip(*(results for results, _ in found), strict=True)):
             assert_agrees(*each, f"result {at} of {sample}")
         for at, each in enumerate(zip(*(gradients for _, gradients in found), strict=True)):
             assert_gradient_agrees(*each, f"gradient {at} of {sample}")
+    explanation = kcd.torch.explain(fast, [tuple(each) for each in samples])
+    tested = {f"a {kernel['pass']} kernel" for kernel in explanation["kernels"]}
+    return tested | {"a gradient" for _, gradients in actual if gradients}
 
-    if dtype.is_floating_point and (name, dtype) != ("float", torch.float32):
-        explanation = kcd.torch.explain(fast, [tuple(each) for each in samples])
-        assert kernels(explanation)
-        if name not in NO_GRADIENT.split():
-            assert any(gradients for _, gradients in actual)
-            is_excused = name.rpartition(".")[2] in NO_BACKWARD_KERNEL.split()
-            assert is_excused or kernels(explanation, "backward")
+
+def floor_for(name, dtype):
+    if not dtype.is_floating_point or (name, dtype) == ("float", torch.float32):
+        return set()
+    if name in NO_GRADIENT.split():
+        return {"a forward kernel"}
+    if name.rpartition(".")[2] in NO_BACKWARD_KERNEL.split():
+        return {"a forward kernel", "a gradient"}
+    return {"a forward kernel", "a gradient", "a backward kernel"}
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_samples_and_their_gradients_agree_with_eager(op_db, name, dtype):
+    few = 5 if name in CHOSEN[dtype].split() and dtype != "float16" else 2
+    dtype = getattr(torch, dtype)
+    floor, tested = floor_for(name, dtype), set()
+    # The first few may all have what kcd does not fuse, such as class weights.
+    for most in (few, 6, 18):
+        samples = samples_of(op_db, name, dtype, most, grad=dtype.is_floating_point)
+        if not samples:
+            assert not dtype.is_floating_point or name in NOT_FOR_FLOATS
+            pytest.skip("PyTorch has no such samples")
+        tested |= compare(samples)
+        if floor <= tested:
+            return
+    pytest.fail(f"no sample had {' or '.join(floor - tested)}")
