@@ -56,9 +56,21 @@ _CHANGES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "zaya": {"num_experts_per_tok": 1},
-    "zamba2": {"attention_hidden_size": 128, "mamba_headdim": 16},
+    "mistral_large4_text": {"kv_source_layers": None, "indexer_types": None},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "index_pool_size": 16}
+    | {"index_compression": 2, "index_num_local_tokens": 4, "index_num_sink_tokens": 2}
+    | {"index_num_heads": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
+    | {"num_hidden_layers": 3, "layer_types": None},
+    "hrm_text": {"num_layers_per_stack": None},
+    "hy_v4_vl_text": {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+    "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": 8, "indexer_compress_ratio": 2},
+    "gemma4_text": {"global_head_dim": 32},
+    "gemma4_unified_text": {"global_head_dim": 32},
+    "embedding_gemma2_text": {"global_head_dim": 32},
     "mamba2": {"num_heads": 8},
-    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "chameleon": {"vocabulary_map": {"<image>": 3}, "vq_config": {"base_channels": 32}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "layoutlmv3": {"coordinate_size": 12, "shape_size": 8},
     "mobilebert": {"true_hidden_size": 64, "intra_bottleneck_size": 64},

@@ -34,9 +34,12 @@ class NoReference(Exception):
 
 def reference(function, *args):
     try:
-        return function(*args)
+        expected = function(*args)
     except Exception as error:
         raise NoReference from error
+    if any(each.isnan().any() for each in expected.values()):
+        raise NoReference
+    return expected
 
 
 def is_text(inputs):
