@@ -75,12 +75,12 @@ def test_every_candidate_for_tuning_compiles_cleanly(daemon, schema, options):
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90a"])
-def test_the_kernel_for_exact_deltas_fits_at_the_widest_heads(daemon, schema, target):
+def test_the_kernel_that_weighs_rows_again_fits_at_the_widest_heads(daemon, schema, target):
     options = {"target": target, "backward": True, "captured_gradients": ["slopes"]}
     requests = [request("alibi", 256, dtype, **options) for dtype in ("bfloat16", "float32")]
     for call in [daemon.client.submit(each) for each in requests]:
         modules = schema.artifact(call.result()).modules
-        assert "attention_deltas" in [module.kernels[0].symbol for module in modules]
+        assert "attention_prepare" in [module.kernels[0].symbol for module in modules]
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"])

@@ -249,10 +249,9 @@ void LaunchPrepare(const Pass& pass, const Tensors& t, const QuerySums& sums, co
                    bool mapped) {
   const Problem& p = pass.problem;
   WalkShape shape = WalkShape::Default(pass, WalkShape::kGradOut);
-  // Most blocks then only read their rows once, which needs many of them on a multiprocessor.
-  if (!WeighsEveryRow(pass)) {
-    shape.tile = {std::min(shape.tile.queries, 64), std::min(shape.tile.keys, 32)};
-  }
+  // A block that only reads its rows once needs many others beside it on a multiprocessor.
+  shape.tile.queries = std::min(shape.tile.queries, 64);
+  if (!WeighsEveryRow(pass)) shape.tile.keys = std::min(shape.tile.keys, 32);
   Kernel kernel(pass.plan, "attention_prepare", "backward/prepare.cuh");
   sums.Describe(kernel);
   shape.Describe(p, kernel);
@@ -323,7 +322,7 @@ void LaunchConvert(const Pass& pass, const Tensors& t, const QuerySums& sums) {
   pass.DescribeProblem(kernel);
   sums.Describe(kernel);
   kernel.View("grad_query", t.grad_query, pass.problem.head_dim);
-  kernel.Launch({sums.margin() * sums.strips_per_owner() / 4}, 128, 0, true);
+  kernel.Launch({sums.margin() * sums.strips_per_owner() / 4}, 128);
 }
 
 }  // namespace

@@ -14,7 +14,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   // The latest sums come first, while they are still in the cache.
   const Strip strip = sums.StripOf(sums.owners - 1 - index / sums.strips_per_owner(),
                                    index % sums.strips_per_owner());
-  AwaitPreviousKernel();
   sums.Convert<kDim % 64 == 0 ? 64 : 16, kHeadDim>(strip, params.queries, params.scale,
                                                    params.grad_query);
 }

@@ -54,9 +54,14 @@ struct Shared {
 static_assert(sizeof(Shared) == kSharedBytes);
 
 // Returns false for the step that only says that there are no more.
-inline bool SendStep(const Params& params, Shared& shared, const Step& step, unsigned use) {
+inline bool SendStep(const Params& params, Shared& shared, Step step, unsigned use) {
   const int stage = use % kStages;
+  const auto& sums = params.query_sums;
+  const long long row = sums.Row(step.b, step.h, step.first_query);
+  const bool shifted =
+      step.first_query >= 0 && (kWeighEveryRow || sums.IsShifted<kTileQueries>(row));
   Barrier& landed = shared.pipe.Claim(use);
+  step.shifted = shifted;
   shared.steps[stage] = step;
   if (step.first_query < 0) {
     landed.Arrive();
@@ -66,8 +71,6 @@ inline bool SendStep(const Params& params, Shared& shared, const Step& step, uns
   landed.ArriveExpecting(2 * QueryTile::kBytes + sizeof shared.terms[0] + shift_bytes);
   LoadTile(shared.query[stage], params.query, step.first_query, step.h, step.b, landed);
   LoadTile(shared.grad_out[stage], params.grad_out, step.first_query, step.h, step.b, landed);
-  const auto& sums = params.query_sums;
-  const long long row = sums.Row(step.b, step.h, step.first_query);
   LoadBytes(shared.terms[stage], sums.terms + row / 2, sizeof shared.terms[0], landed);
   if (step.shifted) LoadBytes(shared.shifts[stage], sums.shifts + row, shift_bytes, landed);
   return true;
@@ -172,8 +175,9 @@ inline void RunTile(const Params& params, const Captures& captures, Shared& shar
     const FragmentMask mask = rows.Enter(step);
     FinishProducts<0>(scores);
     Pin(gradients);
-    const Derivatives derivatives = rows.Differentiate(
-        scores, gradients, step, {shared.terms[stage], shared.shifts[stage]}, mask);
+    const Derivatives derivatives =
+        rows.Differentiate(scores, gradients, step,
+                           {shared.terms[stage], shared.shifts[stage], step.shifted != 0}, mask);
     const unsigned* weights = derivatives.weights[0].pairs;
     const unsigned* grad_scores = derivatives.grad_scores[0].pairs;
 
@@ -241,7 +245,6 @@ extern "C" __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
     FenceForAsyncUnits();
   }
   __syncthreads();
-  StartNextKernel();
   AwaitPreviousKernel();
 
   const int warp = WarpIndex();

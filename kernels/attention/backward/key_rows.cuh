@@ -21,8 +21,9 @@ struct TileTerms {
   float Shift(int i) const { return shifts[FragmentColumn(i)]; }
 
   const QueryTerms* pairs;
-  // Read only in a step that is shifted.
   const float* shifts;
+  // Otherwise the shifts are all 0, and are not read.
+  bool shifted;
 };
 
 // P', and dS' for the scaled scores.
@@ -65,7 +66,7 @@ class KeyRows {
         mods[i - first] = Evaluate(i, step.first_query, scores[i]);
         scores[i] = mods[i - first].value;
       }
-      if (kWeighEveryRow || step.shifted) {
+      if (kWeighEveryRow || terms.shifted) {
 #pragma unroll
         for (int i = first; i < first + kRun; ++i) scores[i] = __fsub_rn(scores[i], terms.Shift(i));
       }
@@ -111,9 +112,8 @@ class KeyRows {
 
   // How many scores go through the mod before any is shifted. Each such run costs a step that is
   // not shifted a branch, and the mod's slopes take a register each.
-  static constexpr int kRun = kWeighEveryRow                           ? 2
-                              : ScoreMod::kPresent && kScoreCount > 16 ? 16
-                                                                       : kScoreCount;
+  static constexpr int kLongestRun = kWeighEveryRow ? 2 : ScoreMod::kPresent ? 16 : kScoreCount;
+  static constexpr int kRun = kScoreCount < kLongestRun ? kScoreCount : kLongestRun;
 
   int Key(int r) const { return first_key_ + FragmentRow(r); }
 

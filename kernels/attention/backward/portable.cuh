@@ -86,7 +86,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                        const __grid_constant__ Captures captures) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
-  StartNextKernel();
   AwaitPreviousKernel();
   const Work keys = OwnedKeys(params, shared);
   const int warp = WarpIndex();
@@ -110,6 +109,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Step next = walk.Next();
     StartCopies(params, shared, next, stage ^ 1);
 
+    // The widest tiles leave no shared memory for the shifts.
+    const auto& sums = params.query_sums;
+    const long long row = sums.Row(step.b, step.h, step.first_query);
+    const TileTerms terms = {shared.terms[stage], sums.shifts + row,
+                             sums.IsShifted<kTileQueries>(row)};
     const FragmentMask mask = rows.Enter(step);
     float scores[1][kScoreCount] = {};
     float gradients[1][kScoreCount] = {};
@@ -117,10 +121,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                                                SumOverColumns(shared.query[stage]));
     AddProduct<Element, kTf32, kPaddedValueDim>(gradients, SumOverColumns(shared.value, warp_key),
                                                 SumOverColumns(shared.grad_out[stage]));
-    // The widest tiles leave no shared memory for the shifts.
-    const auto& sums = params.query_sums;
-    const TileTerms terms = {shared.terms[stage],
-                             sums.shifts + sums.Row(step.b, step.h, step.first_query)};
     const auto [weights, grad_scores] =
         rows.Differentiate(scores[0], gradients[0], step, terms, mask);
 

@@ -138,11 +138,12 @@ inline void WriteStrip(const Params& params, Work work, int first_query,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 3)
     attention_prepare(const __grid_constant__ Params params,
                       const __grid_constant__ Captures captures) {
   extern __shared__ Shared shared_memory[];
-  StartNextKernel();
+  // Beside a long kernel, the main one's waiting blocks would only be in the way.
+  if (!kWeighEveryRow) StartNextKernel();
   const auto& sums = params.query_sums;
   for (unsigned i = blockIdx.x * kThreads + threadIdx.x; i < sums.owners;
        i += gridDim.x * kThreads) {

@@ -18,7 +18,7 @@ struct alignas(16) Step {
   unsigned masked : 1;
   // The map calls the tile partial.
   unsigned partial : 1;
-  // Some query has a shift.
+  // Some query has a shift. This is for Hopper's loader to set.
   unsigned shifted : 1;
   // For QuerySums::AddInTurn.
   unsigned turn : 29;
@@ -44,11 +44,8 @@ class QueryWalk {
     }
     const bool ragged = (visit.tile + 1) * kTileQueries > params_.queries ||
                         (keys_.rank + 1) * kTileKeys > params_.keys;
-    const auto& sums = params_.query_sums;
     const int first_query = visit.tile * kTileQueries;
-    const bool shifted =
-        kWeighEveryRow || sums.IsShifted<kTileQueries>(sums.Row(b_, h_, first_query));
-    return {first_query, b_, h_, visit.partial || ragged, visit.partial, shifted, Turn(visit.tile)};
+    return {first_query, b_, h_, visit.partial || ragged, visit.partial, false, Turn(visit.tile)};
   }
 
  private:

@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (const auto& warp_out : warp_outs) total += warp_out[column];
     params.out.Store(params.out.Row(b, h, query), column, total * row.Factor());
   }
-  if (kWritesLse && threadIdx.x == 0) params.lse.At(b, h, query) = row.Lse();
+  if (kWritesLse && threadIdx.x == 0) params.lse.At(b, h, query) = row.Lse<true>();
   if (kWritesMax && threadIdx.x == 0) params.max_scores.At(b, h, query) = row.Max();
 }
 

@@ -111,9 +111,7 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     const int stage = use % kStages;
     const QueryTile& query_tile = shared.query[tiles_done % kQueryStages];
     shared.key_pipe.Await(use);
-    const Step step = shared.steps[stage];
-    const unsigned flags = Uniform(step.key_and_flags);
-    if (starts_tile && !(flags & Step::kFlush)) {
+    if (starts_tile && !(Uniform(shared.steps[stage].key_and_flags) & Step::kFlush)) {
       shared.query_pipe.Await(tiles_done);
       if constexpr (kHoldsQueries) {
 #pragma unroll
@@ -135,9 +133,13 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
                                           has_output);
     turns.Pass();
 
+    // The products hide the time that this takes to read.
+    const Step step = shared.steps[stage];
+    const unsigned flags = Uniform(step.key_and_flags);
     FinishedRows finished;
     if (starts_tile) {
-      finished = {{rows.Finish(0), rows.Finish(1)}, rows.query(0), rows.b(), rows.h(0)};
+      finished = {{}, rows.query(0), rows.b(), rows.h(0)};
+      rows.Finish(finished.factor);
       rows.Start(step.b, step.h, step.first_query + warp * 16);
     }
     const int first_key = Step::FirstKeyIn(flags);
@@ -153,7 +155,8 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     if (flags & Step::kLast) shared.query_pipe.Release(tiles_done++);
     rows.ModifyAndMask(scores, first_key, flags & Step::kMasked, mask);
     float rescale[2];
-    const bool must_rescale = rows.softmax().Weigh(scores, rescale);
+    const bool clears = kHidesKeys && flags & Step::kClears;
+    const bool must_rescale = rows.softmax().Weigh(scores, rescale, clears);
 
     Pin(scores);
     FinishProducts<0>(out);
@@ -161,16 +164,14 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     PackFragment<Element>(scores, weights);
     // All that is rare comes last and under one branch, which leaves the exponentials in one block
     // with the arithmetic that hides them.
-    const bool clears = kHidesKeys && flags & Step::kClears;
-    if (starts_tile | must_rescale | clears) {
-      if (kHidesKeys && starts_tile) {
-        if (IsDoubtful(out, finished.query < params.queries)) look.doubted = true;
-        if (flags & Step::kFlush) look.flushed.Arrive();
-      }
-      if (!must_rescale) rescale[0] = rescale[1] = 1;
+    if (starts_tile || must_rescale) {
       ScaleRows(out, {starts_tile ? finished.factor[0] : rescale[0],
                       starts_tile ? finished.factor[1] : rescale[1]});
-      if (starts_tile) StoreOutput(params, shared.out[warp], finished, out);
+      if (starts_tile) {
+        if (kHidesKeys && IsDoubtful(out, finished.query < params.queries)) look.doubted = true;
+        if (kHidesKeys && flags & Step::kFlush) look.flushed.Arrive();
+        StoreOutput(params, shared.out[warp], finished, out);
+      }
       if (clears) {
         look.seen_keys.Note(rows, [&](int i) { return weights[i / 2] & 0xffffU << i % 2 * 16; });
         look.keys_noted.Arrive();

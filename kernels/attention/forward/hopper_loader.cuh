@@ -119,13 +119,7 @@ class Loader {
     unsigned tiles_done = 0;
     for (unsigned index = blockIdx.x;;) {
       if (index < params_.order.tiles) {
-        LoadQueryTile(params_.order.At(index), tiles_done++);
-        if (kHidesKeys && look.history.IsBack()) {
-          index = look.history.Forward();
-        } else {
-          if (kHidesKeys) look.history.Add(index);
-          index = NextIndex(index);
-        }
+        index = LoadQueryTile(index, tiles_done++);
       } else {
         const bool is_final = !kHidesKeys || look.begun;
         Send({Step::kFlush | Step::kBlank | Step::kMasked | (is_final ? Step::kFinal : 0),
@@ -151,13 +145,21 @@ class Loader {
     int b;
   };
 
-  // Without a mask all tiles cost the same, so there is nothing to balance.
-  unsigned NextIndex(unsigned index) const {
-    if constexpr (kMapped) index = atomicAdd(params_.work_counter, 1);
-    return index + gridDim.x;
+  // The next tile's index, less the size of the grid.
+  unsigned NextTicket(unsigned index) {
+    if constexpr (kHidesKeys) {
+      History& history = shared_.second_look.history;
+      if (history.IsBack()) return history.Forward() - gridDim.x;
+      history.Add(index);
+    }
+    // Without a mask all tiles cost the same, so there is nothing to balance.
+    // ptxas would make an atomicAdd wait for its result at once, to share it among lanes.
+    return kMapped ? atomicInc(params_.work_counter, ~0U) : index;
   }
 
-  void LoadQueryTile(Work work, unsigned use) {
+  // Gives the next tile's index, which it fetches while it waits to send the last step.
+  unsigned LoadQueryTile(unsigned index, unsigned use) {
+    const Work work = params_.order.At(index);
     const int tile = params_.order.tiles_per_head - 1 - work.rank;
     const int key_h = work.h / params_.heads_per_key_head;
     auto keys = TilesOfLine<kMapped>(params_.map, work.b, work.h, tile,
@@ -174,11 +176,15 @@ class Loader {
       if (key + kTileKeys > params_.keys) word |= Step::kMasked;
       const bool may_hide = ScoreMod::kPresent || (kHidesKeys && word & Step::kMasked);
       if (may_hide && shared_.second_look.begun) word |= Step::kClears;
-      if (next.tile < 0) word |= Step::kLast;
+      if (next.tile < 0) {
+        word |= Step::kLast;
+        index = NextTicket(index);
+      }
       Send({word, tile * kTileQueries, work.b, work.h},
            {key, key_h, work.b * params_.key_batch_step});
       visit = next;
     } while (visit.tile >= 0);
+    return index + gridDim.x;
   }
 
   // Loads this step's keys, and the values of the step before.

@@ -61,8 +61,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int m = 0; m < kFragments; ++m) {
+    float factors[2];
+    walk.rows(m).Finish(factors);
     params.out.StoreFragment(walk.work().b, walk.work().h, walk.first_query(m), params.queries, 0,
-                             out[m], {walk.rows(m).Finish(0), walk.rows(m).Finish(1)});
+                             out[m], factors);
   }
 }
 

@@ -101,14 +101,19 @@ class QueryRows {
     return softmax_.Finish(r);
   }
 
-  // Also writes its lse and max_scores. Returns the factor that normalises its output.
-  float Finish(int r) {
-    const RowSummary row = Summarise(r);
-    if (exists(r) && Lane() % 4 == 0) {
-      if (kWritesLse) params_.lse.At(b_, h_[r], query_[r]) = row.Lse();
-      if (kWritesMax) params_.max_scores.At(b_, h_[r], query_[r]) = row.Max();
+  // Also writes the rows' lse and max_scores. Gives the factors that normalise their outputs.
+  void Finish(float (&factors)[2]) {
+    const RowSummary both[2] = {Summarise(0), Summarise(1)};
+    for (int r = 0; r < 2; ++r) factors[r] = both[r].Factor();
+    // Two lanes of the four write one row each.
+    const bool second = Lane() % 2 != 0;
+    const RowSummary row = second ? both[1] : both[0];
+    const int h = second ? h_[1] : h_[0];
+    const int query = second ? query_[1] : query_[0];
+    if (query < params_.queries && Lane() % 4 < 2) {
+      if (kWritesLse) params_.lse.At(b_, h, query) = row.Lse<sizeof(Element) == 4>();
+      if (kWritesMax) params_.max_scores.At(b_, h, query) = row.Max();
     }
-    return row.Factor();
   }
 
  private:

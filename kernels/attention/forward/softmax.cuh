@@ -16,7 +16,11 @@ struct RowSummary {
 
   // Normalises the accumulator. 0 for a row with every key masked.
   float Factor() const { return sum == 0 ? 0 : FastReciprocal(sum); }
-  float Lse() const { return reference + logf(sum); }
+  // The fast logarithm is off by up to 2^-21, which only float32 inputs would notice.
+  template <bool kExact>
+  float Lse() const {
+    return reference + (kExact ? logf(sum) : __logf(sum));
+  }
   float Max() const { return sum != sum && max != Infinity() ? sum : max; }
 };
 
@@ -43,18 +47,20 @@ class OnlineSoftmax {
   }
 
   // Replaces scores by their weights. Returns, for the whole warp, whether what was accumulated
-  // from earlier weights must be multiplied by `rescale`.
+  // from earlier weights must be multiplied by `rescale`, as it always must with `force`.
   template <int kCount>
-  bool Weigh(float (&scores)[kCount], float (&rescale)[2]) {
+  bool Weigh(float (&scores)[kCount], float (&rescale)[2], bool force = false) {
     float top[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < kCount; ++i) top[i % 4] = fmaxf(top[i % 4], scores[i]);
     const float row_top[2] = {fmaxf(top[0], top[1]), fmaxf(top[2], top[3])};
     for (int r = 0; r < 2; ++r) max_[r] = fmaxf(max_[r], row_top[r]);
 
-    const bool moved = __any_sync(kAllLanes, Outgrows(row_top[0], 0) | Outgrows(row_top[1], 1));
+    // One branch passes over all that is rare.
+    const bool moved =
+        __any_sync(kAllLanes, Outgrows(row_top[0], 0) | Outgrows(row_top[1], 1) | huge_ | force);
     if (moved) Follow(row_top, rescale);
-    if (kExact || huge_) {
+    if (kExact || (moved && huge_)) {
       const float shift[2] = {Shift(0), Shift(1)};
       // Fused with a product that ends the mod, this would not give 0 for the reference itself.
 #pragma unroll

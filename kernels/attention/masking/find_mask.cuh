@@ -81,9 +81,9 @@ class RowMasks {
         mask.faults[1] = mask.faults[0];
       }
     } else {
-      // The backward kernels have no register to spare for a loop.
-      constexpr int kRun =
-          (!kColumnsAreKeys && MaskMod::kLight) || kColumns < 32 ? kColumns / 4 : 8;
+      // A loop costs a short mod time, and the backward kernels have no register to spare for one.
+      constexpr bool kUnrolls = kColumnsAreKeys ? MaskMod::kShort : MaskMod::kLight;
+      constexpr int kRun = kUnrolls || kColumns < 32 ? kColumns / 4 : 8;
       mask = FragmentMask::Of<kColumns, kRun>(
           blocks, existing, [&](int r, int column) { return mod(rows_[r], at_column(column)); });
     }

@@ -269,9 +269,11 @@ void Mods::WriteCommon(Kernel& kernel, std::vector<NodeId> score_roots, Use use)
       "  if (faults != 0) *captures.fault = __ffs(faults);\n}\n");
   kernel.Text(ModText("MaskMod", mask_roots, MaskOptions(),
                       fmt::format("  static constexpr bool kLight = {};\n"
+                                  "  static constexpr bool kShort = {};\n"
                                   "  static constexpr bool kHasCostlyTerms = {};\n"
                                   "  struct Result {{ bool value; int faults; }};\n",
-                                  AreLight(mask_roots), HaveCostlyTerms(mask_roots)),
+                                  AreLight(mask_roots), !use.with_mask || MaskIsLight(),
+                                  HaveCostlyTerms(mask_roots)),
                       [&](const expr::Emitter& emitter) {
                         return fmt::format("static_cast<bool>({}), {}", emitter.Ref(mask.node),
                                            emitter.Ref(mask.faults));
