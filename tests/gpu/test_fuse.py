@@ -71,6 +71,9 @@ def test_unusual_arguments_mean_what_they_do_in_eager():
     check(lambda i: i.masked_fill(i == 5, -1e9), whole)
     for function, words in [
         (lambda x: (x > 0).any(dim=()), "reduces nothing"),
+        (lambda x: x.max(np.int64(0)), "use `amax`"),
+        (lambda x: torch.ones_like(x, device="meta"), "alone"),
+        (lambda x: torch.ones_like(x, requires_grad=True), "gets no gradient"),
         (lambda x: x[0][(x[1] > 0).byte()], "for a mask"),
         (lambda x: (x + 1).to("meta"), "alone"),
     ]:
@@ -86,6 +89,7 @@ def test_an_activation_truncates_its_parameters_for_integers():
     check(lambda i: functional.hardtanh(i), i)
     check(both, i, x[0], x[1])
     check(lambda i, x: both(i, x.amin(), x.amax()), i, x.repeat(3)[:5])
+    check(lambda i, x: functional.hardtanh(i, 2, x.amax()), i, x.repeat(3)[:5])
     # A number that keeps changing becomes a scalar of the kernel.
     for step in range(4):
         check(both, i, -0.5 - step, 2.5 + step)
@@ -97,8 +101,8 @@ def test_an_activation_truncates_its_parameters_for_integers():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda i, n: functional.hardtanh(i, 0, n.sum()),
-        lambda i, n: functional.hardtanh(i, 0, n[0]),
+        lambda i, n: functional.hardtanh(i, n.amax(), n.sum()),
+        lambda i, n: functional.hardtanh(i, n[0], n[0]),
         lambda i, n: functional.threshold(i, n.amax(), 1),
         lambda i, n: functional.threshold(i, 1, n.amax() + 0.5),
         lambda i, n: torch.add(i, i, alpha=n.amax()),
@@ -109,7 +113,7 @@ def test_a_computed_parameter_that_does_not_fit_is_an_error_as_in_eager(function
     i = on_device([-3, 50], torch.int8)
     check(function, i, on_device([2, 1], torch.int64))
     for each in (function, kcd.fuse(function)):
-        with pytest.raises((RuntimeError, kcd.Error), match=r"overflow|does not fit int8"):
+        with pytest.raises((RuntimeError, kcd.Error), match=r"overflow|outside|does not fit int8"):
             each(i, on_device([300, 1], torch.int64))
             kcd.check()
 
@@ -118,7 +122,7 @@ def test_a_computed_parameter_that_does_not_fit_is_an_error_as_in_eager(function
     "function",
     [
         lambda i: functional.threshold(i, 300, 1),
-        lambda i: functional.hardtanh(i, 0, 300),
+        lambda i: functional.hardtanh(i, 300, 400),
         lambda i: torch.add(i, i, alpha=0.5),
         lambda i: torch.rsub(i, 1, alpha=2.0),
         lambda i: torch.full_like(i, 300),

@@ -79,6 +79,20 @@ def test_a_layer_keeps_its_inside_wide_among_values_that_are_rounded():
     check(function, x)
 
 
+def test_addcmul_overflows_only_where_eager_does():
+    x, y = on_device([-3e38, 1, 0], torch.float32), on_device([2e19, 3, 1e10], torch.float32)
+    actual = kcd.fuse(lambda x, y: (x.addcmul(y, y), x.addcmul(y / 4, y, value=4)))(x, y)
+    want = x.double().addcmul(y.double(), y.double()).float()
+    torch.testing.assert_close(actual, (want, want))
+    check(lambda x: x.addcmul(x, x, value=0.001), on_device([300, 1000], torch.float16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_float8_overflows_as_in_this_version_of_pytorch(dtype):
+    x = on_device([1.1, 448, 464, 464.1, 1e3, 7e4, math.inf, math.nan], torch.float32)
+    check(lambda x: (x.to(dtype).float(), (-x).double().to(dtype).float()), x, rtol=0, atol=0)
+
+
 def test_a_dot_product_has_the_dtype_of_its_rows():
     check(torch.dot, on_device([100, 100], torch.int8), on_device([1, 2], torch.int8))
     check(torch.dot, on_device([300, 300], torch.float16), on_device([300, -299], torch.float16))

@@ -96,6 +96,7 @@ def test_pytorchs_many_spellings_keep_their_meaning():
         s.where(q > kv, -s); torch.where(q > kv, 1, 0.5); s.masked_fill(q > kv, -torch.inf)
         q.masked_fill(s > 0, 2); torch.max(q, kv); s.min(-s); s.clamp(max=0.5); q.clip(2, 5)
         torch.div(q - kv, 3, rounding_mode="trunc"); torch.add(s, q, alpha=2); torch.rsub(s, 1)
+        s.addcmul(s, q, value=0.5); torch.addcmul(q, q, kv); s.addcmul(table[b, h, q], s).sum()
         functional.gelu(s, approximate="tanh"); functional.leaky_relu(s, 0.3)
         b.new_ones((), dtype=bool) & (q > 2); torch.zeros_like(s) + q; torch.full_like(q, 2.5) * kv
         q.new_tensor(3) - kv; torch.ones_like(q, dtype=s.dtype) * q; abs(q - kv); +s

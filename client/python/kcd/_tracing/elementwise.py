@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +13,15 @@ from .casts import (
     as_number,
     cast,
     clone,
+    narrowed,
     needs_promoting,
     promoted,
     symbolic,
     to,
     trace_of,
+    widened,
 )
 from .sources import refusal
-from .trace import Trace
 from .values import Symbolic, Value, Vector, broadcast, untraceable
 
 Operation = Callable[..., Any]
@@ -80,23 +82,24 @@ def _elementwise(name: str) -> Operation:
     function = getattr(torch, name, None) or getattr(torch.nn.functional, name)
     has_parameters = name in _WITH_PARAMETERS.split()
 
-    def operand(key: int | str, given: Any, trace: Trace) -> Any:
-        is_number = key not in (0, "input") if has_parameters else key == "alpha"
-        if is_number and isinstance(given, Symbolic | torch.Tensor):
-            return as_number(symbolic(trace, given))
-        return given
+    def is_number(key: int | str) -> bool:
+        return key not in (0, "input") if has_parameters else key == "alpha"
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         if kwargs.pop("inplace", False) or kwargs.pop("out", None) is not None:
             raise untraceable(name + "_")
-        operands = (*args, *kwargs.values())
+        operands = [*args, *kwargs.values()]
         trace = trace_of(operands)
         if not has_parameters and needs_promoting(trace):
-            operands = (*promoted(function, args, kwargs),)
+            operands = promoted(function, args, kwargs)
+        origin = (function, args, kwargs)
         if has_parameters or "alpha" in kwargs:
-            operands = (
-                *map(operand, [*range(len(args)), *kwargs], operands, [trace] * len(operands)),
-            )
+            for at, key in enumerate([*range(len(args)), *kwargs]):
+                if is_number(key) and isinstance(operands[at], Symbolic | torch.Tensor):
+                    operands[at] = as_number(symbolic(trace, operands[at]))
+                    if has_parameters:
+                        # PyTorch would check an example's value against the other parameters.
+                        origin = (torch.clone, args[:1] or (kwargs["input"],), {})
         texts = [repr(x) if x is None or type(x) is str else trace.text(x) for x in operands]
         if None in texts:
 
@@ -108,7 +111,7 @@ def _elementwise(name: str) -> Operation:
             return broadcast(trace, again, operands)
         for position, keyword in enumerate(kwargs, len(args)):
             texts[position] = f"{keyword}={texts[position]}"
-        return trace.emit(f"{name}({', '.join(texts)})", (function, args, kwargs))
+        return trace.emit(f"{name}({', '.join(texts)})", origin)
 
     return apply
 
@@ -119,6 +122,26 @@ where = FUNCTIONS["where"]
 
 def rsub(input: Any, other: Any, *alpha: Any, **more: Any) -> Any:
     return FUNCTIONS["sub"](other, input, **({"alpha": alpha[0]} if alpha else more))
+
+
+def addcmul(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    trace = trace_of((input, tensor1, tensor2, value))
+    operands = [symbolic(trace, each) for each in (input, tensor1, tensor2)]
+    if any(isinstance(each, Vector) for each in operands):
+        return broadcast(trace, functools.partial(addcmul, value=value), operands)
+    dtype = trace.infer(torch.addcmul, operands).dtype
+    x, left, right = (widened(cast(each, dtype)) for each in operands)
+    if not dtype.is_floating_point:
+        return FUNCTIONS["add"](x, left * right, alpha=value)
+    if isinstance(value, Symbolic | torch.Tensor):
+        value = as_number(symbolic(trace, value))
+    # Each device multiplies in its own order, and so overflows for other arguments.
+    if trace.device.type == "cpu" or (type(value) in (int, float) and value == 1):
+        left = left * value
+    else:
+        left, right = left * right, trace.constant(value, x.dtype)
+    text = f"add({x.name}, {right.name}, alpha={left.name})"
+    return narrowed(trace.emit(text, (torch.addcmul, (x, left, right))), dtype)
 
 
 def masked_fill(input: Any, mask: Any, value: Any) -> Any:

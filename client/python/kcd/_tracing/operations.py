@@ -91,6 +91,7 @@ def _call_operations() -> dict[str, Operation]:
         "unsqueeze": reductions.unsqueeze,
         "softmax": reductions.softmax,
         "log_softmax": functools.partial(reductions.softmax, log=True),
+        "addcmul": elementwise.addcmul,
         "rsub": elementwise.rsub,
         "masked_fill": elementwise.masked_fill,
         "__getitem__": lambda tensor, index: trace_of((index,)).subscript(tensor, index),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .casts import cast, clone, narrowed, symbolic, trace_of, widened
+from .casts import NARROW, cast, clone, narrowed, symbolic, trace_of, widened
 from .elementwise import FUNCTIONS, Operation, where
 from .sources import refusal
 from .values import Value, Vector, untraceable
@@ -63,9 +63,9 @@ def reduce(
         del more["out"]
     if more:
         raise untraceable(f"{name}({next(iter(more))}=...)")
-    if dtype is not None and name == "mean" and input.device.type == "cpu":
+    if name == "mean" and dtype in NARROW and input.device.type == "cpu":
         # Only here does eager skip rounding the terms to a narrower dtype.
-        value = cast(input, torch.promote_types(dtype, torch.float32))
+        value = cast(input, torch.float32)
     else:
         value = input if dtype is None else cast(input, dtype)
     if isinstance(value, Vector):
@@ -90,7 +90,7 @@ def extreme(name: str, input: Any, *args: Any, **kwargs: Any) -> Any:
     """torch.max and torch.min, of two tensors or of all of one."""
     if not args and not kwargs:
         return reduce(f"a{name}", input)
-    if "dim" in kwargs or (args and isinstance(args[0], int)):
+    if "dim" in kwargs or (args and isinstance(args[0], numbers.Integral)):
         raise refusal(f"kcd cannot trace `{name}` along a dimension; use `a{name}`")
     return FUNCTIONS[f"{name}imum"](input, *args, **kwargs)
 
