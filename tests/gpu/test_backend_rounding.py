@@ -99,7 +99,8 @@ def test_the_backward_pass_does_not_add_up_a_row_again():
     def function(x):
         return (x - x.mean(1, True)).sin() * x.detach().sum(1, True)
 
-    explanation = check(function, randn(6, 40, grad=True))
+    # PyTorch's partitioner would do so only for short rows.
+    explanation = check(function, randn(40, 3, grad=True))
     codes = "\n".join(each["code"] for each in kernels(explanation, "backward"))
     # The one fold is the gradient of the mean.
     assert (codes.count("sum("), codes.count("mean(")) == (1, 0)

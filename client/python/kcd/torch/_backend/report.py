@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import difflib
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -51,7 +52,9 @@ class Report:
 
     def failed(self, what: str, error: Error) -> str:
         """Warns or raises, and gives the reason for running `what` in PyTorch."""
-        if error.code in ("FAULT", "CANCELLED"):
+        # A wrong result has the code of a failed compile, but is found only at this level.
+        is_checked = error.code == "INTERNAL" and os.environ.get("KCD_REPRO_LEVEL") == "4"
+        if error.code in ("FAULT", "CANCELLED") or is_checked:
             raise error
         # A process that runs from a bundle alone must learn that it is incomplete.
         if self.options["strict"] or error.code == "NOT_FOUND":
