@@ -112,7 +112,7 @@ class KeyRows {
 
   // How many scores go through the mod before any is shifted. Each such run costs a step that is
   // not shifted a branch, and the mod's slopes take a register each.
-  static constexpr int kLongestRun = kWeighEveryRow ? 2 : ScoreMod::kPresent ? 16 : kScoreCount;
+  static constexpr int kLongestRun = kWeighEveryRow ? 2 : ScoreMod::kPresent ? 8 : kScoreCount;
   static constexpr int kRun = kScoreCount < kLongestRun ? kScoreCount : kLongestRun;
 
   int Key(int r) const { return first_key_ + FragmentRow(r); }
