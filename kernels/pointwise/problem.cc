@@ -192,6 +192,7 @@ class Reader {
   absl::Status ForbidRepeats(std::string_view function, NodeId input) {
     bool reads_tensor = false;
     std::vector<SymBool> spans;
+    spans.reserve(sizes_.size());
     for (const SymInt size : sizes_) spans.push_back(size == 1);
     for (const NodeId id : body_.graph.Reachable({&input, 1})) {
       const expr::Node& node = body_.graph[id];

@@ -53,7 +53,7 @@ def as_dtype(given: Any) -> torch.dtype:
 @functools.cache
 def _float8_saturates() -> bool:
     """The language's float8_e4m3fn does, where that of older versions of PyTorch gives NaN."""
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         return not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 

@@ -32,10 +32,12 @@ _CASTS = """
     float=float32 double=float64
 """
 _REDUCTIONS = "sum mean amax amin prod any all argmax argmin"
-# Autocast never changes what these do.
-_STRUCTURAL = """
+# Autocast never changes what these do, so they are spared the check, which every mod would pay for.
+_NEVER_CAST = """
     to type type_as _to_copy clone contiguous cuda unsqueeze index __getitem__ full_like zeros_like
-    ones_like new_full new_zeros new_ones new_tensor masked_fill
+    ones_like new_full new_zeros new_ones new_tensor masked_fill __add__ __radd__ __sub__ __rsub__
+    __mul__ __rmul__ __truediv__ __floordiv__ __mod__ __and__ __or__ __eq__ __ne__ __lt__ __le__
+    __gt__ __ge__
 """
 
 _TABLE: dict[Any, Operation] = {}
@@ -112,10 +114,12 @@ _where_method = honouring_autocast(torch.Tensor.where, _where)
 def _as_called(name: str, function: Any) -> Operation:
     """The operation, where it stands for this spelling of it in PyTorch."""
     operation = _TABLE[name]
-    if name in _STRUCTURAL.split():
+    if name not in _NEVER_CAST.split():
+        return honouring_autocast(function, operation)
+    if isinstance(operation, functools.partial):
         # Only a plain function binds as a method.
         return lambda *args, **kwargs: operation(*args, **kwargs)
-    return honouring_autocast(function, operation)
+    return operation
 
 
 def _find(function: Any) -> Operation:
