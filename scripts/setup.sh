@@ -93,15 +93,17 @@ need_test_packages() {
 
 need_venv() { [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"; }
 
-# Installs a requirements file into build/venv, unless it is there as it stands.
+# Installs requirements files into $venv, unless they are there as they stand.
 need_python_packages() {
   local installed=$venv/$(basename "$1")
-  cmp -s "$1" "$installed" && return
-  say "Installing into $venv: $(grep -v '^#' "$1" | xargs)"
+  cat "$@" | cmp -s - "$installed" && return
+  say "Installing into $venv: $(grep -h -v '^#' "$@" | xargs)"
   need_venv
-  "$venv/bin/pip" install -q --disable-pip-version-check --no-compile -r "$1"
-  cp "$1" "$installed"
+  "$venv/bin/pip" install -q --disable-pip-version-check --no-compile "${@/#/--requirement=}"
+  cat "$@" >"$installed"
 }
+
+need_test_python() { need_python_packages tests/requirements.txt "tests/requirements-${1:-oldest}.txt"; }
 
 # fetch_nvrtc 'REQUIREMENT...' FOLDER
 fetch_nvrtc() {

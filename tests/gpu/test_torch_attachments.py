@@ -80,8 +80,7 @@ def test_a_fused_function_follows_a_transform(fused):
     assert torch.func.grad(lambda x: fused(x).sum())(x)[0, 0].tolist() == [0] * 8 + [2] * 8
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("trace", [*TRACERS.values(), torch.jit.trace], ids=[*TRACERS, "jit"])
+@each_tracer
 def test_a_traced_fused_function_takes_other_inputs(fused, trace):
     graph = trace(lambda x: fused(x) + 0, randn(4, 16))
     other = randn(4, 16)
@@ -173,7 +172,6 @@ def test_a_kernel_takes_subclasses_that_change_no_operator(kernel):
         assert torch.equal(kernel(x=each), x * 2)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_kernel_refuses_what_would_not_see_it(kernel):
     def run(x):
         return kernel(x=x)
@@ -188,8 +186,6 @@ def test_a_kernel_refuses_what_would_not_see_it(kernel):
             trace(run, x)
     with pytest.raises(kcd.Error, match="cannot run under vmap"):
         torch.vmap(run)(x[None])
-    with pytest.raises(kcd.Error, match=r"torch.jit.trace cannot record"):
-        torch.jit.trace(run, x)
 
     operator = torch.library.custom_op(
         "kcd_test::double", run, mutates_args=(), schema="(Tensor x) -> Tensor"
@@ -236,7 +232,6 @@ def test_attention_refuses_a_tangent(dual):
             flex_attention(q, k, v, lambda s, b, h, q, kv: s * gain + bias[kv])
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
 def test_attention_refuses_a_transform():
     q, k, v = inputs(grad=False)
 
@@ -246,8 +241,16 @@ def test_attention_refuses_a_transform():
     for transformed in (lambda q: torch.vmap(attend)(q[None]), torch.func.grad(attend)):
         with pytest.raises(kcd.Error, match="flex_attention cannot run under vmap, grad"):
             transformed(q)
-    with pytest.raises(kcd.Error, match=r"torch.jit.trace cannot record"):
-        torch.jit.trace(attend, q)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
+def test_jit_traces_a_fused_function_and_is_refused_the_rest(fused, kernel):
+    x, other = randn(2, 4, 16)
+    assert torch.equal(torch.jit.trace(lambda x: fused(x) + 0, x)(other), second_half(other))
+    for function, example in [(lambda x: kernel(x=x), [x[:, 8:]]), (flex_attention, inputs())]:
+        with pytest.raises(kcd.Error, match=r"torch.jit.trace cannot record"):
+            torch.jit.trace(lambda *args, function=function: function(*args), example)
 
 
 @needs_gpu

@@ -96,7 +96,8 @@ def refuse_watchers() -> None:
 
 
 def refuse_tangent(what: str, tensor: Tensor) -> None:
-    if may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None:
+    unpack: Any = forward_ad.unpack_dual
+    if may_have_tangents() and unpack(tensor).tangent is not None:
         raise Error(
             f"{what} has a forward-mode tangent, which kcd cannot carry; use reverse mode, or pass "
             "its primal"
