@@ -4,6 +4,7 @@ import kcd.torch
 import pytest
 import torch
 from kcd.torch._attention import Kernels
+from torch.autograd import forward_ad
 from torch.nn.attention import flex_attention as pytorch
 
 from tests.gpu.backend_support import compiled, left
@@ -88,6 +89,17 @@ def test_a_gradient_may_be_lazily_zero():
     q, k, v = inputs(20)
     compiled(pytorch.flex_attention)(q, k, v).sgn().sum().backward()
     assert not any(each.grad.any() for each in (q, k, v))
+
+
+@pytest.mark.parametrize("module", [pytorch, kcd.torch], ids=["PyTorch's", "kcd's"])
+def test_a_forward_mode_tangent_is_refused(module):
+    fast = compiled(lambda q, k, v: module.flex_attention(q * 2, k, v) + q, options=None)
+    q, k, v = inputs(20, grad=False)
+    expected = fast(q, k, v)
+    with forward_ad.dual_level():
+        assert torch.equal(fast(q, k, v), expected)
+        with pytest.raises(kcd.Error, match="forward-mode tangent"):
+            fast(forward_ad.make_dual(q, v), k, v)
 
 
 @pytest.fixture

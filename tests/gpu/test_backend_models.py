@@ -136,6 +136,15 @@ def one_rank(tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
+def test_a_dtensor_is_computed_on_its_local_part(one_rank):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    x, fast = randn(4, 6), compiled(lambda x: x.chunk(2, -1)[1] * 2)
+    shared = distribute_tensor(x, dist.init_device_mesh(DEVICE, (1,)), [Shard(0)])
+    assert torch.equal(fast(shared).full_tensor(), x[:, 3:] * 2)
+    assert kernels(kcd.torch.explain(fast, shared))
+
+
 def assert_trains_alike(fast, reference):
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (fast, reference)]
     for _ in range(4):

@@ -137,3 +137,10 @@ def test_an_operator_that_dynamo_takes_apart_does_not_overflow_between_its_steps
     results = compiled(function)(x, large, small, *numbers)
     assert [each.item() for each in results] == [8200, 16, 3 * 2**14, 16, torch.inf]
     assert {each.dtype for each in results} == {torch.half}
+
+
+def test_dynamo_can_be_told_to_keep_an_operator_whole_in_code_with_no_source():
+    function = eval("lambda x, large: x.clone().addcmul_(large, large, value=2.0**-15)")
+    x, large = torch.tensor([[8], [2**14]], dtype=torch.half, device=DEVICE)
+    with torch._dynamo.config.patch(enable_dynamo_decompositions=False):
+        assert compiled(function)(x, large).item() == 8200

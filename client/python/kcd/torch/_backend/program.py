@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
+from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ... import _attachments, _background, _library
@@ -226,6 +227,13 @@ def _operator_name(node: Node) -> str:
     return str(target) if is_aten else getattr(target, "__name__", str(target))
 
 
+def _refuse_tangents(inputs: Sequence[torch.Tensor]) -> None:
+    """A custom operator drops them in silence, and cannot see them from inside."""
+    if _attachments.may_have_tangents():
+        for each in inputs:
+            _attachments.refuse_tangent("an input of flex_attention", each)
+
+
 class _Writer:
     """FX then drops each tensor after its last use."""
 
@@ -250,6 +258,9 @@ class _Writer:
     def copy(self, node: Node) -> None:
         if node.op != "placeholder" and not self._symbols:
             self._read_symbols()
+        if _operator_name(node).startswith("kcd.attention"):
+            inputs = map_arg(node.args[0], self.nodes.__getitem__)
+            self.graph.call_function(_refuse_tangents, (inputs,))
         if node in self._lowering.sizes:
             self.nodes[node] = self._size(self._lowering.sizes[node])
         else:
