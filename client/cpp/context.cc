@@ -1,5 +1,6 @@
 #include "client/cpp/context.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -78,29 +79,30 @@ absl::StatusOr<cuda::Handle> PrimaryContext(const Device& device) {
   return registry.primaries[device.ordinal] = primary;
 }
 
-// By ordinal.
-std::map<int, const Device*> UsedDevices() {
-  Registry& registry = TheRegistry();
-  const std::scoped_lock lock(registry.mutex);
-  std::map<int, const Device*> used;
-  for (const auto& [id, context] : registry.contexts) {
-    used[context->device().ordinal] = &context->device();
-  }
-  return used;
+// The last of a context's fault words, by which they are known to be there still.
+constexpr uint32_t kSeal = 0x6B6364A5;
+
+// Linux reads the word first, so memory that is no longer mapped is an error and not a crash.
+bool HoldsSeal(const uint32_t* word) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return false;
+  const bool readable = write(ends[1], word, sizeof *word) == sizeof *word;
+  for (const int end : ends) close(end);
+  return readable && *word == kSeal;
 }
 
-// The handler is registered after the driver's and the runtime's, so it runs while they still work.
-// It does not wait for kernels, since nobody has seen the result of one that is still running.
+// The handler calls no driver, which may be half shut down by then. Nor does it wait for kernels,
+// since nobody has seen the result of one that is still running.
 void ReportFaultsAtExit() {
-  // A forked child has neither the driver nor the fault words.
+  // A forked child's faults would be its parent's.
   static const pid_t owner = getpid();
   [[maybe_unused]] static const int registered = std::atexit([] {
     if (getpid() != owner) return;
-    for (const auto& [ordinal, device] : UsedDevices()) {
-      // The words of a context that has been destroyed are gone, so only a live one is asked.
-      const ScopedContext scope(*device);
-      if (!scope.status().ok()) continue;
-      if (const absl::Status faults = scope.context().TakeFaults(); !faults.ok()) {
+    Registry& registry = TheRegistry();
+    const std::scoped_lock lock(registry.mutex);
+    for (const auto& [id, context] : registry.contexts) {
+      if (!context->HasFaultWords()) continue;
+      if (const absl::Status faults = context->TakeFaults(); !faults.ok()) {
         std::fputs(fmt::format("kcd: error: {}\n", Message(faults)).c_str(), stderr);
       }
     }
@@ -142,12 +144,13 @@ absl::StatusOr<uint64_t> Context::FaultWord(const std::vector<std::string>& mess
     void* host = nullptr;
     cuda::Address address = 0;
     cuda::Result result =
-        driver.allocate_host(&host, kFaultWords * sizeof(uint32_t), cuda::kHostMemoryMapped);
+        driver.allocate_host(&host, (kFaultWords + 1) * sizeof(uint32_t), cuda::kHostMemoryMapped);
     if (result == 0) result = driver.get_mapped_address(&address, host, 0);
     KCD_RETURN_IF_ERROR(driver.Check(result, "map host memory for faults"));
     fault_words_ = static_cast<uint32_t*>(host);
     fault_words_address_ = address;
     std::fill_n(fault_words_, kFaultWords, 0);
+    fault_words_[kFaultWords] = kSeal;
     ReportFaultsAtExit();
   }
   if (fault_indices_.size() == kFaultWords && !fault_indices_.contains(messages)) {
@@ -157,6 +160,10 @@ absl::StatusOr<uint64_t> Context::FaultWord(const std::vector<std::string>& mess
   const size_t index = fault_indices_.try_emplace(messages, fault_indices_.size()).first->second;
   fault_word_count_ = fault_indices_.size();
   return fault_words_address_ + index * sizeof(uint32_t);
+}
+
+bool Context::HasFaultWords() const {
+  return fault_word_count_ != 0 && HoldsSeal(fault_words_ + kFaultWords);
 }
 
 absl::Status Context::TakeFaults() {
@@ -207,7 +214,15 @@ absl::Status ScopedContext::Enter() {
 }
 
 absl::Status WaitAndTakeFaults() {
-  for (const auto& [ordinal, device] : UsedDevices()) {
+  std::map<int, const Device*> used;
+  {
+    Registry& registry = TheRegistry();
+    const std::scoped_lock lock(registry.mutex);
+    for (const auto& [id, context] : registry.contexts) {
+      used[context->device().ordinal] = &context->device();
+    }
+  }
+  for (const auto& [ordinal, device] : used) {
     const ScopedContext scope(*device);
     KCD_RETURN_IF_ERROR(scope.status());
     const cuda::Driver& driver = *device->driver;

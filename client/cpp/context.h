@@ -52,6 +52,10 @@ class Context {
   // OUT_OF_RANGE, once, for what kernels have reported so far. It does not wait for them.
   absl::Status TakeFaults();
 
+  // False once the CUDA context has been destroyed, and its memory with it. If it is true,
+  // TakeFaults may be called from outside the context.
+  bool HasFaultWords() const;
+
  private:
   static constexpr size_t kFaultWords = size_t{1} << 16;
 
