@@ -42,7 +42,7 @@ FORMS = {
     ],
 }
 FOLDS = {
-    "F": ["sum(F)", "mean(F)", "var(F)", "amax(F)", "amin(F)", "prod(F)"],
+    "F": ["sum(F)", "mean(F)", "var(F)", "std(F)", "amax(F)", "amin(F)", "prod(F)"],
     "I": ["sum(I)", "prod(I)", "amax(I)", "argmax(F)", "argmin(F)", "argmax(I)"],
     "B": ["any(B)", "all(B)"],
 }
@@ -52,7 +52,10 @@ LEAVES = {"F": ["x", "y"], "I": ["(i + 0)", "index(-1)"], "B": ["(x > y)", "(i =
 def expression(rng, kind, depth, folds):
     if depth == 0:
         return rng.choice(LEAVES[kind])
-    form = rng.choice((FOLDS if folds and rng.random() < 0.25 else FORMS)[kind])
+    is_fold = folds and rng.random() < 0.25
+    form = rng.choice((FOLDS if is_fold else FORMS)[kind])
+    if is_fold:
+        form = form.replace(")", ", broadcast=True)")
     form = form.replace("UNARY", rng.choice(UNARY.split())).replace(
         "BINARY", rng.choice(BINARY.split())
     )

@@ -208,11 +208,11 @@ Bounds CastBounds(const Bounds& value, DType from, DType to) {
                   [&](double x, double) { return expr::Convert({.f = x}, from, dtype); });
     };
     result = converted(to);
-    // The narrow integers wrap, and float8_e4m3fn overflows to NaN.
+    // The narrow integers wrap.
     const Bounds wide = IsInteger(to) && to < DType::kInt32 ? converted(DType::kInt64) : result;
     const bool wraps =
         IsInteger(to) && !expr::Range{wide.low.i, wide.high.i}.Within(expr::RangeOf(to));
-    return wraps || (result.nan && to == DType::kFloat8E4M3) ? Bounds::Anything(to) : result;
+    return wraps ? Bounds::Anything(to) : result;
   }
   if (!IsFloat(to) && !expr::Range{value.low.i, value.high.i}.Within(expr::RangeOf(to))) {
     return Bounds::Anything(to);

@@ -191,7 +191,7 @@ def _conform(tensor: Tensor | None, layout: Layout, device: torch.device) -> Ten
 class _Sized:
     """A plan at one value of each symbol. It holds no address, since storage may be replaced.
 
-    Making one binds the kernel for aligned tensors, and raises Error if kcd refuses that.
+    Making one binds a kernel that is not tuned for aligned tensors, and raises Error if kcd refuses.
     """
 
     def __init__(self, plan: Plan, kernel: Kernel, symbols: Symbols) -> None:
@@ -215,12 +215,11 @@ class _Sized:
         self._written = dict.fromkeys(each.name for each in plan.operands)
         # By the tensors' alignments.
         self._calls: dict[Hashable, Call] = {}
-        addresses = [(tensor + 1) * _SPACING + offset for tensor, offset in self._places]
-        numbers = [1.0 if dtype is torch.float64 else 1 for _, dtype in plan.numbers]
-        call = self._bind([*addresses, *numbers, *self._sizes], tune=False)
         # Tuning runs the kernel, so it has to wait for real tensors.
         if not kernel._tune:
-            self._calls[0] = call
+            addresses = [(tensor + 1) * _SPACING + offset for tensor, offset in self._places]
+            numbers = [1.0 if dtype is torch.float64 else 1 for _, dtype in plan.numbers]
+            self._calls[0] = self._bind([*addresses, *numbers, *self._sizes])
 
     def run(self, args: Sequence[Any]) -> list[Tensor]:
         """Takes the plan's inputs and numbers, and gives new outputs. Every microsecond shows."""
@@ -249,7 +248,7 @@ class _Sized:
                     return outputs
                 except BindAgain:
                     pass
-            call = self._calls[key] = self._bind(values, self._kernel._tune)
+            call = self._calls[key] = self._bind(values)
             call.run(values, self._written)
         except BindAgain as reason:
             raise NotLaunched(Error(f"the kernel does not take these operands: {reason}")) from None
@@ -257,7 +256,7 @@ class _Sized:
             raise NotLaunched(error) from None
         return outputs
 
-    def _bind(self, values: Sequence[Any], tune: bool) -> Call:
+    def _bind(self, values: Sequence[Any]) -> Call:
         plan = self._plan
         views = [
             _dlpack.View(address, dtype_name(dtype), sizes, strides)
@@ -265,7 +264,7 @@ class _Sized:
         ]
         names = [*self._written, *dict(plan.numbers), *dict(plan.sizes)]
         arguments = dict(zip(names, [*views, *values[len(views) :]], strict=True))
-        handle = self._kernel._handle
+        handle, tune = self._kernel._handle, self._kernel._tune
         return Call(handle, arguments, self._framework, self._device, lambda _: None, tune)
 
 
