@@ -101,6 +101,11 @@ def test_huge_products_that_tie_have_their_gradients(torch, case, dtype, options
     assert_close_in_norm(torch, *([x[..., 1:] for x in each] for each in (found, exact)), dtype)
 
 
+@pytest.mark.parametrize("first", [1, 8, 70])
+def test_rows_are_weighed_again_beside_rows_with_no_key(torch, case, first):
+    case(150, 150, 16, torch.float32, mask_mod=f"({CAUSAL}) & (kv_idx >= {first})").check()
+
+
 HIDINGS = {
     "mask": {"mask_mod": "used[b, kv_idx] & (q_idx + 700 >= kv_idx)"},
     "light mask": {"mask_mod": "(kv_idx >= 5 + b) & (kv_idx < 650)"},
@@ -171,6 +176,19 @@ def test_keys_that_only_queries_past_the_last_would_see_may_hold_anything(
     clean = case(queries, 512, mask_mod=CAUSAL, options=options)
     dirty = with_rubbish(torch, clean, (torch.arange(512, device="cuda") < queries)[None])
     assert torch.equal(dirty.forward()[0], clean.forward()[0])
+
+
+def test_decoding_passes_over_a_long_tail_that_an_additive_mask_hides(torch, case):
+    clean = case(2, 9000, score_mod="score + where(kv_idx < 700, 0, -1e9)")
+    dirty = with_rubbish(torch, clean, (torch.arange(9000, device="cuda") < 700)[None], False)
+    assert torch.equal(dirty.forward()[0], clean.check_forward()[0])
+
+
+@both_paths
+def test_rubbish_is_found_where_only_a_few_rows_have_keys(torch, case, options):
+    clean = case(300, 300, mask_mod="(q_idx % 128 == 13) & (kv_idx < 200)", options=options)
+    dirty = with_rubbish(torch, clean, (torch.arange(300, device="cuda") < 200)[None])
+    assert torch.equal(dirty.forward()[0], clean.check_forward()[0])
 
 
 @both_paths

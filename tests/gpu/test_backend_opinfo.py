@@ -95,6 +95,9 @@ def compare(samples):
 def floor_for(name, dtype):
     if not dtype.is_floating_point or (name, dtype) == ("float", torch.float32):
         return set()
+    # There its second result is empty, so PyTorch runs it.
+    if (name, DEVICE) == ("nn.functional.logsigmoid", "cuda"):
+        return {"a gradient"}
     if name in NO_GRADIENT.split():
         return {"a forward kernel"}
     if name.rpartition(".")[2] in NO_BACKWARD_KERNEL.split():

@@ -139,8 +139,15 @@ def test_an_operator_that_dynamo_takes_apart_does_not_overflow_between_its_steps
     assert {each.dtype for each in results} == {torch.half}
 
 
-def test_dynamo_can_be_told_to_keep_an_operator_whole_in_code_with_no_source():
-    function = eval("lambda x, large: x.clone().addcmul_(large, large, value=2.0**-15)")
+@pytest.mark.parametrize(
+    ("call", "right"),
+    [
+        ("x.clone().addcmul_(large, large, value=2.0**-15)", 8200),
+        ("x.clone().addcdiv_(large, 1 / large, value=2.0**-15)", 8200),
+        ("torch.addcdiv(x, large, 1 / large, value=2.0**-15)", 8200),
+        ("large.neg().add_(large, alpha=x[0] / 2)", 3 * 2**14),
+    ],
+)
+def test_nor_does_one_in_code_with_no_source(call, right):
     x, large = torch.tensor([[8], [2**14]], dtype=torch.half, device=DEVICE)
-    with torch._dynamo.config.patch(enable_dynamo_decompositions=False):
-        assert compiled(function)(x, large).item() == 8200
+    assert compiled(eval(f"lambda x, large: {call}"))(x, large).item() == right

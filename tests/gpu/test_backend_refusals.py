@@ -58,8 +58,8 @@ def refuse(monkeypatch):
         def fail(*_):
             raise kcd.Error("no room for it", code)
 
-        def bind(sized, values, tune):
-            call = real(sized, values, tune)
+        def bind(sized, values):
+            call = real(sized, values)
             if when(sized._plan, [each.sizes for each in sized._inputs], values):
                 call.run = fail() if step == "bind" else fail
             return call

@@ -94,7 +94,9 @@ def test_a_float8_overflows_as_in_this_version_of_pytorch(dtype):
 
 
 def test_a_dot_product_has_the_dtype_of_its_rows():
-    check(torch.dot, on_device([100, 100], torch.int8), on_device([1, 2], torch.int8))
+    # Eager takes integers on the CPU alone.
+    left, right = on_device([[100, 100], [1, 2]], torch.int8)
+    torch.testing.assert_close(kcd.fuse(torch.dot)(left, right).cpu(), left.cpu().dot(right.cpu()))
     check(torch.dot, on_device([300, 300], torch.float16), on_device([300, -299], torch.float16))
 
 

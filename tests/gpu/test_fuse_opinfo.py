@@ -38,7 +38,9 @@ REFUSALS = {
     "min": "along a dimension; use `amin`",
     "any": "over no dimensions reduces nothing",
     "all": "over no dimensions reduces nothing",
-}
+} | dict.fromkeys(("full_like", "zeros_like", "ones_like"), "alone; move its result to cpu")
+# Eager takes a bool for these on a GPU alone, and kcd nowhere.
+NO_BOOLS = ("abs", "nn.functional.softsign")
 
 
 def fused(name, sample):
@@ -55,7 +57,9 @@ def assert_drops_no_gradient(name, sample):
     try:
         fused(name, sample)()
     except kcd.Error as error:
-        assert "requires a gradient" in str(error), sample
+        # A 0-d tensor on the CPU serves a GPU's kernel only as a number, which has no gradient.
+        is_elsewhere = any(x.device.type != DEVICE for x in sample.tensors())
+        assert ("is on the CPU" if is_elsewhere else "requires a gradient") in str(error), sample
     else:
         assert not any(each.requires_grad for each in tree_leaves(sample())), sample
 
@@ -81,6 +85,14 @@ def test_samples_agree_with_eager_or_are_refused(op_db, name):
     # A refusal compiles nothing, but may leave too few samples of the rest.
     most = 30 if name in REFUSALS else 2
     found = {x: samples_of(op_db, name, x, most) for x in (torch.float16, *OTHER_DTYPES)}
+    if name in NO_BOOLS:
+        found[torch.bool] = []
+    if name == "__rmod__":
+        # An integer's remainder by zero is a fault, and any number at all in eager.
+        for dtype in (torch.int64, torch.bool):
+            found[dtype] = [
+                each.mapped(lambda x: x.masked_fill(x == 0, 1)) for each in found[dtype]
+            ]
     others = [dtype for dtype in OTHER_DTYPES if found[dtype]]
     assert others
     chosen = others if WIDE else [random.Random(name).choice(others)]

@@ -112,8 +112,8 @@ def test_a_first_kernel(run):
 def test_pointwise(run):
     x, bias = 5 * randn(9, 80, dtype=torch.bfloat16), randn(80, dtype=torch.bfloat16)
     names = run(manual.example("pointwise.md", "kcd.compile"), x=x, bias=bias)
-    total = x.float() + bias
-    assert_close(names["out"], torch.nn.functional.silu(total.clamp(max=7)).bfloat16())
+    # The comparison rounds the sum for both of its uses, as in eager.
+    assert_close(names["out"], torch.nn.functional.silu((x + bias).clamp(max=7)))
     assert_close(names["clipped"], x + bias > 7)
 
 

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.gpu.torch_support import (
@@ -139,6 +140,9 @@ WITHOUT_MEMORY = {
     "freed": (lambda: resized(0), "has no memory"),
     "shrunk": (lambda: resized(252), "needs 256 bytes, but its storage was resized to 252"),
     "lazy zero": (lambda: torch._efficientzerotensor(4, 16, device=DEVICE)[:, 8:], "lazy zero"),
+    "nested": (lambda: torch.nested.nested_tensor([randn(8)] * 4), "sparse or nested"),
+    "sparse": (lambda: randn(4, 8).to_sparse(), "sparse or nested"),
+    "compressed": (lambda: randn(4, 8).to_sparse_csr(), "sparse or nested"),
     "fake": (fake, "is a FakeTensor"),
     "wrapper": (lambda: TwoTensor(randn(4, 16), randn(4, 16))[:, 8:], "is a TwoTensor"),
     "subclass": (lambda: randn(4, 16)[:, 8:].as_subclass(Negating), "is a Negating"),
@@ -203,7 +207,7 @@ def test_traced_attention_takes_other_inputs(trace):
         return *inputs(grad=False), randn(150), torch.tensor(limit)
 
     graph = trace(attend, *arguments(150))
-    q, k, v, bias, limit = other = arguments(70)
+    q, k, v, bias, _ = other = arguments(70)
     mods = (lambda s, b, h, q, kv: s + bias[kv]), (lambda b, h, q, kv: kv < 70)
     assert_right(graph(*other), q, k, v, *mods)
 
@@ -213,6 +217,17 @@ def test_attention_trains_under_a_dispatch_mode_and_follows_a_subclass():
     with FlopCounterMode(display=False):
         out = flex_attention(q, k, v)
     assert_right(out, q, k, v)
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **kwargs or {})
+
+    seen, loss = [], flex_attention(q, k, v).float().square().sum()
+    expected = torch.autograd.grad(loss, (k, v), retain_graph=True)
+    with Listing():
+        torch.testing.assert_close(torch.autograd.grad(loss, (k, v)), expected)
+    assert "kcd.attention_backward.default" in seen
 
     first, second = inputs(grad=False), inputs(grad=False)
     both = flex_attention(*map(TwoTensor, first, second))
@@ -283,21 +298,29 @@ def test_a_gradient_that_is_zero_or_negated_lazily_is_taken():
     torch.testing.assert_close(lazy, plain)
 
 
+def by_batch_and_head(b, h, q, kv):
+    return q + 200 * b >= kv + 100 * h
+
+
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
-    "mod",
-    [causal, lambda b, h, q, kv: q + 200 * b >= kv + 100 * h],
-    ids=["causal", "by batch and head"],
+    ("mod", "built_for"),
+    [(causal, (4, None)), (causal, (3, 2)), (causal, (2, 3)), (by_batch_and_head, (4, 8))],
 )
-@pytest.mark.parametrize("built_for", [(4, None), (3, 2), (2, 8), (5, 3)], ids=str)
-def test_a_block_mask_may_be_for_another_batch_or_other_heads(built_for, mod, compiled):
-    if mod is not causal:
-        built_for = (built_for[0], built_for[1] or 4)
+def test_a_block_mask_may_be_for_another_batch_or_other_heads(mod, built_for, compiled):
     q, k, v = (randn(3, heads, 300, 32, dtype=torch.bfloat16, grad=True) for heads in (4, 2, 2))
     mask = create_block_mask(mod, *built_for, 300, 300, DEVICE)
     torch.compiler.reset()
     attend = torch.compile(flex_attention, backend="aot_eager") if compiled else flex_attention
     assert_right(attend(q, k, v, block_mask=mask, enable_gqa=True), q, k, v, None, mod)
+
+
+@pytest.mark.parametrize(("built_for", "cure"), [((2, 4), "B=3"), ((3, 2), "H=4")])
+def test_a_smaller_block_mask_is_refused_if_its_mod_tells_the_rest_apart(built_for, cure):
+    q, k, v = (randn(3, heads, 300, 32) for heads in (4, 2, 2))
+    mask = create_block_mask(by_batch_and_head, *built_for, 300, 300, DEVICE)
+    with pytest.raises(kcd.Error, match=f"create one with {cure}"):
+        flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
 
 
 def test_lists_for_the_keys_heads_go_to_the_queries_that_share_them():

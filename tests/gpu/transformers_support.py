@@ -49,7 +49,10 @@ def lengths():
 def results(model, inputs, real=None):
     """By name, the output at `real` tokens and each weight's gradient for a fixed loss on that."""
     torch.manual_seed(1)
-    output = small_models.output_of(model(**inputs))
+    # cuDNN's recurrent layers have gradients only in training.
+    recurs = any(isinstance(each, torch.nn.RNNBase) for each in model.modules())
+    with torch.backends.cudnn.flags(enabled=False) if recurs else contextlib.nullcontext():
+        output = small_models.output_of(model(**inputs))
     if real is not None and output.shape[:2] == real.shape:
         output = output[real]
     seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))

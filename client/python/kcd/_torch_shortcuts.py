@@ -6,6 +6,7 @@ Each function gives None where this PyTorch lacks the part. Its caller then take
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -33,18 +34,21 @@ def recogniser(torch: Any, example: dict[str, Any]) -> Recogniser | None:
         ).check
     except TypeError:
         return None
-    address_of = torch.Tensor.data_ptr
+    address_of, is_nested = torch.Tensor.data_ptr, operator.attrgetter("is_nested")
 
     def recognise(operands: dict[str, Any]) -> list[Any] | None:
         if [*operands] != names:
             return None
         values = [*operands.values()]
         tensors = values[:count]
-        if not check(*tensors) or (number_types and [*map(type, values[count:])] != number_types):
-            return None
+        # This comes first, since `check` aborts the process on a tensor that has no strides.
         try:
+            if any(map(is_nested, tensors)):
+                return None
             values[:count] = addresses = [*map(address_of, tensors)]
-        except RuntimeError:
+        except (RuntimeError, TypeError, AttributeError):
+            return None
+        if not check(*tensors) or (number_types and [*map(type, values[count:])] != number_types):
             return None
         return values if math.gcd(16, *addresses) == 16 else None
 

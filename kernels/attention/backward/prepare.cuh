@@ -136,9 +136,11 @@ inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, bool must
       total[r] += __shfl_xor_sync(kAllLanes, total[r], lanes);
     }
   }
+  // This takes the whole warp, so it comes before any lane leaves.
+  const int query = walk.first_query(0) + OwnRow();
   if (!must_be_weighed || OfOwnRow(total) == 0) return;
   const Softmax& softmax = walk.rows(0).softmax();
-  Write(params, walk.work(), walk.first_query(0) + OwnRow(),
+  Write(params, walk.work(), query,
         {-log2f(static_cast<float>(OfOwnRow(total))),
          OfOwnRow({softmax.reference(0), softmax.reference(1)}),
          static_cast<float>(OfOwnRow(weighted) / OfOwnRow(total))});

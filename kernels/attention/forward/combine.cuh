@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int j = 0; j < kPerLane; ++j) {
       const int column = min(j * 32 + Lane(), kValueDim - 1);
       const float value = params.sums[(first_part + i) * kPaddedValueDim + column];
-      out[j] = fmaf(weight, part.sum == 0 ? 0 : value, out[j]);
+      out[j] = fmaf(weight, weight == 0 ? 0 : value, out[j]);
     }
   }
 #pragma unroll

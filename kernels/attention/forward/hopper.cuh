@@ -168,7 +168,10 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
       ScaleRows(out, {starts_tile ? finished.factor[0] : rescale[0],
                       starts_tile ? finished.factor[1] : rescale[1]});
       if (starts_tile) {
-        if (kHidesKeys && IsDoubtful(out, finished.query < params.queries)) look.doubted = true;
+        // Rows with no key may have summed stale memory, and are not stored as they are.
+        const bool counts = (finished.query < params.queries) &
+                            ((finished.factor[0] != 0) | (finished.factor[1] != 0));
+        if (kHidesKeys && IsDoubtful(out, counts)) look.doubted = true;
         if (kHidesKeys && flags & Step::kFlush) look.flushed.Arrive();
         StoreOutput(params, shared.out[warp], finished, out);
       }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 from typing import Any
 
@@ -152,7 +153,12 @@ def _normalize(input: Any, shape: Any, weight: Any, bias: Any, eps: Any, centre:
         value = value - value.mean(dims, True).clamp(value.amin(dims, True), value.amax(dims, True))
     if eps is None:
         eps = torch.finfo(value.dtype).eps
-    value = value * (value.square().mean(dims, True) + eps).rsqrt()
+    if centre or input.dtype is torch.float16 or not (isinstance(eps, float) and eps > 0):
+        mean_square = value.square().mean(dims, True)
+    else:
+        # On a GPU, eager's mean can be finite where the sum is not. `eps` hides what underflows.
+        mean_square = (value * (value * (1 / max(math.prod(shape), 1)))).sum(dims, True)
+    value = value * (mean_square + eps).rsqrt()
     value = value if weight is None else value * weight
     return narrowed(value if bias is None else value + bias, input.dtype)
 

@@ -175,9 +175,7 @@ def _slots_in(text: str) -> tuple[int, ...]:
     return tuple(sorted({int(slot) for slot in re.findall(r"\bt(\d+)", text)}))
 
 
-def _with_fitted_lists(
-    tensors: Sequence[Tensor], mask_text: str, options: Options
-) -> tuple[Sequence[Tensor], Options]:
+def _with_fitted_lists(tensors: Sequence[Tensor], mask_text: str) -> Sequence[Tensor]:
     """For a block mask that was built for another batch, or for other heads, than the query's."""
     query, key, value, *lists = tensors
     for dim, variable in enumerate("bh"):
@@ -187,25 +185,27 @@ def _with_fitted_lists(
         if size > wanted:
             lists = [each.narrow(dim, 0, wanted) for each in lists]
         elif size == 0 or reads(mask_text, variable):
-            # The lists say nothing of the other indices, so the mod alone decides, as in eager.
-            return (query, key, value), options._replace(block_size=None, lists=0)
+            raise Error(
+                f"block_mask was built with {variable.upper()}={size}, and has no lists for the "
+                f"rest of the query's {wanted}; create one with {variable.upper()}={wanted}"
+            )
         else:
             index = torch.arange(wanted, device=query.device)
             by_key_head = variable == "h" and size == key.shape[1]
             index = index // (wanted // size) if by_key_head else index % size
             lists = [each.index_select(dim, index) for each in lists]
-    return (query, key, value, *lists), options
+    return query, key, value, *lists
 
 
 def attend(
     make_passes: Any, tensors: Sequence[Tensor], traced: Traced, options: Options
 ) -> Sequence[Tensor]:
     """`tensors` are query, key, value and the lists. Gives out, and lse and max_scores if asked."""
-    if options.lists:
+    if options.lists and tensors[3].ndim == 3:
         batch, heads, _ = tensors[3].shape
         wanted = tensors[0].shape
         if (batch != 1 and batch != wanted[0]) or (heads != 1 and heads != wanted[1]):
-            tensors, options = _with_fitted_lists(tensors, traced.texts[0], options)
+            tensors = _with_fitted_lists(tensors, traced.texts[0])
     inputs = (*tensors, *traced.tensors)
     if may_have_tangents():
         for name, tensor in zip_longest(("query", "key", "value"), inputs):

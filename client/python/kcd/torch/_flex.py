@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
-from .._attachments import any_subclass, refuse_transforms, under_dispatch_mode
+from .._attachments import refuse_transforms
 from .._library import Error
 from .._tracing.sources import device_words
 from .._tracing.trace import trace_mods
-from ._attention import Kernels, Options, attend, build_lists
-from ._operators import Operators, build_lists_as_operator
+from ._attention import Options, attend, build_lists
+from ._operators import KernelsUntilWatched, Operators, build_lists_as_operator, must_be_operator
 
 # PyTorch's stand-in for no lists at all is a single block of this size.
 _WHOLE = 1 << 30
@@ -82,10 +82,6 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
-def _must_be_operator(tensors: Sequence[Tensor]) -> bool:
-    return under_dispatch_mode() or any_subclass(tensors)
-
-
 def flex_attention(
     query: Tensor,
     key: Tensor,
@@ -137,8 +133,8 @@ def flex_attention(
     else:
         refuse_transforms("kcd's flex_attention")
         traced = trace_mods(mask_mod, score_mod, device)
-        passes = Operators if _must_be_operator((*tensors, *traced.tensors)) else Kernels
-        results = attend(passes, tensors, traced, options)
+        is_watched = must_be_operator((*tensors, *traced.tensors))
+        results = attend(Operators if is_watched else KernelsUntilWatched, tensors, traced, options)
 
     if return_aux is not None:
         return results[0], AuxOutput(
@@ -183,7 +179,7 @@ def create_block_mask(
     else:
         refuse_transforms("kcd's create_block_mask")
         traced = trace_mods(mask_mod, None, anchor.device)
-        if _must_be_operator(traced.tensors):
+        if must_be_operator(traced.tensors):
             lists = build_lists_as_operator(traced, shape, block, anchor)
         else:
             lists = build_lists(traced, shape, block, anchor.device)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._attachments import any_subclass, under_dispatch_mode, under_function_mode
 from .._tracing.sources import Sources
 from .._tracing.trace import Traced
 from ._attention import Kernels, Options, build_lists, empty_lists
@@ -122,6 +123,26 @@ class Operators:
 
     def backward(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Any:
         return _backward([*inputs], [*results], *self._rest)
+
+
+def must_be_operator(tensors: Sequence[Tensor]) -> bool:
+    return under_dispatch_mode() or under_function_mode() or any_subclass(tensors)
+
+
+class KernelsUntilWatched(Kernels):
+    """For a forward pass that nothing has to see. Its backward pass may still come under a mode."""
+
+    def __init__(self, traced: Traced, options: Options) -> None:
+        super().__init__(traced, options)
+        self._texts, self._numbers = traced.texts, traced.numbers
+
+    def backward(
+        self, inputs: Sequence[Tensor], results: Sequence[Tensor], **outputs: Tensor
+    ) -> Any:
+        if not must_be_operator(results):
+            return super().backward(inputs, results, **outputs)
+        traced = Traced(self._texts, (), self._numbers, lambda: Sources([], []))
+        return Operators(traced, self.options).backward(inputs, results)
 
 
 def build_lists_as_operator(

@@ -42,16 +42,19 @@ def _first_fragment(last: Node) -> Node | None:
     """Of the operator that ends in `last`, if Dynamo made it so."""
     # The innermost frame, which is the user's.
     line = (last.stack_trace or "").rpartition('File "')[2].partition("\n")[2]
-    is_named = "addcmul_(" in line or "addcdiv" in line
+    # With no source to tell by, a user's own steps would only gain accuracy.
+    is_named = not line.strip() or "addcmul_(" in line or "addcdiv" in line
     if str(last.target) == "prims.fma.default":
         scaled: Node | None = last
     elif last.target not in ("add_", torch.add) or last.kwargs:
         return None
     elif is_named:
         scaled = _fragment(last, 1, torch.mul, operator.mul)
+        if scaled and not line.strip():
+            return _fragment(scaled, 0, torch.div, torch.mul, operator.mul) or scaled
     else:
         # A call of torch.mul that the line does not show.
-        scaled = _fragment(last, 1, torch.mul) if line and "mul(" not in line else None
+        scaled = _fragment(last, 1, torch.mul) if "mul(" not in line else None
     if scaled and (is_named or last.target is torch.add):
         return _fragment(scaled, 0, torch.div, *[torch.mul, operator.mul] * is_named)
     return scaled

@@ -191,7 +191,7 @@ def _conform(tensor: Tensor | None, layout: Layout, device: torch.device) -> Ten
 class _Sized:
     """A plan at one value of each symbol. It holds no address, since storage may be replaced.
 
-    Making one binds a kernel that is not tuned for aligned tensors, and raises Error if kcd refuses.
+    Making one binds an untuned kernel for aligned tensors, and raises Error if kcd refuses that.
     """
 
     def __init__(self, plan: Plan, kernel: Kernel, symbols: Symbols) -> None:
