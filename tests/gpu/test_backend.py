@@ -207,6 +207,14 @@ def test_gradients_use_the_data_that_an_input_had_before_it_was_replaced():
     assert actual[0].tolist() == [2] * 3
 
 
+def test_gradients_use_the_data_that_an_input_had_when_it_is_replaced_between_the_passes():
+    x, mean = torch.ones(3, device=DEVICE, requires_grad=True), torch.ones(3, device=DEVICE)
+    y = compiled(lambda x, mean: (x - mean).tanh() * (mean + 1))(x, mean)
+    mean.data = mean * 3
+    y.sum().backward()
+    assert x.grad.tolist() == [2] * 3
+
+
 def test_an_input_that_both_passes_write_is_written_twice():
     class Counted(torch.autograd.Function):
         @staticmethod

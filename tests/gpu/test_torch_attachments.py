@@ -160,7 +160,8 @@ def test_a_tensor_that_is_not_its_memory_is_refused_even_after_a_warm_call(kerne
         kernel(x=plain, out=randn(4, 16)[:, 8:])
     with pytest.raises(kcd.Error, match=f"`out` .*{message}"):
         kernel(x=plain, out=odd)
-    with pytest.raises(kcd.Error, match=message):
+    # PyTorch itself refuses to give a nested tensor's shape.
+    with pytest.raises((kcd.Error, RuntimeError), match="Nested" if odd.is_nested else message):
         kcd.fuse(lambda x: x + odd)(plain)
 
 

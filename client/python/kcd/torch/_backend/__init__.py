@@ -6,7 +6,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
+from torch.nn import Parameter
 
 from ..._library import Error
 from .report import Report, read_options
@@ -41,10 +43,15 @@ def backend(
             spread_tuples(graph)
             widen_fragments(graph.graph)
             graph.recompile()
+    parameters = {
+        at
+        for at, each in enumerate(example_inputs)
+        if isinstance(each, Parameter) or (isinstance(each, Tensor) and each.requires_grad)
+    }
     return aot_autograd(
         fw_compiler=functools.partial(compile_pass, report, "forward"),
         bw_compiler=functools.partial(compile_pass, report, "backward"),
-        partition_fn=partition,
+        partition_fn=functools.partial(partition, parameters),
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, example_inputs)

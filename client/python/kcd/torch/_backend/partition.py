@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Container
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import OpOverload
 from torch._prims_common import clone_preserve_strides
@@ -21,12 +22,15 @@ _BOUNDS = (aten.amax, aten.amin, aten.max, aten.min)
 
 
 def partition(
-    joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
+    parameters: Container[int], joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
 ) -> tuple[GraphModule, GraphModule]:
     """PyTorch's min-cut, but an input that the forward pass overwrites is saved as a copy.
 
     To save memory the min-cut keeps `x`, and has the backward pass compute `x - 1` again. It does
     so even if `x` has changed by then, as a running mean has, and autograd need not notice.
+
+    Any other input is saved as an alias, which keeps its data even after `x.data = y`. Those at the
+    positions in `parameters` are not, since sharding swaps a parameter's data to free it.
     """
     _save_what_may_not_repeat(joint.graph)
     forward, backward = min_cut_rematerialization_partition(
@@ -41,10 +45,21 @@ def partition(
         if (name := _base(saved).name) in stale:
             with graph.inserting_before(writes[name]):
                 results[at] = graph.call_function(clone_preserve_strides, (saved,))
-            results[at].meta = {"val": saved.meta["val"]}
+        elif name not in writes and _is_plain_input(saved, parameters):
+            with graph.inserting_before(output):
+                results[at] = graph.call_function(aten.alias.default, (saved,))
+        else:
+            continue
+        results[at].meta = {"val": saved.meta["val"]}
     output.args = (tuple(results),)
     forward.recompile()
     return forward, backward
+
+
+def _is_plain_input(node: Node, parameters: Container[int]) -> bool:
+    source = node.meta.get("desc") if node.op == "placeholder" else None
+    is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+    return is_tensor and isinstance(source, PlainAOTInput) and source.idx not in parameters
 
 
 def _save_what_may_not_repeat(graph: Graph) -> None:
