@@ -196,7 +196,7 @@ class Reader {
     for (const SymInt size : sizes_) spans.push_back(size == 1);
     for (const NodeId id : body_.graph.Reachable({&input, 1})) {
       const expr::Node& node = body_.graph[id];
-      reads_tensor |= node.op == expr::Op::kLoad && node.depends_on == 0;
+      reads_tensor |= node.op == expr::Op::kLoad;
       if (node.op != expr::Op::kVariable) continue;
       if (node.operand < kFirstElement) {
         spans[node.operand] = true;

@@ -256,6 +256,11 @@ def test_a_sum_of_a_broadcast_value_must_say_that_it_counts_each_place(torch, kc
     for fold in ["sum(w)", "prod(amax(x))", "std(w)", "argmax(w)", "sum(z)"]:
         with pytest.raises(kcd.Error, match=cures):
             runner.run([f"sum(x * w * z) + {fold}"], [], **tensors)
+    for fold in ["sum(w[index(1)])", "argmax(w[3 - index(1)])", "sum(w[1])"]:
+        with pytest.raises(kcd.Error, match=cures):
+            runner.run([f"sum(x * w * z) + {fold}"], [], **tensors)
+    looked_up = "sum(w[index(1)], broadcast=True) + sum(x * w[index(1)]) + z"
+    assert runner.run([looked_up], [], **tensors)[0] == 18 + 18 + 2
     assert runner.run(["sum(x * w * z) + sum(w, broadcast=True)"], [], **tensors)[0] == 54
     assert runner.run(["sum(x * w * z) / sum(w)"], [1], **tensors)[0].tolist() == [2, 2, 2]
     harmless = "sum(x) + mean(w) + amax(w) + sum(1) + sum(w * index(0)) + z"
