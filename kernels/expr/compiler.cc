@@ -49,6 +49,10 @@ class Pass {
           {.computed = value,
            .value = value && rounding == Rounding::kAtOnce ? builder_.Settled(*value) : value,
            .arguments = term.children,
+           .operation = term.kind == Kind::kCall || term.kind == Kind::kOperator ? term.text : "",
+           .constant = value ? builder_.graph().ConstantValue(value->node) : std::nullopt,
+           .converted = builder_.TakeConverted(),
+           .unconverted = builder_.TakeUnconverted(),
            .rounds_arguments = builder_.TakeRoundedArgument(),
            .narrows = value && Narrows(term, *value),
            .sums = term.kind == Kind::kCall && IsSum(term.text)});

@@ -161,7 +161,8 @@ X Sign(const Call& c) {
 // overflow by as much as the sum takes back.
 X WithProduct(Op op, X x, X a, X b) {
   const X plain = Do(op, x, a * b);
-  return Where(IsInfinite(plain), Do(op, x * 0.5, a * (b * 0.5)) * 2.0, plain);
+  const X is_finite = Do(kLt, Do(kAbs, plain), plain.Float(kInfinity));
+  return Where(is_finite, plain, Do(op, x * 0.5, a * (b * 0.5)) * 2.0);
 }
 
 // input + alpha * other, or the difference. The product is worked in the dtype of the result, in
@@ -184,7 +185,12 @@ X WithAlpha(Op op, const Call& c) {
   const X x = term(builder.Converted(c[0].value, dtype));
   const X other = term(builder.Converted(c[1].value, dtype));
   if (dtype == DType::kBool) return Do(op, x, other * Truth(alpha));
-  if (!IsFloat(dtype)) return Do(op, x, other * alpha.With(builder.Fitted(alpha.value, dtype)));
+  if (!IsFloat(dtype)) {
+    // Eager lets a negative `alpha` wrap in uint8.
+    const X checked = dtype == DType::kUint8 ? Do(kAbs, alpha) : alpha;
+    alpha.value.faults = builder.Fitted(checked.value, dtype).faults;
+    return Do(op, x, other * alpha);
+  }
   // A factor of at most 1 cannot overflow.
   const bool is_small = std::abs(builder.graph().ConstantValue(alpha.value.node).value_or(2)) <= 1;
   const X sum = is_small ? Do(op, x, alpha * other) : WithProduct(op, x, alpha, other);

@@ -1,6 +1,8 @@
 #include "kernels/expr/rounding.h"
 
 #include <algorithm>
+#include <cmath>
+#include <initializer_list>
 #include <map>
 #include <numeric>
 #include <ranges>
@@ -52,10 +54,32 @@ std::vector<int> LabelCycles(int count, std::span<const Edge> edges) {
   return labels;
 }
 
+bool IsOneOf(const Step& step, std::initializer_list<std::string_view> operations) {
+  return std::ranges::count(operations, step.operation) != 0;
+}
+
+bool IsPower(const Step& step) { return IsOneOf(step, {"**", "pow"}); }
+
+// Whether, given terms of both signs, it can leave little but their rounding errors.
+bool Adds(const Step& step) {
+  return step.sums ||
+         (step.arguments.size() > 1 && IsOneOf(step, {"+", "-", "add", "sub", "lerp"}));
+}
+
+bool HasRestrictedDomain(const Step& step, std::span<const Step> steps) {
+  if (IsPower(step)) {
+    const Step& exponent = steps[step.arguments.back()];
+    return exponent.constant ? *exponent.constant != std::trunc(*exponent.constant)
+                             : IsFloat(exponent.value->dtype);
+  }
+  return IsOneOf(
+      step, {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "asin", "acos", "acosh", "atanh"});
+}
+
 // The distinct values of a program, in the order of evaluation.
 class Flow {
  public:
-  explicit Flow(std::span<const Step> steps) {
+  explicit Flow(std::span<const Step> steps) : steps_(steps) {
     for (const Step& step : steps) vertex_of_.push_back(step.value ? Add(step) : -1);
   }
 
@@ -69,6 +93,7 @@ class Flow {
     for (Vertex& vertex : vertices_) {
       vertex.rounded = vertex.wide && (vertex.rounded || (vertex.stored && !vertex.users.empty()));
     }
+    RoundBeforeRestrictedDomains();
     RoundCycles();
 
     std::vector<Rounding> roundings(so_far.size(), Rounding::kNever);
@@ -91,6 +116,15 @@ class Flow {
     bool sums = false;
     bool stored = false;
     bool rounded = false;
+    bool is_16_bit = false;
+    bool nonnegative = false;
+    // Whether its sign can hang on how the terms of a 16-bit sum or difference are rounded.
+    bool cancels = false;
+    bool has_restricted_domain = false;
+    std::vector<int> arguments;
+    // Those of `arguments` that Step lists by these names.
+    std::vector<int> converted;
+    std::vector<int> unconverted;
     std::vector<int> users;
   };
 
@@ -104,7 +138,9 @@ class Flow {
       vertices_.push_back({.wide = IsStorageOnly(value.dtype) && !value.exact,
                            .from_tensor = value.standing >= least,
                            .narrows = step.narrows,
-                           .sums = step.sums});
+                           .sums = step.sums,
+                           .is_16_bit = IsStorageOnly(value.dtype),
+                           .has_restricted_domain = HasRestrictedDomain(step, steps_)});
     }
     vertices_[own].stored |= step.is_output;
     for (const int argument : step.arguments) {
@@ -113,9 +149,67 @@ class Flow {
       used.rounded |= step.rounds_arguments;
       if (own != next || (!used.users.empty() && used.users.back() == own)) continue;
       used.users.push_back(own);
-      vertices_[own].from_tensor |= used.from_tensor;
+      Vertex& vertex = vertices_[own];
+      vertex.from_tensor |= used.from_tensor;
+      vertex.arguments.push_back(vertex_of_[argument]);
+      const NodeId node = steps_[argument].value->node;
+      if (std::ranges::count(step.converted, node))
+        vertex.converted.push_back(vertex_of_[argument]);
+      if (std::ranges::count(step.unconverted, node)) {
+        vertex.unconverted.push_back(vertex_of_[argument]);
+      }
+    }
+    if (own == next) {
+      Vertex& vertex = vertices_[own];
+      vertex.nonnegative = IsNonnegative(step, vertex);
+      vertex.cancels =
+          vertex.is_16_bit && !vertex.nonnegative && (Adds(step) || AnyArgumentCancels(vertex));
     }
     return own;
+  }
+
+  // A scalar or a 0-d tensor is taken to be, as a norm's epsilon and count are.
+  bool IsNonnegative(const Step& step, const Vertex& vertex) const {
+    if (step.constant) return *step.constant >= 0;
+    if (step.value->dtype == DType::kBool) return true;
+    if (step.operation.empty()) return step.value->standing != Standing::kTensor;
+    if (IsOneOf(step, {"abs", "square", "sqrt", "rsqrt", "hypot", "exp", "exp2", "cosh", "sigmoid",
+                       "softplus", "var", "std"})) {
+      return true;
+    }
+    if (IsOneOf(step, {"*", "mul"}) && vertex.arguments.size() == 1) return true;
+    if (IsPower(step)) {
+      const Step& exponent = steps_[step.arguments.back()];
+      const bool is_odd = std::abs(std::fmod(exponent.constant.value_or(0), 2)) == 1;
+      if (exponent.value->standing == Standing::kPythonNumber && !is_odd) return true;
+    } else if (!IsOneOf(step, {"+",         "*",         "/",           "if",         "add",
+                               "mul",       "div",       "true_divide", "reciprocal", "min",
+                               "max",       "minimum",   "maximum",     "clamp",      "clip",
+                               "clamp_min", "clamp_max", "where",       "cast",       "item",
+                               "sum",       "mean",      "prod",        "amax",       "amin"})) {
+      return false;
+    }
+    return std::ranges::all_of(vertex.arguments, [&](int at) { return vertices_[at].nonnegative; });
+  }
+
+  bool AnyArgumentCancels(const Vertex& vertex) const {
+    return std::ranges::any_of(vertex.arguments, [&](int at) { return vertices_[at].cancels; });
+  }
+
+  // In sqrt(1 - x / 0.3), only eager's roundings may keep the argument in range. So all the 16-bit
+  // steps that lead to such an argument are rounded.
+  void RoundBeforeRestrictedDomains() {
+    std::vector<bool> leads(vertices_.size());
+    for (size_t at = vertices_.size(); at-- > 0;) {
+      Vertex& vertex = vertices_[at];
+      vertex.rounded |= leads[at] && vertex.wide;
+      for (const int argument : vertex.arguments) {
+        const Vertex& used = vertices_[argument];
+        if (leads[at] ? used.is_16_bit : vertex.has_restricted_domain && used.cancels) {
+          leads[argument] = true;
+        }
+      }
+    }
   }
 
   // Where two paths part and meet again, and one of them rounds, both must round as eager does.
@@ -132,6 +226,10 @@ class Flow {
       for (const int user : vertices_[at].users) edges.emplace_back(after(at), before(user));
     }
     const std::vector<int> labels = LabelCycles(2 * count, edges);
+    const auto is_on_cycle = [&](std::span<const int> arguments, int user) {
+      return std::ranges::any_of(arguments,
+                                 [&](int at) { return labels[after(at)] == labels[before(user)]; });
+    };
     std::vector<bool> cycle_rounds(labels.size());
     std::vector<bool> summed(count);
     for (int at = 0; at < count; ++at) {
@@ -139,6 +237,7 @@ class Flow {
       if ((vertex.rounded || vertex.narrows) && labels[before(at)] == labels[after(at)]) {
         cycle_rounds[labels[after(at)]] = true;
       }
+      if (is_on_cycle(vertex.converted, at)) cycle_rounds[labels[before(at)]] = true;
       summed[at] = summed[at] || vertex.sums;
       if (summed[at] && vertex.users.size() == 1) summed[vertex.users[0]] = true;
     }
@@ -148,6 +247,9 @@ class Flow {
     std::vector<bool> in_chain(count);
     for (const int at : std::views::reverse(std::views::iota(0, count))) {
       Vertex& vertex = vertices_[at];
+      // Even where the paths meet, as in cast(n, bfloat16) / n, whose divisor would keep its bits.
+      vertex.rounded |=
+          vertex.wide && cycle_rounds[labels[before(at)]] && is_on_cycle(vertex.unconverted, at);
       if (!vertex.wide || vertex.rounded || !cycle_rounds[labels[after(at)]]) continue;
       if (vertex.users.size() == 1) {
         const int user = vertex.users[0];
@@ -158,6 +260,7 @@ class Flow {
     }
   }
 
+  std::span<const Step> steps_;
   std::vector<Vertex> vertices_;
   std::map<std::pair<NodeId, DType>, int> known_;
   // For each step, or -1 if it has no value.

@@ -7,6 +7,7 @@
 
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "kernels/expr/value.h"
@@ -27,6 +28,13 @@ struct Step {
   std::optional<Value> value;
   // Earlier steps.
   std::span<const int> arguments;
+  // The operator or function, if it is one.
+  std::string_view operation;
+  std::optional<double> constant;
+  // The nodes of arguments of another dtype: those that it rounded to 16 bits, and those that it
+  // took as they are into a 16-bit product or quotient.
+  std::vector<NodeId> converted;
+  std::vector<NodeId> unconverted;
   // Whether it rounded a 16-bit argument, as a cast or a comparison does.
   bool rounds_arguments = false;
   // Whether it converts a tensor of another dtype to 16 bits.

@@ -48,6 +48,11 @@ bool IsSensitive(Op op) {
          op == Op::kAcos || op == Op::kAcosh;
 }
 
+// Whether converting it to `dtype` can change it.
+bool IsForeign(const Value& value, DType dtype) {
+  return value.dtype != dtype && value.dtype != DType::kBool;
+}
+
 }  // namespace
 
 void ValueBuilder::MoveTo(size_t offset, std::string_view spelling) {
@@ -120,6 +125,7 @@ NodeId ValueBuilder::Promoted(Value value, DType dtype) {
 
 NodeId ValueBuilder::Rounded(Value value, DType dtype) {
   rounded_argument_ |= IsStorageOnly(value.dtype) && !value.exact;
+  if (IsStorageOnly(dtype) && IsForeign(value, dtype)) converted_.push_back(value.node);
   value = Settled(value);
   if (value.dtype == dtype) return value.node;
   return graph_.Cast(ComputeType(dtype), graph_.Cast(dtype, value.node));
@@ -155,15 +161,22 @@ Value ValueBuilder::AsNumber(Value value) {
   return value;
 }
 
+Value ValueBuilder::Selectable(Value value, DType dtype) {
+  return IsStorageOnly(dtype) && value.dtype != dtype ? Cast(value, dtype) : Retyped(value, dtype);
+}
+
 Value ValueBuilder::Operand(Op op, Value value, bool is_last, DType dtype) {
   if (!IsStorageOnly(dtype)) return GivesBool(op) ? Cast(value, dtype) : Retyped(value, dtype);
   const bool is_scalar = value.dtype != dtype && value.standing != Standing::kTensor;
   const bool is_divisor = is_last && (op == Op::kDiv || op == Op::kFloorDiv || op == Op::kTruncDiv);
   // So a float16 tensor can be multiplied or divided by 65536.0, as in eager.
-  if (is_scalar && (op == Op::kMul || is_divisor)) return Retyped(value, dtype);
-  if ((op == Op::kMul || op == Op::kDiv) && !expects_rounding_) return Retyped(value, dtype);
+  const bool scales = is_scalar && (op == Op::kMul || is_divisor);
+  if (scales || ((op == Op::kMul || op == Op::kDiv) && !expects_rounding_)) {
+    if (IsForeign(value, dtype)) unconverted_.push_back(value.node);
+    return Retyped(value, dtype);
+  }
   if (IsSensitive(op) || (is_scalar && op == Op::kPow)) return Cast(value, dtype);
-  return Converted(value, dtype);
+  return KeepsBits(op) ? Selectable(value, dtype) : Converted(value, dtype);
 }
 
 Value ValueBuilder::Fitted(Value value, DType dtype) {
@@ -301,8 +314,8 @@ Value ValueBuilder::Where(Value condition, Value if_true, Value if_false) {
   // A bool never raises the common type, but a tensor of them makes Python's floats float32.
   const std::array all = {if_true, if_false, condition};
   const DType dtype = CommonType(all);
-  if_true = Converted(Fitted(if_true, dtype), dtype);
-  if_false = Converted(Fitted(if_false, dtype), dtype);
+  if_true = Selectable(Fitted(if_true, dtype), dtype);
+  if_false = Selectable(Fitted(if_false, dtype), dtype);
   const NodeId node = graph_.Apply(Op::kSelect, {condition.node, if_true.node, if_false.node});
   const NodeId chosen =
       graph_.Apply(Op::kSelect, {condition.node, if_true.faults, if_false.faults});

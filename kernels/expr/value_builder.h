@@ -30,6 +30,10 @@ class ValueBuilder {
   void ExpectRounding(bool expected) { expects_rounding_ = expected; }
   // Whether, since the last call, a 16-bit argument was rounded.
   bool TakeRoundedArgument() { return std::exchange(rounded_argument_, false); }
+  // Since the last call, the arguments of another dtype that were rounded to 16 bits, and those
+  // that a 16-bit product or quotient took as they are.
+  std::vector<NodeId> TakeConverted() { return std::exchange(converted_, {}); }
+  std::vector<NodeId> TakeUnconverted() { return std::exchange(unconverted_, {}); }
 
   Value Fail(std::string_view message);
   // Fails with "`spelling` `complaint`".
@@ -71,6 +75,8 @@ class ValueBuilder {
   NodeId Promoted(Value value, DType dtype);
   NodeId Rounded(Value value, DType dtype);
   bool IsExact(NodeId node, DType dtype) const;
+  // For an operation that may give `value` as its result, and so rounds even a Python number.
+  Value Selectable(Value value, DType dtype);
   // For an operation that is done in `dtype`.
   Value Operand(Op op, Value value, bool is_last, DType dtype);
   NodeId Power(NodeId base, NodeId exponent);
@@ -87,6 +93,8 @@ class ValueBuilder {
   std::string_view spelling_;
   bool expects_rounding_ = false;
   bool rounded_argument_ = false;
+  std::vector<NodeId> converted_;
+  std::vector<NodeId> unconverted_;
 };
 
 }  // namespace kcd::expr

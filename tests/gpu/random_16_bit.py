@@ -13,7 +13,7 @@ import torch
 
 from tests.gpu.torch_support import DEVICE
 
-COUNT = int(os.environ.get("KCD_TEST_PROGRAMS", 60 if DEVICE == "cuda" else 6))
+COUNT = int(os.environ.get("KCD_TEST_PROGRAMS", 60 if DEVICE == "cuda" else 8))
 ROWS, COLUMNS = 24, 40
 
 # Eager rounds each of these, and no 16-bit number holds the exact result.
@@ -52,17 +52,24 @@ STEEP_USES = [
     ("(({b} * 0.7).amax({dim}, True) - {a} * 0.7).sqrt()", None),
     ("({a}.abs() * 1.3 / ({b}.abs() * 1.3).amax({dim}, True)).acos()", 1.58),
     ("({a}.abs().sum({dim}, True) - {b}.abs().amax({dim}, True)).sqrt()", None),
+    # The bound is a number, the integers `n` or the 0-d float32 `s`, which 16 bits do not hold.
+    ("({a}.clamp(min=0.3) - 0.3).sqrt()", None),
+    ("(0.9 - torch.where({a} < 0.9, {b}, 0.9)).sqrt()", None),
+    ("(1 - torch.nn.functional.hardtanh({a}, 0.0, 0.3) / 0.3).sqrt()", 1),
+    ("(1 - ({a} * 3000).minimum(n) / n).sqrt()", None),
+    ("(n - ({a} * 3000).clamp(max=n)).sqrt()", None),
+    ("(1 - {a}.minimum(s) / s).sqrt()", None),
 ]
 USES_EACH = 3
 
 
 def random_program(seed, views, uses):
-    """Gives a plain function of x, y and w, and the bound on each of its first results."""
+    """Gives a plain function of x, y, w, n and s, and the bound on each of its first results."""
     rng = random.Random(seed)
     copies, dim = COPIES + (VIEWS if views else []), rng.choice([0, 1, -1])
-    lines, results, bounds = ["def function(x, y, w):"], [], []
+    lines, results, bounds = ["def function(x, y, w, n, s):"], [], []
     for at in range(USES_EACH):
-        # Six seeds in a row meet every use.
+        # Eight seeds in a row meet every use.
         use, most = uses[(seed * USES_EACH + at) % len(uses)]
         written = "x"
         for step in rng.sample(STEPS, rng.randint(1, 3)):
@@ -85,7 +92,9 @@ def random_inputs(seed, grad):
     dtype = (torch.bfloat16, torch.float16)[(seed + seed // 6) % 2]
     shapes = (ROWS, COLUMNS), (ROWS, COLUMNS), (COLUMNS,)
     tensors = (torch.randn(shape, generator=generator).to(DEVICE, dtype) for shape in shapes)
-    return [each.requires_grad_(grad) for each in tensors]
+    floats = [each.requires_grad_(grad) for each in tensors]
+    n = torch.randint(2049, 4096, [COLUMNS], generator=generator)
+    return [*floats, n.to(DEVICE), torch.tensor(0.3, device=DEVICE)]
 
 
 def assert_finite_where_eager_is(actual, expected, what):
@@ -113,7 +122,7 @@ def check_program(seed, make_fast, *, views, grad=False):
         # Small seeds keep float16's gradients clear of its largest number.
         seeds = [torch.full_like(each, 2.0**-12) for each in expected]
         found = (
-            torch.autograd.grad(results, inputs, seeds, materialize_grads=True)
+            torch.autograd.grad(results, inputs[:3], seeds, materialize_grads=True)
             for results in (actual, expected)
         )
         checked += [

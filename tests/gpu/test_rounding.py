@@ -1,5 +1,7 @@
 """Where kernels round 16-bit values, against eager PyTorch on the CPU."""
 
+import re
+
 import pytest
 
 from tests.gpu.fused_case import eager
@@ -18,6 +20,10 @@ def expected(torch, expression, dims=None, **tensors):
         # These keep the dimension, and so does the kernel.
         names |= {"amax": lambda x: x.amax(1, True), "amin": lambda x: x.amin(1, True)}
     return eager(torch, expression, **names, **tensors)
+
+
+def read_by(expression, **tensors):
+    return {name: each for name, each in tensors.items() if re.search(rf"\b{name}\b", expression)}
 
 
 def assert_same_bits(torch, runner, expressions, dims=None, **tensors):
@@ -82,6 +88,9 @@ def test_no_element_passes_its_rows_maximum(torch, runner, narrow):
     power = "exp(x / 0.3 - amax(x / 0.3))"
     got, _ = runner.run([f"{power} / sum({power})", "amax(x / 0.3)"], [1], x=x)
     assert got.tolist() == [[1, 0]]
+    for largest in (16128, 20224):
+        x = torch.tensor([[largest, 0]], dtype=dtype)
+        assert runner.run([f"{power} / sum({power})"], [1], x=x)[0].tolist() == [[1, 0]]
 
 
 def test_a_function_that_jumps_or_ends_takes_a_rounded_argument(torch, runner, narrow):
@@ -111,3 +120,72 @@ def test_a_value_that_is_cast_has_the_same_bits_in_every_kernel(torch, runner, n
         (stored,) = runner.run([value], [1], x=x)
         (difference,) = runner.run([f"{value} - y"], [1], x=x, y=stored)
         assert difference.count_nonzero() == 0, formula
+
+
+def test_a_number_that_is_selected_is_rounded(torch, runner, narrow):
+    x = torch.tensor([0, -1], dtype=getattr(torch, narrow))
+    selections = ["clamp(x, min=0.3)", "clip(x, 0.3, 1)", "clamp_min(x, 0.3)", "maximum(x, 0.3)"]
+    selections += ["-minimum(-0.3, -x)", "where(x > 0, x, 0.3)", "(0.3 if x <= 0 else x)"]
+    selections += ["hardtanh(x, 0.3, 1)", "threshold(x, 0, 0.3)", "abs(copysign(0.3, x))"]
+    for got in runner.run([f"{each} - y" for each in selections], x=x, y=torch.full_like(x, 0.3)):
+        assert got.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "minimum(x, n) / n - 1",
+        "clamp(x * 1.5, max=n) / n - 1",
+        "cast(n, {0}) / n - 1",
+        "(x * 0 + n) / n - 1",
+        "where(x >= n, cast(m, {0}) / n - 1, 0)",
+        "sum(cast(n, {0}) / n - 1)",
+        "minimum(x, s) / s - 1",
+    ],
+)
+def test_an_operand_that_one_use_converts_is_the_same_in_a_quotient(
+    torch, runner, narrow, expression
+):
+    n = torch.arange(2049, 2449).view(4, 100)
+    x = torch.full(n.shape, 3000, dtype=getattr(torch, narrow))
+    tensors = read_by(expression, x=x, n=n, m=n, s=torch.tensor(0.3))
+    (got,) = runner.run([expression.format(narrow)], [1], **tensors)
+    assert got.count_nonzero() == 0
+
+
+@pytest.mark.parametrize(
+    "function", ["sqrt({})", "({}) ** 1.5", "log({} + 1e-6)", "acos(1 - ({}))"]
+)
+def test_a_difference_before_a_restricted_domain_is_eagers(torch, runner, narrow, function):
+    angle = torch.linspace(0.1, 1.5, 400)
+    x, y = (each.to(getattr(torch, narrow)) for each in (angle.sin(), angle.cos()))
+    for difference in ["1 - x * x - y * y", "(x * y - p) * 4", "-(x * x) + -(y * y) + 1"]:
+        written, tensors = f"({difference})", read_by(difference, x=x, y=y, p=x * y)
+        (got,) = runner.run([function.format(written)], **tensors)
+        argument = expected(torch, written, **tensors)
+        (want,) = runner.run([function.format("d")], d=argument)
+        torch.testing.assert_close(got, want, equal_nan=True)
+        assert got[argument == 0].isfinite().all() and (argument == 0).any()
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        "rsqrt(mean(x ** 2) + z)",
+        "1 / sqrt(sum(square(x)) / 40 + 1e-6)",
+        "(mean(x * x) + z) ** -0.5",
+    ],
+)
+def test_a_sum_that_cannot_cancel_stays_wide_before_a_root(torch, runner, narrow, scale):
+    x = rows(torch, narrow, 1000)
+    (got,) = runner.run([f"x * {scale}"], [1], **read_by(scale, x=x, z=torch.tensor(1e-6)))
+    want = x.double() * x.double().square().mean(1, True).rsqrt()
+    torch.testing.assert_close(got, want.to(x.dtype))
+
+
+def test_an_exponent_is_rounded(torch, runner, narrow):
+    x = torch.tensor([0.3, 7, 37, 148], dtype=getattr(torch, narrow))
+    exponent = torch.tensor(2.1, dtype=x.dtype).item()
+    (got,) = runner.run(["x ** 2.1"], x=x)
+    torch.testing.assert_close(got, (x.double() ** exponent).to(x.dtype))
+    torch.testing.assert_close(got, x**2.1)

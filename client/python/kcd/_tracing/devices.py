@@ -8,20 +8,29 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import torch
+
 from .casts import NARROW
 from .trace import Trace, dtype_name
 from .values import Value
 
 _SUM = re.compile(r"(add|sub)\(.*|\S+ [+-] \S+")
+_POWER = re.compile(r"(?:pow\(\w+, (?:exponent=)?|\w+ \*\* )f(\d+)\)?")
 _NUMBER = re.compile(r"\b[if]\d+\b")
 _OPERAND = re.compile(r"\b[tv]\d+\b")
 
 
 def as_on_the_cpu(trace: Trace, name: str, text: str) -> str:
-    """There, eager rounds a number that it adds to 16 bits, but not the limit of `threshold`."""
+    """There, eager rounds a number that it adds to 16 bits, but not the limit of `threshold`.
+
+    Nor does it take a float16 power for a root, which would make that of -inf NaN.
+    """
     dtype = Value(trace, name).dtype
     if dtype in NARROW and _SUM.fullmatch(text):
         return _NUMBER.sub(rf"cast(\g<0>, {dtype_name(dtype)})", text)
+    power = _POWER.fullmatch(text) if dtype is torch.float16 else None
+    if power and abs(trace.numbers[int(power[1])]) == 0.5:
+        return _NUMBER.sub(r"cast(\g<0>, float16)", text)
     if dtype in NARROW and text.startswith("threshold("):
         wide = _OPERAND.sub(r"cast(\g<0>, float32)", text, count=1)
         return f"cast({wide}, {dtype_name(dtype)})"
