@@ -216,9 +216,9 @@ TEST_CASE("A 16-bit float that one use rounds is rounded for all") {
   // Nothing is lost by these, so they leave the rest wide.
   CHECK(lab.Run("bf + 1 - 256 if abs(clamp(-bf, max=0.5)) > 0 else 0", given) == 1);
   CHECK(lab.Run("cast(bf, float32) * 0 + (bf + 1 - 256)", given) == 1);
-  // A bound or a fill that float16 lacks still does its job.
-  CHECK(lab.Run("hf / clamp(abs(hf), min=1e-12)") == 0);
-  CHECK(lab.Run("where(flag, hf, -1e9) + 1e9") == 0);
+  // As in eager, a bound or a fill is rounded, even if float16 lacks it.
+  CHECK(lab.Run("clamp(abs(hf), min=1e-12) * 1e12") == 0);
+  CHECK(lab.Run("where(flag, hf, -1e9) + 1e9 == -inf") == 1);
   // A mod's distances lose no bits to a 16-bit slope.
   CHECK(lab.Run("x + bf * i", {{"bf", 1}, {"i", 257}}) == 257);
 }
