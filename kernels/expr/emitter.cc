@@ -92,8 +92,7 @@ std::string_view HeaderOf(Op op) {
 
 void Emitter::Bind(NodeId node, std::string expression) { names_[node] = std::move(expression); }
 
-void Emitter::BindProduct(NodeId node, std::string left, std::string right) {
-  Bind(node, fmt::format("op::Mul({}, {})", left, right));
+void Emitter::NoteProduct(NodeId node, std::string left, std::string right) {
   factors_[node] = {std::move(left), std::move(right)};
 }
 

@@ -45,8 +45,8 @@ class Emitter {
   // Says that `expression`, of the node's C type, is its value. It is pasted at each use, so it
   // should be a name, a member or an element. Every variable that is needed must be bound.
   void Bind(NodeId node, std::string expression);
-  // Says that the node's value is the float32 product of two expressions.
-  void BindProduct(NodeId node, std::string left, std::string right);
+  // Says that a node which is bound is the float32 product of two expressions.
+  void NoteProduct(NodeId node, std::string left, std::string right);
 
   // One `const T name = …;` line, after `indent`, for each node that `wanted` needs and that has no
   // name yet. Throws std::logic_error if it meets a variable that is not bound.
@@ -68,7 +68,7 @@ class Emitter {
   const Graph* graph_;
   EmitOptions options_;
   std::unordered_map<NodeId, std::string> names_;
-  // Of the products that were bound or emitted as such.
+  // Of the products that were noted or emitted.
   std::unordered_map<NodeId, Factors> factors_;
 };
 

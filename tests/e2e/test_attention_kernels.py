@@ -16,6 +16,7 @@ MODS = {
     "documents": {"mask_mod": f"({CAUSAL}) & (doc[q_idx] == doc[kv_idx])"},
     "lists": {"mask_mod": CAUSAL, "block_mask": {"block_size": [64]}},
     "look-ups": {"mask_mod": "doc[q_idx] + b == doc[kv_idx] + h", "block_mask": {}},
+    "selection": {"score_mod": f"where({CAUSAL}, score, -inf)"},
     "division": {"mask_mod": "kv_idx / (q_idx + 1) < 0.5", "score_mod": "score / (1 + h)"},
 }
 

@@ -1,6 +1,5 @@
 """Runs a model under attn_implementation="kcd" and under "eager", and compares the two."""
 
-import contextlib
 import itertools
 from unittest import mock
 
@@ -51,8 +50,12 @@ def results(model, inputs, real=None):
     torch.manual_seed(1)
     # cuDNN's recurrent layers have gradients only in training.
     recurs = any(isinstance(each, torch.nn.RNNBase) for each in model.modules())
-    with torch.backends.cudnn.flags(enabled=False) if recurs else contextlib.nullcontext():
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = before and not recurs
+    try:
         output = small_models.output_of(model(**inputs))
+    finally:
+        torch.backends.cudnn.enabled = before
     if real is not None and output.shape[:2] == real.shape:
         output = output[real]
     seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))

@@ -286,8 +286,9 @@ std::string Mods::ModText(std::string_view name, std::span<const NodeId> roots,
   const bool scores = name == "ScoreMod";
   const StagedMod staged(graph_, roots, options);
   expr::Emitter emitter = staged.ElementEmitter();
-  if (scores) emitter.BindProduct(score_variable_, "product", "scale");
-  const std::string body = emitter.Emit(roots, "    ");
+  if (scores) emitter.NoteProduct(score_variable_, "product", "scale");
+  const std::string body = (scores ? "    const float score = op::Mul(product, scale);\n" : "") +
+                           emitter.Emit(roots, "    ");
   return fmt::format(
       "struct {} {{\n{}{}"
       "  static Result At(const Captures& captures, const Head& head, const Row& row,\n"
