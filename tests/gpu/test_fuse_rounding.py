@@ -84,6 +84,7 @@ def test_a_product_with_alpha_may_overflow_against_an_infinity():
     assert kcd.fuse(lambda x, y: torch.rsub(x, y, alpha=2))(x, y).item() == math.inf
 
 
-def test_a_negative_alpha_wraps_in_uint8():
+def test_a_negative_alpha_or_fill_wraps_in_uint8():
     i, j = on_device([0, 1, 200], torch.uint8), on_device([1, 1, 7], torch.uint8)
     assert kcd.fuse(lambda i, j: torch.add(i, j, alpha=-1))(i, j).tolist() == [255, 0, 193]
+    assert kcd.fuse(lambda i: i.masked_fill(i > 0, -1))(i).tolist() == [0, 255, 255]

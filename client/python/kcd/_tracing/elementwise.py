@@ -152,6 +152,9 @@ def masked_fill(input: Any, mask: Any, value: Any) -> Any:
             value = as_number(cast(symbolic(trace_of((input, mask, value)), value), whole))
         else:
             value = bool(value) if whole is torch.bool else int(value)
+            # Eager lets a negative number wrap.
+            if input.dtype is torch.uint8 and -256 < value < 0:
+                value += 256
     return to(where(mask, value, input), input.dtype)
 
 
