@@ -129,18 +129,33 @@ std::string Emitter::Emit(std::span<const NodeId> wanted, std::string_view inden
   return code;
 }
 
+std::optional<double> Emitter::ApproximateFactor(NodeId id) const {
+  const Node& node = (*graph_)[id];
+  if (node.dtype != DType::kFloat32 || (node.op != Op::kMul && node.op != Op::kDiv) ||
+      !options_.approximate || !options_.approximate(id)) {
+    return std::nullopt;
+  }
+  const Node& right = (*graph_)[node.arg[1]];
+  if (right.op != Op::kConstant) return std::nullopt;
+  const double factor = node.op == Op::kMul ? right.value.f : 1 / right.value.f;
+  return std::isnormal(static_cast<float>(factor)) ? std::optional(factor) : std::nullopt;
+}
+
 std::optional<Emitter::Factors> Emitter::FactorsOf(NodeId id) const {
   const Node& node = (*graph_)[id];
-  if (node.dtype != DType::kFloat32) return std::nullopt;
-  if (node.op == Op::kMul) return Factors(Ref(node.arg[0]), Ref(node.arg[1]));
-  if (node.op != Op::kDiv || !options_.approximate || !options_.approximate(id)) {
-    return std::nullopt;
+  if (const std::optional<double> factor = ApproximateFactor(id)) {
+    // Two in a row, as in the slope of c * tanh(score / c), are one.
+    const std::optional<double> inner = ApproximateFactor(node.arg[0]);
+    const auto found = factors_.find(node.arg[0]);
+    if (options_.fused && inner && found != factors_.end() &&
+        !ApproximateFactor((*graph_)[node.arg[0]].arg[0]) &&
+        std::isnormal(static_cast<float>(*inner * *factor))) {
+      return Factors(found->second.first, FloatLiteral(node.dtype, *inner * *factor));
+    }
+    return Factors(Ref(node.arg[0]), FloatLiteral(node.dtype, *factor));
   }
-  const Node& divisor = (*graph_)[node.arg[1]];
-  if (divisor.op != Op::kConstant || !std::isnormal(static_cast<float>(1 / divisor.value.f))) {
-    return std::nullopt;
-  }
-  return Factors(Ref(node.arg[0]), FloatLiteral(node.dtype, 1 / divisor.value.f));
+  if (node.dtype != DType::kFloat32 || node.op != Op::kMul) return std::nullopt;
+  return Factors(Ref(node.arg[0]), Ref(node.arg[1]));
 }
 
 std::string Emitter::FusedSum(const Node& node) const {

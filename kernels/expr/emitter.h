@@ -60,6 +60,8 @@ class Emitter {
 
   bool HasName(NodeId node) const;
   std::string Compute(NodeId id) const;
+  // The constant by which a node that may be approximate multiplies its first argument, if any.
+  std::optional<double> ApproximateFactor(NodeId id) const;
   // What to multiply, if the node is emitted as a float32 product.
   std::optional<Factors> FactorsOf(NodeId id) const;
   // For a float32 sum or difference.

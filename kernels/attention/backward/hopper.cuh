@@ -173,11 +173,14 @@ inline void RunTile(const Params& params, const Captures& captures, Shared& shar
     StartProduct<Element, (kValueDim + 15) / 16>(gradients, SumOverColumns(shared.value, group_key),
                                                  SumOverColumns(shared.grad_out[stage]), false);
     const FragmentMask mask = rows.Enter(step);
+    const TileTerms terms = {shared.terms[stage], shared.shifts[stage], step.shifted != 0};
+    if (!ScoreMod::kPresent && Uniform(terms.shifted)) {
+      FinishProducts<0>(scores);
+      terms.Shift(scores);
+    }
     FinishProducts<0>(scores);
     Pin(gradients);
-    const Derivatives derivatives =
-        rows.Differentiate(scores, gradients, step,
-                           {shared.terms[stage], shared.shifts[stage], step.shifted != 0}, mask);
+    const Derivatives derivatives = rows.Differentiate(scores, gradients, step, terms, mask);
     const unsigned* weights = derivatives.weights[0].pairs;
     const unsigned* grad_scores = derivatives.grad_scores[0].pairs;
 

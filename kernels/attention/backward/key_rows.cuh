@@ -14,11 +14,17 @@ namespace kcd {
 
 constexpr int kScoreCount = kTileQueries / 2;
 
-// Those of a step's queries. The methods take an element of a fragment.
+// Those of a step's queries. `i` and `first` count the elements of a fragment.
 struct TileTerms {
   float Offset(int i) const { return pairs[FragmentColumn(i & ~1) / 2].offset[i % 2]; }
   float Delta(int i) const { return pairs[FragmentColumn(i & ~1) / 2].delta[i % 2]; }
-  float Shift(int i) const { return shifts[FragmentColumn(i)]; }
+
+  void Shift(float (&scores)[kScoreCount], int first = 0, int count = kScoreCount) const {
+#pragma unroll
+    for (int i = first; i < first + count; ++i) {
+      scores[i] = __fsub_rn(scores[i], shifts[FragmentColumn(i)]);
+    }
+  }
 
   const QueryTerms* pairs;
   const float* shifts;
@@ -54,7 +60,8 @@ class KeyRows {
     return step.masked && kMaskComesFirst ? Mask(step) : FragmentMask::All();
   }
 
-  // From `scores`, K Q', and `gradients`, V dO'. It overwrites both.
+  // From `scores`, K Q', and `gradients`, V dO'. It overwrites both. Without a score mod, the
+  // caller shifts the scores, where that branch delays nothing.
   Derivatives Differentiate(float (&scores)[kScoreCount], float (&gradients)[kScoreCount],
                             const Step& step, const TileTerms& terms, const FragmentMask& mask) {
     Derivatives result;
@@ -66,10 +73,7 @@ class KeyRows {
         mods[i - first] = Evaluate(i, step.first_query, scores[i]);
         scores[i] = mods[i - first].value;
       }
-      if (kWeighEveryRow || terms.shifted) {
-#pragma unroll
-        for (int i = first; i < first + kRun; ++i) scores[i] = __fsub_rn(scores[i], terms.Shift(i));
-      }
+      if (ScoreMod::kPresent && (kWeighEveryRow || terms.shifted)) terms.Shift(scores, first, kRun);
 #pragma unroll
       for (int i = first; i < first + kRun; ++i) {
         WeighOne(scores[i], gradients[i], i, mods[i - first], terms, mask.Keeps(i));
@@ -110,10 +114,8 @@ class KeyRows {
   // That hides its cost, but the widest fragments leave no registers to keep it in.
   static constexpr bool kMaskComesFirst = kScoreCount <= 32 || ScoreMod::kSites > 0;
 
-  // How many scores go through the mod before any is shifted. Each such run costs a step that is
-  // not shifted a branch, and the mod's slopes take a register each.
-  static constexpr int kLongestRun = kWeighEveryRow ? 2 : ScoreMod::kPresent ? 8 : kScoreCount;
-  static constexpr int kRun = kScoreCount < kLongestRun ? kScoreCount : kLongestRun;
+  // How many scores go through the mod before any is shifted. Their slopes take a register each.
+  static constexpr int kRun = kWeighEveryRow ? 2 : 8;
 
   int Key(int r) const { return first_key_ + FragmentRow(r); }
 

@@ -119,6 +119,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     float gradients[1][kScoreCount] = {};
     AddProduct<Element, kTf32, kPaddedHeadDim>(scores, SumOverColumns(shared.key, warp_key),
                                                SumOverColumns(shared.query[stage]));
+    if (!ScoreMod::kPresent && terms.shifted) terms.Shift(scores[0]);
     AddProduct<Element, kTf32, kPaddedValueDim>(gradients, SumOverColumns(shared.value, warp_key),
                                                 SumOverColumns(shared.grad_out[stage]));
     const auto [weights, grad_scores] =
