@@ -1,5 +1,6 @@
 """Runs a model under attn_implementation="kcd" and under "eager", and compares the two."""
 
+import contextlib
 import itertools
 from unittest import mock
 
