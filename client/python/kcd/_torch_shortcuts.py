@@ -41,14 +41,14 @@ def recogniser(torch: Any, example: dict[str, Any]) -> Recogniser | None:
             return None
         values = [*operands.values()]
         tensors = values[:count]
-        # This comes first, since `check` aborts the process on a tensor that has no strides.
+        if number_types and [*map(type, values[count:])] != number_types:
+            return None
         try:
-            if any(map(is_nested, tensors)):
+            # `check` would abort the process on a nested tensor, which has no strides.
+            if any(map(is_nested, tensors)) or not check(*tensors):
                 return None
             values[:count] = addresses = [*map(address_of, tensors)]
-        except (RuntimeError, TypeError, AttributeError):
-            return None
-        if not check(*tensors) or (number_types and [*map(type, values[count:])] != number_types):
+        except (RuntimeError, AttributeError):
             return None
         return values if math.gcd(16, *addresses) == 16 else None
 
