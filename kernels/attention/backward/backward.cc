@@ -262,11 +262,6 @@ void LaunchPrepare(const Pass& pass, const Tensors& t, const QuerySums& sums, co
   kernel.Rows("grad_lse", t.grad_lse);
   kernel.Flag("kWeighEveryRow", WeighsEveryRow(pass));
   kernel.Flag("kMapped", mapped);
-  // On a multiprocessor. Short rows keep fewer loads in flight, and light mods need fewer
-  // registers.
-  const bool lean =
-      !WeighsEveryRow(pass) && std::max(p.head_dim, p.value_dim) <= 64 && pass.mods.AreLight(true);
-  kernel.Constant("kLeastBlocks", lean ? 5 : 3);
   pass.masking.DescribeRemappedMasks(kernel, shape.tile);
   const WorkOrder order = OrderOfQueryTiles(pass, sums.padded_queries() / shape.tile.queries);
   kernel.Order(order);

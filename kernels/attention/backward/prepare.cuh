@@ -10,7 +10,8 @@
 // - The rounding of `out` leaves a row's score gradients all off in one direction, so they no
 // longer
 //   sum to 0. A captured tensor's gradient adds up whole rows, and a slope such as ALiBi's distance
-//   multiplies that error by hundreds. In float32 it is the largest error. Both kWeighEveryRow.
+//   multiplies that error by hundreds. In float32 it is the largest error. kWeighEveryRow is for
+//   both.
 //
 // Needs the generated Params, Captures, mods and constants (backward.cc).
 
@@ -29,32 +30,13 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == kSharedBytes && kFragments == 1);
 
-// Of the row that a lane writes. A quad's first two lanes have one each.
+// Of one of a lane's two rows.
 struct RowTerms {
-  float offset;
-  float shift;
-  // Before grad_lse is taken from it.
-  float delta;
+  float offset = -Infinity();
+  float shift = 0;
+  float delta = 0;
+  bool must_weigh = false;
 };
-
-inline bool HasOwnRow() { return Lane() % 4 < 2; }
-inline int OwnRow() { return FragmentRow(Lane() % 2); }
-
-template <class T>
-T OfOwnRow(const T (&rows)[2]) {
-  return Lane() % 2 == 0 ? rows[0] : rows[1];
-}
-
-inline void Write(const Params& params, Work work, int query, RowTerms terms) {
-  if (params.grad_lse.data != nullptr && terms.offset != -Infinity()) {
-    terms.delta -= params.grad_lse.At(work.b, work.h, query);
-  }
-  const auto& sums = params.query_sums;
-  const long long row = sums.Row(work.b, work.h, query);
-  sums.terms[row / 2].offset[query % 2] = terms.offset;
-  sums.terms[row / 2].delta[query % 2] = terms.delta;
-  sums.shifts[row] = terms.shift;
-}
 
 inline float Dot(uint4 a, uint4 b, float sum) {
   constexpr int kCount = 16 / sizeof(Element);
@@ -65,45 +47,41 @@ inline float Dot(uint4 a, uint4 b, float sum) {
   return sum;
 }
 
-// For a whole warp. Writes the terms that follow from `lse` and `out`, and gives whether this
-// lane's own row must be weighed.
-inline bool WriteUsualTerms(const Params& params, Work work, int first_query) {
+// For a whole warp.
+inline void ReadTerms(const Params& params, Work work, int first_query, RowTerms (&terms)[2]) {
   constexpr int kChunk = 16 / sizeof(Element);
-  const int query = first_query + OwnRow();
-  const float lse = query < params.queries ? params.lse.At(work.b, work.h, query) : -Infinity();
-  float deltas[2] = {};
+  int queries[2];
+  float lse[2];
+  for (int r = 0; r < 2; ++r) {
+    queries[r] = min(first_query + FragmentRow(r), params.queries - 1);
+    lse[r] = params.lse.At(work.b, work.h, queries[r]);
+  }
+  float sums[2] = {};
 #pragma unroll 4
   for (int first = 0; first < kValueDim && !kWeighEveryRow; first += 4 * kChunk) {
+    const int column = first + Lane() % 4 * kChunk;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int position = min(first_query + FragmentRow(r), params.queries - 1);
       const auto load = [&](const auto& tensor) {
-        return tensor.LoadChunk(tensor.Row(work.b, work.h, position), first + Lane() % 4 * kChunk);
+        return tensor.LoadChunk(tensor.Row(work.b, work.h, queries[r]), column);
       };
-      deltas[r] = Dot(load(params.out), load(params.grad_out), deltas[r]);
+      sums[r] = Dot(load(params.out), load(params.grad_out), sums[r]);
     }
   }
-  for (float& delta : deltas) delta = QuadSum(delta);
-  const RowTerms terms = lse == -Infinity() ? RowTerms{-Infinity(), 0, 0}
-                                            : RowTerms{-lse * kLog2E, 0, OfOwnRow(deltas)};
-  if (HasOwnRow()) Write(params, work, query, terms);
-  return HasOwnRow() && fabsf(lse) >= (kWeighEveryRow ? 0 : kHugeLse) && fabsf(lse) != Infinity();
-}
-
-// float32's accuracy needs sums whose error does not grow with the number of tiles.
-inline auto NoSum() {
-  if constexpr (kWeighEveryRow) {
-    return 0.0;
-  } else {
-    return 0.0F;
+  for (int r = 0; r < 2; ++r) {
+    const float delta = QuadSum(sums[r]);
+    if (first_query + FragmentRow(r) >= params.queries || lse[r] == -Infinity()) continue;
+    terms[r] = {-lse[r] * kLog2E, 0, delta,
+                fabsf(lse[r]) >= (kWeighEveryRow ? 0 : kHugeLse) && lse[r] != Infinity()};
   }
 }
 
-// For the whole block. Replaces the terms of each lane's own row, if that `must_be_weighed`.
-inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, bool must_be_weighed) {
+// For the whole block. Replaces the terms of the rows that must be weighed.
+inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, RowTerms (&terms)[2]) {
   walk.StartRowCopy(params.grad_out, shared.grad_out);
-  decltype(NoSum()) weighted[2] = {};
-  decltype(NoSum()) total[2] = {};
+  // In float64, so that their error does not grow with the number of tiles.
+  double weighted[2] = {};
+  double total[2] = {};
   walk.Run(
       params.remapping, shared.tiles,
       [&](int, const Weights& weights, bool must_rescale, const float (&rescale)[2]) {
@@ -135,18 +113,33 @@ inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, bool must
       weighted[r] += __shfl_xor_sync(kAllLanes, weighted[r], lanes);
       total[r] += __shfl_xor_sync(kAllLanes, total[r], lanes);
     }
+    if (!terms[r].must_weigh || total[r] == 0) continue;
+    terms[r].offset = -log2f(static_cast<float>(total[r]));
+    terms[r].shift = walk.rows(0).softmax().reference(r);
+    terms[r].delta = static_cast<float>(weighted[r] / total[r]);
   }
-  // This takes the whole warp, so it comes before any lane leaves.
-  const int query = walk.first_query(0) + OwnRow();
-  if (!must_be_weighed || OfOwnRow(total) == 0) return;
-  const Softmax& softmax = walk.rows(0).softmax();
-  Write(params, walk.work(), query,
-        {-log2f(static_cast<float>(OfOwnRow(total))),
-         OfOwnRow({softmax.reference(0), softmax.reference(1)}),
-         static_cast<float>(OfOwnRow(weighted) / OfOwnRow(total))});
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
+// For a whole warp.
+inline void WriteStrip(const Params& params, Work work, int first_query,
+                       const RowTerms (&terms)[2]) {
+  const auto& sums = params.query_sums;
+  const long long first = sums.Row(work.b, work.h, first_query);
+  const bool shifted = __any_sync(kAllLanes, terms[0].shift != 0 || terms[1].shift != 0);
+  if (Lane() == 0) sums.shifted[first / 16] = shifted;
+  if (const int r = Lane() % 4; r < 2) {
+    const RowTerms own = r == 0 ? terms[0] : terms[1];
+    const bool has_grad_lse = params.grad_lse.data != nullptr && own.offset != -Infinity();
+    const int row = FragmentRow(r);
+    QueryTerms& pair = sums.terms[(first + row) / 2];
+    pair.offset[row % 2] = own.offset;
+    pair.delta[row % 2] =
+        own.delta - (has_grad_lse ? params.grad_lse.At(work.b, work.h, first_query + row) : 0);
+    sums.shifts[first + row] = own.shift;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 3)
     attention_prepare(const __grid_constant__ Params params,
                       const __grid_constant__ Captures captures) {
   extern __shared__ Shared shared_memory[];
@@ -163,15 +156,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     KeyWalk walk(params, captures);
     const Work work = walk.work();
     const int first_query = walk.first_query(0);
-    const long long first_row = sums.Row(work.b, work.h, first_query);
-    const bool must_be_weighed = WriteUsualTerms(params, work, first_query);
-    const bool shifted = __any_sync(kAllLanes, must_be_weighed);
-    if (Lane() == 0) sums.shifted[first_row / 16] = shifted;
+    RowTerms terms[2];
+    ReadTerms(params, work, first_query, terms);
     if (sums.OwnerOf(work.b, work.h) < sums.margin) {
-      float4* to_clear = sums.Fragment(first_row, 0);
+      float4* to_clear = sums.Fragment(sums.Row(work.b, work.h, first_query), 0);
       for (int i = Lane(); i < 16 * kDim / 4; i += 32) to_clear[i] = {};
     }
-    if (__syncthreads_or(shifted)) Weigh(params, walk, shared_memory[0], must_be_weighed);
+    if (__syncthreads_or(terms[0].must_weigh || terms[1].must_weigh)) {
+      Weigh(params, walk, shared_memory[0], terms);
+    }
+    WriteStrip(params, work, first_query, terms);
   }
   // This may have started beside the kernels that make the maps, and the main one waits only for
   // it.
