@@ -50,13 +50,13 @@ def _first_fragment(last: Node) -> Node | None:
         return None
     elif is_named:
         scaled = _fragment(last, 1, torch.mul, operator.mul)
-        if scaled and not line.strip():
-            return _fragment(scaled, 0, torch.div, torch.mul, operator.mul) or scaled
     else:
         # A call of torch.mul that the line does not show.
         scaled = _fragment(last, 1, torch.mul) if "mul(" not in line else None
     if scaled and (is_named or last.target is torch.add):
-        return _fragment(scaled, 0, torch.div, *[torch.mul, operator.mul] * is_named)
+        inner = _fragment(scaled, 0, torch.div, *[torch.mul, operator.mul] * is_named)
+        # With no source, this may also be an `add_` with `alpha`, which has no inner step.
+        return inner if line.strip() else inner or scaled
     return scaled
 
 
