@@ -8,10 +8,9 @@
 //   score. The row's terms then keep a score near its largest, the shift, apart from that sum. This
 //   relies on the main kernel's scores having the same bits as these.
 // - The rounding of `out` leaves a row's score gradients all off in one direction, so they no
-// longer
-//   sum to 0. A captured tensor's gradient adds up whole rows, and a slope such as ALiBi's distance
-//   multiplies that error by hundreds. In float32 it is the largest error. kWeighEveryRow is for
-//   both.
+//   longer sum to 0. A captured tensor's gradient adds up whole rows, and a slope such as ALiBi's
+//   distance multiplies that error by hundreds. In float32 it is the largest error. In both cases,
+//   kWeighEveryRow is set.
 //
 // Needs the generated Params, Captures, mods and constants (backward.cc).
 
