@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(kcd VERSION 0.1.0 DESCRIPTION "A kernel compile daemon" LANGUAGES C CXX)
+project(kcd VERSION 0.2.0 DESCRIPTION "A kernel compile daemon" LANGUAGES C CXX)
 
 option(KCD_BUILD_TESTS "Build the tests" ON)
 option(KCD_WERROR "Treat compiler warnings as errors" OFF)
@@ -43,11 +43,19 @@ include_directories(${PROJECT_SOURCE_DIR})
 include_directories(SYSTEM ${KCD_GENERATED_DIR})
 
 # A part may use only the parts that it links. docs/architecture.md has the map.
-foreach(part base proto kernels cache daemon client)
+set(parts base proto kernels cache daemon client)
+foreach(part ${parts})
   add_subdirectory(${part})
 endforeach()
-foreach(target kcd_proto kcd_expr kcd_kernels kcd_daemon kcd_client kcdctl)
+include(scripts/check_includes.cmake)
+kcd_check_includes(${parts})
+foreach(target kcd_proto kcd_expr kcd_kernels kcd_daemon kcdctl)
   target_precompile_headers(${target} PRIVATE base/precompiled.h)
+endforeach()
+foreach(target
+    kcd_client_common kcd_client_connection kcd_client_runtime kcd_client_tuning kcd_client_bundle
+    kcd_client_repro kcd_client kcd_c_api kcd_cli_support kcd_cli_bundle kcd_cli_repro kcd_cli_tuning)
+  target_precompile_headers(${target} REUSE_FROM kcd_proto)
 endforeach()
 
 if(KCD_BUILD_TESTS)

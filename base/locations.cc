@@ -15,8 +15,11 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "base/environment.h"
 #include "base/file.h"
+#include "base/private_folder.h"
 #include "base/sha256.h"
+#include "base/unix_socket.h"
 
 namespace kcd {
 namespace {
@@ -25,13 +28,8 @@ namespace fs = std::filesystem;
 
 constexpr size_t kSocketDigits = 16;
 
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
 std::vector<std::string> PathList(const char* name) {
-  return absl::StrSplit(Variable(name), ':', absl::SkipEmpty());
+  return absl::StrSplit(VariableOrEmpty(name), ':', absl::SkipEmpty());
 }
 
 // The folder of the executable or shared library that this code is linked into.
@@ -72,11 +70,13 @@ std::optional<fs::path> NvrtcUnder(const fs::path& folder) {
   return std::nullopt;
 }
 
-absl::Status MakePrivateFolder(const fs::path& folder) {
+// Its name can be guessed, so another user may have put a folder or a link there first. The folders
+// above it are the system's or the user's to make.
+absl::Status MakeUserFolder(const fs::path& folder) {
   struct stat info{};
-  if ((mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) || lstat(folder.c_str(), &info) != 0) {
-    return ErrnoStatus(errno, folder.native());
-  }
+  if (stat(folder.parent_path().c_str(), &info) != 0) return ErrnoStatus(errno, folder.native());
+  KCD_RETURN_IF_ERROR(MakePrivateFolders(folder));
+  if (lstat(folder.c_str(), &info) != 0) return ErrnoStatus(errno, folder.native());
   if (!S_ISDIR(info.st_mode) || info.st_uid != geteuid() || (info.st_mode & 0077) != 0) {
     return absl::PermissionDeniedError(fmt::format(
         "{} must be a folder that you own and that nobody else can open; remove it, or set "
@@ -103,7 +103,7 @@ absl::StatusOr<fs::path> FindProgram(std::string_view name) {
 }
 
 absl::StatusOr<fs::path> FindNvrtc(const fs::path& given) {
-  if (const fs::path named = given.empty() ? fs::path(Variable("KCD_NVRTC")) : given;
+  if (const fs::path named = given.empty() ? fs::path(VariableOrEmpty("KCD_NVRTC")) : given;
       !named.empty()) {
     std::error_code error;
     if (fs::is_regular_file(named, error)) return fs::canonical(named, error);
@@ -115,10 +115,10 @@ absl::StatusOr<fs::path> FindNvrtc(const fs::path& given) {
   // In kcd's wheel this is site-packages. The NVRTC that PyTorch put there suits the driver.
   const fs::path packages = OwnFolder().parent_path().parent_path();
   if (auto found = NewestMatch(packages, "nvidia/*/lib/libnvrtc.so.*")) return *found;
-  std::vector<std::string> folders = {Variable("CUDA_HOME"), Variable("CUDA_PATH")};
+  std::vector<std::string> folders = {VariableOrEmpty("CUDA_HOME"), VariableOrEmpty("CUDA_PATH")};
   for (std::string& folder : PathList("LD_LIBRARY_PATH")) folders.push_back(std::move(folder));
   folders.insert(folders.end(),
-                 {Variable("VIRTUAL_ENV"), Variable("CONDA_PREFIX"),
+                 {VariableOrEmpty("VIRTUAL_ENV"), VariableOrEmpty("CONDA_PREFIX"),
                   (OwnFolder().parent_path() / "nvrtc").string(), "/usr/local/cuda", "/usr"});
   for (const std::string& folder : folders) {
     if (folder.empty()) continue;
@@ -142,15 +142,17 @@ absl::StatusOr<fs::path> UserSocketPath(const fs::path& kcd, const fs::path& nvr
   return folder / name;
 }
 
+std::string UserFolderName() { return fmt::format("kcd-{}", geteuid()); }
+
 absl::StatusOr<fs::path> UserFolder() {
   // A folder that is missing, or too deep for a socket, gives way to the next.
   const std::string name = std::string(kSocketDigits, '0') + ".sock";
   absl::Status failure;
   for (const fs::path parent :
-       {Variable("XDG_RUNTIME_DIR"), Variable("TMPDIR"), std::string("/tmp")}) {
-    fs::path folder = parent / fmt::format("kcd-{}", geteuid());
+       {VariableOrEmpty("XDG_RUNTIME_DIR"), VariableOrEmpty("TMPDIR"), std::string("/tmp")}) {
+    fs::path folder = parent / UserFolderName();
     if (!parent.is_absolute() || (folder / name).native().size() > kMaxSocketPath) continue;
-    failure = MakePrivateFolder(folder);
+    failure = MakeUserFolder(folder);
     if (failure.ok()) return folder;
   }
   return failure;

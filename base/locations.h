@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 #include "base/status.h"
@@ -11,9 +12,6 @@ namespace kcd {
 
 // Where the system service listens.
 inline constexpr std::string_view kSystemSocket = "/run/kcd/kcd.sock";
-
-// The most bytes that a unix socket's path can hold.
-inline constexpr size_t kMaxSocketPath = 107;
 
 // The program `name` of this build: beside the running executable or library, in ../bin from
 // there, or else on PATH.
@@ -31,5 +29,7 @@ absl::StatusOr<std::filesystem::path> UserSocketPath(const std::filesystem::path
 
 // Where this user's daemons keep sockets and scratch files. It is made, private and the user's own.
 absl::StatusOr<std::filesystem::path> UserFolder();
+// The last part of its path.
+std::string UserFolderName();
 
 }  // namespace kcd

@@ -1,80 +1,80 @@
 #include "base/text.h"
 
 #include <algorithm>
+#include <boost/endian/conversion.hpp>
+#include <boost/locale/encoding_utf.hpp>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 
 namespace kcd {
 namespace {
 
-using std::string_view_literals::operator""sv;
+namespace utf = boost::locale::utf;
+using boost::endian::order;
 
-// The length of the well-formed UTF-8 character that `text` starts with, or 0.
-size_t CharacterLength(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return 1;
-  const size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
-  if (lead < 0xc2 || lead > 0xf4 || text.size() < length) return 0;
-  char32_t code = lead & (0x7f >> length);
-  for (size_t i = 1; i < length; ++i) {
-    if ((text[i] & 0xc0) != 0x80) return 0;
-    code = code << 6 | (text[i] & 0x3f);
-  }
-  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
-  const bool surrogate = code >= 0xd800 && code < 0xe000;
-  return overlong || surrogate || code > 0x10ffff ? 0 : length;
-}
-
-void AppendUtf8(char32_t code, std::string& text) {
-  const int tail = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>((tail == 0 ? 0 : 0xff80 >> tail) | code >> (6 * tail));
-  for (int i = tail - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
-}
-
-struct Encoding {
-  size_t unit_bytes;
-  bool big_endian;
+struct Character {
+  char32_t code = 0;
+  // In bytes. It is 0 if the bytes are not well-formed UTF-8.
+  size_t length = 0;
 };
 
-// Without a mark, the first character is taken to be ASCII, so its zero bytes give the encoding.
-Encoding DetectEncoding(std::string_view bytes) {
-  const auto zero = [&](size_t i) { return i < bytes.size() && bytes[i] == 0; };
-  if (zero(0) && zero(1)) return {4, true};
-  if (zero(2) && zero(3)) return {4, false};
-  if (bytes.starts_with("\xfe\xff"sv) || zero(0)) return {2, true};
-  if (bytes.starts_with("\xff\xfe"sv) || zero(1)) return {2, false};
-  return {1, false};
+Character FirstCharacter(std::string_view text) {
+  const char* end = text.data();
+  const char32_t code = utf::utf_traits<char>::decode(end, text.data() + text.size());
+  if (code == utf::illegal || code == utf::incomplete) return {};
+  return {code, static_cast<size_t>(end - text.data())};
 }
 
-absl::StatusOr<std::string> WideToUtf8(std::string_view bytes, Encoding encoding) {
-  const auto damaged = [&] {
+// Whether a character drives a terminal, breaks a line, or changes the order or the look of the
+// text around it. Joiners, variation selectors and tags are not among them, since words and emoji
+// are spelt with those. client/python/kcd/_text.py has the same ranges.
+bool IsControl(char32_t code) {
+  struct Range {
+    char32_t first, last;
+  };
+  constexpr Range kControls[] = {
+      {0x0000, 0x001f},  // C0.
+      {0x007f, 0x009f},  // Delete, and C1.
+      {0x061c, 0x061c},  // The Arabic letter mark.
+      {0x200e, 0x200f},  // The left-to-right and right-to-left marks.
+      {0x2028, 0x202e},  // Line and paragraph separators, embeddings and overrides.
+      {0x2066, 0x206f},  // Isolates, and the switches for mirroring, shaping and digits.
+      {0xfff9, 0xfffb},  // Annotations, which lift text out of its line.
+  };
+  return std::ranges::any_of(
+      kControls, [&](const Range& range) { return range.first <= code && code <= range.last; });
+}
+
+template <class Unit>
+absl::StatusOr<std::string> WideToUtf8(std::string_view bytes, order saved) {
+  const auto damaged = [] {
     return InvalidArgument("the file is damaged UTF-{}, or is not text; save it as UTF-8",
-                           8 * encoding.unit_bytes);
+                           8 * sizeof(Unit));
   };
-  if (bytes.size() % encoding.unit_bytes != 0) return damaged();
-  const auto take = [&] {
-    char32_t unit = 0;
-    for (size_t i = 0; i < encoding.unit_bytes; ++i) {
-      const size_t at = encoding.big_endian ? i : encoding.unit_bytes - 1 - i;
-      unit = unit << 8 | static_cast<unsigned char>(bytes[at]);
-    }
-    bytes.remove_prefix(encoding.unit_bytes);
-    return unit;
-  };
-  std::string text;
-  while (!bytes.empty()) {
-    char32_t code = take();
-    if (code >= 0xd800 && code < 0xe000) {
-      const char32_t low = code < 0xdc00 && !bytes.empty() ? take() : 0;
-      if (low < 0xdc00 || low >= 0xe000) return damaged();
-      code = 0x10000 + ((code - 0xd800) << 10) + (low - 0xdc00);
-    }
-    if (code > 0x10ffff) return damaged();
-    AppendUtf8(code, text);
+  if (bytes.size() % sizeof(Unit) != 0) return damaged();
+  std::basic_string<Unit> units(bytes.size() / sizeof(Unit), 0);
+  std::memcpy(units.data(), bytes.data(), bytes.size());
+  for (Unit& unit : units) unit = boost::endian::conditional_reverse(unit, saved, order::native);
+  try {
+    return boost::locale::conv::utf_to_utf<char>(units, boost::locale::conv::stop);
+  } catch (const boost::locale::conv::conversion_error&) {
+    return damaged();
   }
-  return text;
+}
+
+// This is the rule of YAML 1.2, section 5.2: text starts with a byte-order mark or with an ASCII
+// character, so its first bytes give its encoding.
+absl::StatusOr<std::string> ToUtf8(std::string_view bytes) {
+  const auto zero = [&](size_t i) { return i < bytes.size() && bytes[i] == 0; };
+  if (zero(0) && zero(1)) return WideToUtf8<char32_t>(bytes, order::big);
+  if (zero(2) && zero(3)) return WideToUtf8<char32_t>(bytes, order::little);
+  if (bytes.starts_with("\xfe\xff") || zero(0)) return WideToUtf8<char16_t>(bytes, order::big);
+  if (bytes.starts_with("\xff\xfe") || zero(1)) return WideToUtf8<char16_t>(bytes, order::little);
+  return std::string(bytes);
 }
 
 // Edits between two names, where swapping neighbours is one edit and letter case is none.
@@ -99,51 +99,46 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 }  // namespace
 
 absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
-  std::string converted;
-  if (const Encoding encoding = DetectEncoding(bytes); encoding.unit_bytes > 1) {
-    KCD_ASSIGN_OR_RETURN(converted, WideToUtf8(bytes, encoding));
-    bytes = converted;
-  }
-  constexpr std::string_view kMark = "\xef\xbb\xbf";
-  while (bytes.starts_with(kMark)) bytes.remove_prefix(kMark.size());
-
-  std::string text;
-  text.reserve(bytes.size());
-  while (!bytes.empty()) {
-    const size_t length = bytes.starts_with("\r\n") ? 2 : CharacterLength(bytes);
-    if (length == 0 || bytes[0] == 0) {
+  KCD_ASSIGN_OR_RETURN(std::string text, ToUtf8(bytes));
+  absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}}, &text);
+  constexpr std::string_view kMark = "\ufeff";
+  std::string_view whole = text;
+  while (whole.starts_with(kMark)) whole.remove_prefix(kMark.size());
+  for (size_t at = 0; at < whole.size();) {
+    const auto [code, length] = FirstCharacter(whole.substr(at));
+    if (code == 0) {
       return InvalidArgument(
           "line {} has the byte 0x{:02x}, which is not UTF-8 text; save it as UTF-8",
-          std::ranges::count(text, '\n') + 1, static_cast<unsigned char>(bytes[0]));
+          std::ranges::count(whole.substr(0, at), '\n') + 1, static_cast<unsigned char>(whole[at]));
     }
-    text += bytes[0] == '\r' ? "\n"sv : bytes.substr(0, length);
-    bytes.remove_prefix(length);
+    at += length;
   }
-  return text;
+  return std::string(whole);
 }
 
 std::string Printable(std::string_view text) {
   std::string shown;
   while (!text.empty()) {
-    const auto lead = static_cast<unsigned char>(text[0]);
-    size_t length = CharacterLength(text);
-    const bool c1_control =
-        length == 2 && lead == 0xc2 && static_cast<unsigned char>(text[1]) < 0xa0;
-    if (length == 0 || lead < 0x20 || lead == 0x7f || c1_control) {
-      shown += lead == '\n' ? "\\n" : fmt::format("\\x{:02x}", lead);
-      length = 1;
-    } else {
+    const auto [code, length] = FirstCharacter(text);
+    if (length > 0 && !IsControl(code)) {
       shown += text.substr(0, length);
+    } else if (length > 1) {
+      shown += fmt::format("\\u{:04x}", static_cast<uint32_t>(code));
+    } else {
+      shown += code == '\n' ? "\\n" : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
     }
-    text.remove_prefix(length);
+    text.remove_prefix(std::max<size_t>(length, 1));
   }
   return shown;
 }
 
 std::string Quoted(std::string_view text) {
   constexpr size_t kLongest = 80;
-  return fmt::format("`{}{}`", Printable(text.substr(0, kLongest)),
-                     text.size() > kLongest ? "..." : "");
+  size_t end = 0;
+  while (end < std::min(text.size(), kLongest)) {
+    end += std::max<size_t>(FirstCharacter(text.substr(end)).length, 1);
+  }
+  return fmt::format("`{}{}`", Printable(text.substr(0, end)), end < text.size() ? "..." : "");
 }
 
 std::string DidYouMean(std::string_view name, std::span<const std::string> candidates) {

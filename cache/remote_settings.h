@@ -22,6 +22,11 @@ struct RemoteSettings {
   std::chrono::nanoseconds lease{};
   // How long a published entry is kept. Zero for ever.
   std::chrono::nanoseconds ttl{};
+
+  // Names those who could have written an entry that is accepted: the holders of the secrets, or
+  // without any, whoever can write to the server. It is empty where there is no remote cache, and
+  // otherwise hexadecimal. What a host keeps of the remote cache is good only under the same one.
+  std::string Trust() const;
 };
 
 }  // namespace kcd

@@ -85,7 +85,10 @@ RemoteStore::~RemoteStore() {
       return;
     }
     while (!leases_.empty()) DropLease(Digest(*leases_.begin()));
-    Ask({{"GET", Name("entry", {})}}, [&](const Replies&) { released.set_value(); });
+    // Removing a lease takes two exchanges, and these end after them.
+    Ask({{"GET", Name("entry", {})}}, [&](const Replies&) {
+      Ask({{"GET", Name("entry", {})}}, [&](const Replies&) { released.set_value(); });
+    });
   });
   released.get_future().wait_until(limit);
   {
@@ -114,6 +117,7 @@ void RemoteStore::Claim(const Digest& key, Check check, Done done) {
     std::vector<RedisLink::Command> commands = {{"GET", lease}, {"GET", entry}};
     if (!settings_.read_only) {
       commands.insert(commands.begin(), {"SET", lease, self_, "NX", "PX", time});
+      leases_.insert(key);
     }
     Ask(commands, [=, this](const Replies& replies) {
       Answer answer;
@@ -121,7 +125,7 @@ void RemoteStore::Claim(const Digest& key, Check check, Done done) {
         answer = {Verify(key, replies.back(), check), OtherHolder(replies[replies.size() - 2])};
       }
       // With no reply, the lease may have been granted all the same.
-      if (answer.holder.empty() && !settings_.read_only) leases_.insert(key);
+      if (!answer.holder.empty()) leases_.erase(key);
       if (answer.value) {
         DropLease(key);
       } else if (!answer.holder.empty()) {
@@ -308,8 +312,16 @@ void RemoteStore::WriteUnsent() {
     const std::string time = Milliseconds(write->ttl);
     RedisLink::Command set = {"SET", entry, write->entry};
     if (write->ttl > nanoseconds::zero()) set.insert(set.end(), {"PX", time});
-    writer_.Send({set, {"DEL", Name("lease", write->key)}}, kPatience + 2 * settings_.timeout,
-                 [this, write](const auto& replies) { OnWritten(write, replies); });
+    const std::string lease = Name("lease", write->key);
+    const nanoseconds limit = kPatience + 2 * settings_.timeout;
+    writer_.Send({set, {"GET", lease}}, limit, [=, this](const absl::StatusOr<Replies>& replies) {
+      if (replies.ok() && IsOwnLease(replies->back())) {
+        writer_.Send({{"DEL", lease}}, limit,
+                     [=, this](const auto&) { OnWritten(write, replies); });
+      } else {
+        OnWritten(write, replies);
+      }
+    });
   }
 }
 
@@ -345,20 +357,33 @@ void RemoteStore::OnWritten(const std::shared_ptr<Write>& write,
   if (absl::IsDeadlineExceeded(replies.status())) writer_.Reset(replies.status());
 }
 
-// Like a renewal, it is judged by a read, which a server that refuses writes still answers.
+bool RemoteStore::IsOwnLease(const RedisReply& reply) const {
+  return reply.kind == Kind::kText && reply.text == self_;
+}
+
+// This and a renewal end with a read, which a server that refuses writes still answers.
 void RemoteStore::DropLease(const Digest& key) {
   if (leases_.erase(key) == 0) return;
   const std::string lease = Name("lease", key);
-  Ask({{"DEL", lease}, {"GET", lease}}, [](const Replies&) {});
+  Ask({{"GET", lease}}, [=, this](const Replies& replies) {
+    // The key may have been claimed again meanwhile.
+    if (replies.empty() || !IsOwnLease(replies[0]) || leases_.contains(key)) return;
+    Ask({{"DEL", lease}, {"GET", lease}}, [](const Replies&) {});
+  });
+}
+
+void RemoteStore::RenewLease(const Digest& key) {
+  const std::string lease = Name("lease", key);
+  Ask({{"GET", lease}}, [=, this](const Replies& replies) {
+    if (replies.empty() || !IsOwnLease(replies[0])) return;
+    const std::string time = Milliseconds(settings_.lease);
+    Ask({{"PEXPIRE", lease, time}, {"GET", lease}}, [](const Replies&) {});
+  });
 }
 
 void RemoteStore::Tick() {
-  const std::string time = Milliseconds(settings_.lease);
   for (const auto* keys : {&leases_, &ending_leases_}) {
-    for (const Digest& key : *keys) {
-      const std::string lease = Name("lease", key);
-      Ask({{"PEXPIRE", lease, time}, {"GET", lease}}, [](const Replies&) {});
-    }
+    for (const Digest& key : *keys) RenewLease(key);
   }
   WriteUnsent();
   thread_.After(std::min<nanoseconds>(settings_.lease / 3, std::chrono::seconds(2)),

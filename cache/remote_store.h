@@ -21,8 +21,9 @@ namespace kcd {
 //   PREFIXv1:entry:KEY   the entry
 //   PREFIXv1:lease:KEY   who is making it. It expires unless that host keeps renewing it.
 //
-// A lease only saves work. Hosts that both make an entry make the same one, so a lease is renewed
-// and removed without a look at whose it is, and the server needs no scripts or transactions.
+// A host reads whose a lease is before it renews or removes it, since its own may have expired and
+// passed to another. That can still happen between the two commands, and then costs one compile:
+// hosts that both make an entry make the same one. So the server needs no scripts or transactions.
 //
 // Any thread may call it. A server that fails looks like an empty one that grants every lease.
 class RemoteStore final : public Store {
@@ -124,7 +125,9 @@ class RemoteStore final : public Store {
   void WriteUnsent();
   void Settle(const Write& write, const absl::Status& status);
   void OnWritten(const std::shared_ptr<Write>& write, const absl::StatusOr<Replies>& replies);
+  bool IsOwnLease(const RedisReply& reply) const;
   void DropLease(const Digest& key);
+  void RenewLease(const Digest& key);
   void Tick();
 
   void Count(uint64_t Counts::* count);
@@ -152,7 +155,7 @@ class RemoteStore final : public Store {
   RedisLink writer_;
   Breaker breaker_;
   std::minstd_rand random_{std::random_device()()};
-  // Those for entries that are being made, and those that a write will remove.
+  // Those for entries that are being claimed or made, and those that a write will remove.
   std::unordered_set<Digest, DigestHash> leases_;
   std::unordered_set<Digest, DigestHash> ending_leases_;
   std::deque<std::shared_ptr<Write>> unsent_;

@@ -13,15 +13,17 @@
 
 #include "absl/strings/str_join.h"
 #include "base/locations.h"
+#include "base/process_limits.h"
 #include "base/text.h"
 #include "base/units.h"
 #include "base/version.h"
-#include "cache/disk_store.h"
 #include "cache/memory_store.h"
-#include "daemon/listener.h"
-#include "daemon/log.h"
-#include "daemon/prefetcher.h"
-#include "daemon/server.h"
+#include "daemon/listen/listener.h"
+#include "daemon/monitor/finding.h"
+#include "daemon/on_demand.h"
+#include "daemon/request/prefetcher.h"
+#include "daemon/rpc/server.h"
+#include "daemon/runtime/log.h"
 #include "daemon/systemd.h"
 #include "proto/support/values.h"
 
@@ -33,22 +35,10 @@ using std::chrono_literals::operator""ms;
 
 constexpr std::chrono::minutes kSavePeriod{1};
 constexpr std::chrono::seconds kScrapeLimit{10};
-constexpr uint64_t kStateBytes = uint64_t{16} << 20;
 constexpr int kThreads = 4;
 constexpr int kThreadsForLarge = 2;
-
-fs::path CacheFolder(const Settings& settings, std::string_view name) {
-  return settings.cache_dir.empty() ? fs::path() : settings.cache_dir / name;
-}
-
-void LogDiskHealth(const absl::Status& status) {
-  if (status.ok()) {
-    LogInfo("the disk cache works again");
-  } else {
-    LogWarning("the disk cache cannot store, so kernels stay in memory only ({}); see --cache-dir",
-               Message(status));
-  }
-}
+// Those, and the threads of the services, the caches, the metrics and the drain.
+constexpr int kOwnThreads = kThreads + kThreadsForLarge + DiskThreads::kThreads + 18;
 
 void DescribeStore(const Store& store, v1::CacheStatus& status) {
   const StoreStats stats = store.Stats();
@@ -66,17 +56,14 @@ class Daemon {
       : settings_(settings),
         signals_(loop_, std::move(signals)),
         memory_(settings.memory_cache_size),
-        disk_(CacheFolder(settings, "modules-v1"), settings.cache_size, LogDiskHealth),
-        catalog_(CacheFolder(settings, "requests-v1"), disk_),
-        state_(CacheFolder(settings, "state-v1"), kStateBytes),
-        headers_(settings.cuda_headers, state_) {}
+        disk_(settings.cache_dir, settings.cache_size),
+        headers_(settings.cuda_headers, disk_.state) {}
 
   absl::Status Run(std::vector<UniqueFd> activated) {
     KCD_RETURN_IF_ERROR(Listen(std::move(activated)));
     WatchSignals();
     dispatcher_.emplace(
-        loop_, settings_, Dispatcher::Caches{memory_, disk_, remote_, threads_}, timeline_,
-        metrics_,
+        loop_, settings_, Dispatcher::Caches{modules_, remote_, threads_}, timeline_, metrics_,
         WorkerPool::Events{.on_hello = [this](const worker::Hello& hello) { return Admit(hello); },
                            .on_broken = [this](const absl::Status& why) { Fail(why); }});
     // Connections queue meanwhile, since no key can be made before the compiler is known.
@@ -91,7 +78,9 @@ class Daemon {
 
  private:
   absl::Status Listen(std::vector<UniqueFd> activated) {
-    listeners_.emplace(loop_, /*beyond_loopback=*/settings_.tls || settings_.allow_insecure_tcp);
+    listeners_.emplace(
+        loop_, Listeners::Rules{.beyond_loopback = settings_.tls || settings_.allow_insecure_tcp,
+                                .shared = settings_.shared});
     std::vector<std::string> addresses = settings_.listen;
     if (addresses.empty() && activated.empty()) {
       KCD_ASSIGN_OR_RETURN(const fs::path own, UserSocketPath("/proc/self/exe", settings_.nvrtc));
@@ -104,10 +93,19 @@ class Daemon {
 
   absl::Status Serve() {
     const v1::Compiler& compiler = toolchain_->compiler();
-    popular_.emplace(state_, compiler.fingerprint() + " " + worker::FileStamp("/proc/self/exe"));
-    builder_.emplace(Builder::Parts{settings_, loop_, threads_, threads_for_large_, memory_, disk_,
-                                    catalog_, *toolchain_, host_toolchain_, headers_, *dispatcher_,
-                                    *popular_, timeline_, metrics_});
+    popular_.emplace(disk_.state,
+                     compiler.fingerprint() + " " + worker::FileStamp("/proc/self/exe"));
+    builder_.emplace(Builder::Parts{loop_,
+                                    planning_,
+                                    ResponseMemo(memory_),
+                                    {settings_, *toolchain_, host_toolchain_, headers_},
+                                    modules_,
+                                    catalog_,
+                                    queued_bytes_,
+                                    *dispatcher_,
+                                    *popular_,
+                                    timeline_,
+                                    metrics_});
     const auto describe = [this](v1::GetStatusResponse& status, Task done) {
       loop_.Post([this, &status, done = std::move(done)] {
         Describe(status);
@@ -117,8 +115,7 @@ class Daemon {
     KCD_RETURN_IF_ERROR(ExposeMetrics());
     KCD_ASSIGN_OR_RETURN(
         server_, Server::Start(*builder_, {describe, [this] { return StopForClient(); }, timeline_,
-                                           upkeep_, catalog_, settings_.shared, settings_.tls,
-                                           CacheFolder(settings_, "tuning-v1"), remote_.store()}));
+                                           upkeep_, catalog_, settings_.tls, records_}));
     prefetcher_.emplace(settings_, *builder_, *popular_);
     listeners_->StartAccepting([this](UniqueFd fd) { server_->AddConnection(std::move(fd)); });
 
@@ -177,7 +174,7 @@ class Daemon {
     dispatcher_->RefuseBackground();
 
     Timer patience(loop_);
-    patience.Start(settings_.compile_timeout, [this] { hurry_ = true; });
+    patience.StartLimit(settings_.compile_timeout, [this] { hurry_ = true; });
     Await([this] { return hurry_ || server_->calls_in_flight() == 0; });
     dispatcher_->RefuseAll();
 
@@ -233,7 +230,7 @@ class Daemon {
   // The first worker tells which compiler the daemon serves. Under its keys, no other may work.
   bool Admit(const worker::Hello& hello) {
     if (toolchain_) return CheckToolchain() && toolchain_->IsLoadedBy(hello);
-    absl::StatusOr<Toolchain> toolchain = Toolchain::Identify(hello, state_);
+    absl::StatusOr<Toolchain> toolchain = Toolchain::Identify(hello, disk_.state);
     if (!toolchain.ok()) {
       Fail(toolchain.status());
       return false;
@@ -254,6 +251,7 @@ class Daemon {
     const Clock::time_point now = Clock::now();
     if (watchdog_) systemd::Notify("WATCHDOG=1");
     if (!stopping_ && CheckToolchain()) server_->KeepAwake();
+    if (!stopping_) RepairSockets();
 
     const uint64_t calls = server_->calls();
     if (std::exchange(calls_seen_, calls) != calls || server_->calls_in_flight() > 0 ||
@@ -265,6 +263,14 @@ class Daemon {
     std::chrono::nanoseconds period = 500ms;
     if (watchdog_) period = std::min<std::chrono::nanoseconds>(period, *watchdog_ / 3);
     tick_.Start(period, [this] { Tick(); });
+  }
+
+  void RepairSockets() {
+    for (const fs::path& socket : listeners_->Repair()) {
+      if (settings_.on_demand) MoveLogTo(socket);
+      LogInfo("its socket had gone, and it now listens at {}", socket.native());
+    }
+    if (listeners_->AreReplaced()) Stop("another daemon has taken its place");
   }
 
   void SaveRegularly() {
@@ -284,8 +290,8 @@ class Daemon {
     status.set_requests(server_->calls());
     dispatcher_->Describe(status);
     DescribeStore(memory_, *status.mutable_memory_cache());
-    DescribeStore(disk_, *status.mutable_disk_cache());
-    status.mutable_disk_cache()->set_folder(Printable(disk_.folder().native()));
+    DescribeStore(disk_.modules, *status.mutable_disk_cache());
+    status.mutable_disk_cache()->set_folder(Printable(disk_.modules.folder().native()));
     remote_.Describe(status);
     for (const fs::path& folder : settings_.cuda_headers)
       status.add_header_folders(Printable(folder.native()));
@@ -297,6 +303,21 @@ class Daemon {
       setting.set_value(Printable(value));
     }
     if (const auto host = host_toolchain_.Known()) *status.mutable_host_compiler() = *host;
+    DescribeSurroundings(status);
+  }
+
+  void DescribeSurroundings(v1::GetStatusResponse& status) const {
+    for (const ProcessLimit& limit : kJobLimits) {
+      if (!limit.IsLow()) continue;
+      AddFinding(status, "limits",
+                 fmt::format("{} for the daemon and its compiles; to lift that, stop it and start "
+                             "it from a shell with no such limit",
+                             limit.Describe()));
+    }
+    if (!listeners_) return;
+    for (const absl::Status& loss : listeners_->Losses()) {
+      AddFinding(status, "socket", Message(loss), /*failing=*/true);
+    }
   }
 
   const Settings& settings_;
@@ -310,18 +331,20 @@ class Daemon {
   Timer save_{loop_};
   ThreadPool threads_{kThreads};
   ThreadPool threads_for_large_{kThreadsForLarge};
+  PlanningThreads planning_{threads_, threads_for_large_};
+  QueuedBytes queued_bytes_{settings_.max_queue};
   MemoryStore memory_;
-  DiskStore disk_;
-  Catalog catalog_;
-  // What the daemon keeps for itself, apart from the modules so that they cannot crowd it out.
-  DiskStore state_;
+  CacheFolder disk_;
+  ModuleCache modules_{memory_, disk_.modules, settings_.remote.Trust()};
+  Catalog catalog_{disk_};
   RemoteCache remote_{loop_, settings_};
+  const tuning::RecordStore records_{disk_.tuning, remote_.store(), settings_.remote.Trust()};
   ToolkitHeaders headers_;
   CacheUpkeep upkeep_{memory_, disk_};
   Timeline timeline_;
   Metrics metrics_;
   std::optional<Toolchain> toolchain_;
-  HostToolchain host_toolchain_{settings_.cxx, state_};
+  HostToolchain host_toolchain_{settings_.cxx, disk_.state};
   std::optional<PopularRequests> popular_;
   std::optional<Dispatcher> dispatcher_;
   std::optional<Builder> builder_;
@@ -341,6 +364,7 @@ class Daemon {
 }  // namespace
 
 absl::Status RunDaemon(const Settings& settings, UniqueFd signals) {
+  KCD_RETURN_IF_ERROR(CheckRoomForThreads(kOwnThreads + GrpcThreads()));
   KCD_ASSIGN_OR_RETURN(std::vector<UniqueFd> activated, systemd::TakeSockets());
   return Daemon(settings, std::move(signals)).Run(std::move(activated));
 }

@@ -2,7 +2,7 @@
 
 #include "base/file.h"
 #include "base/status.h"
-#include "daemon/settings.h"
+#include "daemon/settings/settings.h"
 
 namespace kcd {
 

@@ -9,17 +9,39 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <exception>
+#include <system_error>
 
 #include "base/locations.h"
+#include "base/process_limits.h"
 #include "daemon/daemon.h"
-#include "daemon/host_toolchain.h"
-#include "daemon/log.h"
-#include "daemon/toolkit_headers.h"
+#include "daemon/on_demand.h"
+#include "daemon/runtime/log.h"
+#include "daemon/runtime/machine.h"
+#include "daemon/toolchain/host_toolchain.h"
+#include "daemon/toolchain/toolkit_headers.h"
 
 namespace kcd {
 namespace {
 
 constexpr int kUsageError = 2;
+
+// The room for threads is shared with the user's other processes, so it can be gone just after
+// CheckRoomForThreads has found it. The daemon then ends with the limit's name.
+void ExplainUncaughtErrors() {
+  static const std::terminate_handler standard = std::set_terminate([] {
+    try {
+      if (const std::exception_ptr thrown = std::current_exception())
+        std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      Log(LogLevel::kError, error.what() + LimitsBehind(error.code().value()));
+      _exit(1);
+    } catch (...) {
+      standard();
+    }
+    standard();
+  });
+}
 
 // Before any thread starts, so that all inherit the mask. Returns a signalfd.
 absl::StatusOr<UniqueFd> PrepareProcess() {
@@ -51,11 +73,14 @@ absl::StatusOr<UniqueFd> PrepareProcess() {
 }
 
 absl::Status Run(Settings& settings) {
+  ExplainUncaughtErrors();
   KCD_ASSIGN_OR_RETURN(UniqueFd signals, PrepareProcess());
   KCD_ASSIGN_OR_RETURN(settings.nvrtc, FindNvrtc(settings.nvrtc));
   settings.cxx = FindHostCompiler(settings.cxx);
   if (settings.cuda_headers.empty()) settings.cuda_headers = FindHeaderFolders(settings.nvrtc);
   KCD_ASSIGN_OR_RETURN(settings.worker_program, FindProgram("kcd-worker"));
+  if (settings.on_demand) LeaveStartersJob(settings);
+  DefaultWorkersTo(UsableCpus(), settings);
   return RunDaemon(settings, std::move(signals));
 }
 

@@ -1,4 +1,6 @@
 add_subdirectory(expr)
+add_subdirectory(reference)
+add_subdirectory(tools)
 
 file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} *.cuh)
 list(TRANSFORM device_headers PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE device_header_paths)
@@ -14,21 +16,22 @@ add_library(kcd_kernels STATIC
   ${embedded}
   attention/attention.cc
   attention/backward/backward.cc
+  attention/backward/captured_gradients.cc
+  attention/common/kernel.cc
+  attention/common/problem.cc
   attention/forward/forward.cc
-  attention/forward/key_walk.cc
-  attention/kernel.cc
+  attention/mainloop/context.cc
+  attention/mainloop/key_walk.cc
   attention/masking/builder.cc
   attention/masking/masking.cc
   attention/masking/tile_maps.cc
   attention/mods/mask_bounds.cc
   attention/mods/mods.cc
   attention/mods/staged.cc
-  attention/pass.cc
-  attention/problem.cc
+  candidates.cc
   host/host.cc
   host/loops.cc
   host/source.cc
-  plan/candidates.cc
   plan/captures.cc
   plan/device_headers.cc
   plan/knobs.cc
@@ -50,5 +53,6 @@ add_library(kcd_kernels STATIC
   source/launch.cc
   source/options.cc
   source/source.cc
+  source/tree.cc
 )
 target_link_libraries(kcd_kernels PUBLIC kcd_expr kcd_proto)

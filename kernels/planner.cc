@@ -9,6 +9,7 @@
 #include "kernels/pointwise/pointwise.h"
 #include "kernels/reduction/reduction.h"
 #include "kernels/source/source.h"
+#include "proto/support/kind.h"
 #include "proto/support/target.h"
 
 namespace kcd {
@@ -56,7 +57,7 @@ absl::StatusOr<PlannedKernel> Plan(const v1::CompileKernelRequest& request,
 absl::StatusOr<PlannedKernel> PlanKernel(const v1::CompileKernelRequest& request) {
   const absl::StatusOr<Target> target = ParseTarget(request.target());
   KCD_RETURN_IF_ERROR(At("target", target.status()));
-  if (target->IsHost() && !request.has_pointwise() && !request.has_reduction() &&
+  if (target->IsHost() && !TraitsOf(request).runs_on_host &&
       request.kernel_case() != v1::CompileKernelRequest::KERNEL_NOT_SET) {
     return InvalidArgument(
         "target: the host runs only `pointwise` and `reduction` kernels; name a GPU, such as "

@@ -34,10 +34,13 @@ add_library(kcd_proto STATIC
   support/dtype.cc
   support/envelope.cc
   support/json_check.cc
+  support/kind.cc
   support/request_digest.cc
   support/request_file.cc
   support/source_file.cc
+  support/source_macros.cc
   support/source_scan.cc
+  support/source_tree.cc
   support/target.cc
   support/values.cc
 )

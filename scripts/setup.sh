@@ -58,7 +58,8 @@ need_build_packages() {
   # shellcheck disable=SC2086
   need_packages g++ cmake ninja-build pkg-config python3 python3-venv $boost libabsl-dev libcli11-dev \
     libgrpc++-dev libhiredis-dev libprotobuf-dev libseccomp-dev libspdlog-dev libssl-dev libsystemd-dev \
-    libzstd-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc "$@"
+    liburiparser-dev libzstd-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler \
+    protobuf-compiler-grpc "$@"
 }
 
 # Installing a server's package would start it, and again at each boot. So one that is not there

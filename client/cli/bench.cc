@@ -6,8 +6,9 @@
 #include <optional>
 
 #include "base/text.h"
-#include "client/cli/trial.h"
-#include "kernels/expr/syntax.h"
+#include "client/cli/commands.h"
+#include "client/cli/support/trial.h"
+#include "kernels/tools/tools.h"
 
 namespace kcd::cli {
 namespace {
@@ -45,17 +46,13 @@ double CountOf(const client::Layout& layout) {
   return std::accumulate(layout.sizes.begin(), layout.sizes.end(), 1.0, std::multiplies<double>());
 }
 
-// Each distinct element counts once, or twice if it is changed in place. Of a table that fused code
-// only looks up, no more count than the largest other tensor has.
+// Each distinct element counts once, or twice if it is changed in place. Of a table that is only
+// looked up, no more count than the largest other tensor has.
 uint64_t BytesMoved(const Trial& trial) {
   const client::BoundPlan& bound = trial.binding.bound();
   const v1::CompileKernelRequest& request = trial.artifact.provenance().request();
-  const auto program = expr::Parse(
-      {"", request.has_reduction() ? request.reduction().code() : request.pointwise().code()});
-  const auto is_table = [&](int i) {
-    const std::string& name = bound.plan->tensors(i).name();
-    return program.ok() && program->LooksUp(name) && !program->Reads(name);
-  };
+  const std::set<std::string> tables = tools::ToolsFor(request).Tables(request);
+  const auto is_table = [&](int i) { return tables.contains(bound.plan->tensors(i).name()); };
   double most_looked_up = 0;
   for (int i = 0; i < bound.plan->tensors_size(); ++i) {
     if (!is_table(i)) most_looked_up = std::max(most_looked_up, CountOf(bound.tensors[i].layout));
@@ -73,10 +70,9 @@ uint64_t BytesMoved(const Trial& trial) {
   return total;
 }
 
-// Of attention's matrix products, at the scores that the mask keeps. Nothing if that is not known.
+// Those of one launch on the trial's shapes. Nothing if that is not known.
 std::optional<double> Operations(const Trial& trial, const RunOptions& options) {
   v1::CompileKernelRequest request = trial.artifact.provenance().request();
-  if (!request.has_attention() || request.attention().has_block_mask()) return std::nullopt;
   const client::BoundPlan& bound = trial.binding.bound();
   std::map<std::string, std::vector<int64_t>> shapes;
   for (int i = 0; i < bound.plan->tensors_size(); ++i) {
@@ -85,16 +81,13 @@ std::optional<double> Operations(const Trial& trial, const RunOptions& options) 
   for (v1::Tensor& tensor : *request.mutable_tensors()) {
     tensor.mutable_shape()->Assign(shapes[tensor.name()].begin(), shapes[tensor.name()].end());
   }
-  const std::vector<int64_t>& query = shapes["query"];
-  const std::vector<int64_t>& value = shapes["value"];
+  const std::optional<tools::Work> work = tools::ToolsFor(request).CountWork(request);
+  if (!work) return std::nullopt;
+  if (!work->masked) return work->operations;
   const absl::StatusOr<double> kept =
       KeptShare(request, {.inputs = options.inputs, .scalars = options.scalars});
-  if (!kept.ok() || query.size() != 4 || value.size() != 4) return std::nullopt;
-  // The backward pass has three products as wide as the keys, and two as wide as the values.
-  const int64_t width =
-      request.attention().backward() ? 3 * query[3] + 2 * value[3] : query[3] + value[3];
-  return 2 * *kept * static_cast<double>(query[0] * query[1] * query[2]) *
-         static_cast<double>(value[2] * width);
+  if (!kept.ok()) return std::nullopt;
+  return *kept * work->operations;
 }
 
 absl::Status MeasureAndReport(const Trial& trial, const BenchOptions& options) {

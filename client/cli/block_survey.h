@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "client/cli/elements.h"
+#include "client/cli/support/elements.h"
 #include "kernels/expr/compiler.h"
 
 namespace kcd::cli {
@@ -16,7 +16,7 @@ struct Mask {
   enum Variable : uint8_t { kQueryIndex, kKeyIndex };
 
   expr::Graph graph;
-  expr::Value value;
+  expr::TypedNode value;
   std::vector<expr::Fault> faults;
   std::vector<Array> tensors;
   std::vector<expr::Number> scalars;

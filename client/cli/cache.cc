@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
+#include "client/cli/support/output.h"
 
 namespace kcd::cli {
 namespace {
@@ -69,14 +69,7 @@ absl::Status Cache(const client::Connection& connection, const CacheOptions& opt
     request.set_limit(options.limit);
     return Show(channel->ListCache(request), options.json);
   }
-  if (options.action == "prune") {
-    const auto pruned = channel->PruneCache(limits);
-    KCD_RETURN_IF_ERROR(Show(pruned, options.json));
-    if (!limits.has_max_bytes() || pruned->kept_bytes() <= limits.max_bytes()) {
-      return absl::OkStatus();
-    }
-    return FailedPrecondition("some entries cannot be removed; check that the disk is writable");
-  }
+  if (options.action == "prune") return Show(channel->PruneCache(limits), options.json);
   const auto found = channel->VerifyCache();
   KCD_RETURN_IF_ERROR(Show(found, options.json));
   if (found->damaged() == 0) return absl::OkStatus();

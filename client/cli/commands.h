@@ -7,12 +7,10 @@
 #include <vector>
 
 #include "base/status.h"
-#include "client/cpp/connection.h"
+#include "client/cli/support/command.h"
+#include "client/cpp/connection/connection.h"
 
 namespace kcd::cli {
-
-// What protobuf can parse.
-inline constexpr size_t kMaxArtifactBytes = (size_t{1} << 31) - 1;
 
 struct CompileOptions {
   std::vector<std::string> files;
@@ -32,15 +30,6 @@ struct PrefetchOptions {
   std::vector<std::string> targets;
 };
 
-struct RunOptions {
-  std::string file;
-  std::string target;
-  // Each is NAME=TEXT.
-  std::vector<std::string> inputs;
-  std::vector<std::string> outputs;
-  std::vector<std::string> scalars;
-};
-
 struct BenchOptions {
   RunOptions run;
   bool json = false;
@@ -53,12 +42,6 @@ struct MaskOptions {
   std::vector<std::string> scalars;
   int batch = 0;
   int head = 0;
-};
-
-struct InspectOptions {
-  std::string file;
-  std::string dump;
-  bool json = false;
 };
 
 struct TopOptions {
@@ -88,7 +71,7 @@ absl::Status Stop(const client::Connection& connection);
 absl::Status Top(const client::Connection& connection, const TopOptions& options);
 absl::Status Trace(const client::Connection& connection, const std::string& output);
 absl::Status Cache(const client::Connection& connection, const CacheOptions& options);
-absl::Status Doctor(const client::ConnectionOptions& options);
+absl::Status Doctor(const client::Options& options);
 
 // The share of scores that the request's mask keeps, from a sample. It ignores `options.file`.
 absl::StatusOr<double> KeptShare(const v1::CompileKernelRequest& request,

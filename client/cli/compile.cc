@@ -15,9 +15,9 @@
 #include "base/sha256.h"
 #include "base/text.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
-#include "client/cpp/kernel.h"
+#include "client/cli/support/output.h"
 #include "client/cpp/repro/recorder.h"
+#include "client/cpp/runtime/kernel.h"
 #include "proto/support/artifact_file.h"
 #include "proto/support/request_file.h"
 
@@ -55,9 +55,30 @@ struct Outcome {
   std::chrono::duration<double, std::milli> time{};
 };
 
+// The daemon's header folders that can be read from here.
+absl::StatusOr<std::vector<fs::path>> FindToolkit(const client::Connection& connection,
+                                                  Outcome& outcome) {
+  KCD_ASSIGN_OR_RETURN(const auto channel, connection.Reach());
+  KCD_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, channel->GetStatus({}));
+  std::vector<fs::path> folders;
+  for (const std::string& folder : status.header_folders()) {
+    if (access(folder.c_str(), R_OK | X_OK) == 0) {
+      folders.emplace_back(folder);
+      continue;
+    }
+    outcome.warnings.push_back(fmt::format(
+        "the daemon's headers in {} cannot be read from here, so a file under -I that only they "
+        "include is not sent; if you have one, include it yourself under `#if 0`",
+        Printable(folder)));
+  }
+  return folders;
+}
+
 absl::Status Attempt(client::Connection& connection, const Job& job, Outcome& outcome) {
-  KCD_ASSIGN_OR_RETURN(v1::CompileKernelRequest request,
-                       ReadRequestFile(job.file, job.include_folders));
+  const IncludeSearch search = {.folders = job.include_folders,
+                                .options = job.source.options(),
+                                .find_toolkit = [&] { return FindToolkit(connection, outcome); }};
+  KCD_ASSIGN_OR_RETURN(v1::CompileKernelRequest request, ReadRequestFile(job.file, search));
   const std::string place = Printable(job.file.native());
   if (!job.target.empty() && (!job.default_target || request.target().empty())) {
     request.set_target(job.target);
@@ -262,7 +283,14 @@ absl::Status Prefetch(client::Connection& connection, const PrefetchOptions& opt
   fmt::print("{} compiled, {} already there, {} failed, in {:.1f} s\n", compiled,
              done - compiled - failed, failed,
              std::chrono::duration<double>(Clock::now() - began).count());
-  return status;
+  KCD_RETURN_IF_ERROR(status);
+
+  const std::shared_ptr<client::Channel> daemon = connection.LastUsed();
+  if (!daemon) return absl::OkStatus();
+  KCD_ASSIGN_OR_RETURN(const v1::GetStatusResponse after, daemon->GetStatus({}));
+  if (after.disk_cache().problem().empty()) return absl::OkStatus();
+  return FailedPrecondition("the daemon keeps them in memory only, since it cannot store: {}",
+                            after.disk_cache().problem());
 }
 
 }  // namespace kcd::cli

@@ -6,13 +6,13 @@
 #include "absl/strings/str_join.h"
 #include "base/text.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
+#include "client/cli/support/output.h"
 
 namespace kcd::cli {
 namespace {
 
 void Row(std::string_view label, std::string_view text) {
-  fmt::print("{:<13} {}\n", label, Printable(text));
+  fmt::print("{:<13} {}\n", Printable(label), Printable(text));
 }
 
 std::string Describe(const v1::CacheStatus& cache) {
@@ -62,6 +62,7 @@ absl::Status ShowStatus(const client::Connection& connection, bool json) {
     Row("prefetch", fmt::format("{} of {} done, {} failed", prefetch.done(), prefetch.total(),
                                 prefetch.failed()));
   }
+  for (const v1::Finding& finding : status.findings()) Row(finding.part(), finding.text());
   return absl::OkStatus();
 }
 
@@ -74,7 +75,7 @@ absl::Status Stop(const client::Connection& connection) {
   // Whatever runs next must not reach this daemon. Another may already have taken its place.
   const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(10);
   while (std::chrono::steady_clock::now() < limit) {
-    const auto again = client::Channel::Connect(channel->address(), {});
+    const auto again = client::Channel::Connect(channel->address(), {}, connection.options().tls);
     const auto now = again.ok() ? (*again)->GetStatus({}) : again.status();
     if (!now.ok() || now->pid() != status.pid()) {
       fmt::print("stopped the daemon with pid {}\n", status.pid());

@@ -9,12 +9,14 @@
 #include <cstdlib>
 #include <thread>
 
+#include "base/environment.h"
 #include "base/locations.h"
 #include "base/text.h"
 #include "base/version.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
-#include "client/cpp/context.h"
+#include "client/cli/support/output.h"
+#include "client/cpp/connection/frozen.h"
+#include "client/cpp/runtime/context.h"
 #include "proto/support/target.h"
 
 namespace kcd::cli {
@@ -38,20 +40,29 @@ absl::StatusOr<v1::GetStatusResponse> StatusOnceWritten(const client::Channel& c
 
 class Examination {
  public:
-  explicit Examination(const client::ConnectionOptions& options) : options_(options) {}
+  explicit Examination(const client::Options& options) : options_(options) {}
 
   // Returns whether nothing failed.
   bool Run(const client::Connection& connection) {
-    const auto channel = connection.Reach();
+    // Reach would start another daemon in the place of one that is frozen, and hide that.
+    auto channel = connection.Running(/*prefer_own=*/false);
+    if (!channel.ok() && !client::IsFrozen(channel.status())) channel = connection.Reach();
     const auto status = channel.ok() ? (*channel)->GetStatus({}) : channel.status();
     CheckSockets(channel.ok() ? (*channel)->address() : "");
     if (!status.ok()) {
-      if (options_.address.empty()) CheckOwnNvrtc();
+      if (options_.address.empty() && !client::IsFrozen(status.status())) CheckOwnNvrtc();
       Fail("daemon", Message(status.status()));
       CheckDriver(nullptr);
       return false;
     }
     CheckDaemon(*status);
+    for (const v1::Finding& finding : status->findings()) {
+      if (finding.failing()) {
+        Fail(finding.part(), finding.text());
+      } else {
+        Note(finding.part(), finding.text());
+      }
+    }
     CheckDriver(&*status);
     CheckCompile(**channel, *status);
     if (const auto after = StatusOnceWritten(**channel); after.ok()) {
@@ -82,7 +93,10 @@ class Examination {
     if (!in_use.empty()) Pass("socket", in_use);
     const fs::path& system = options_.system_socket;
     if (!options_.address.empty() || in_use == "unix:" + system.string()) return;
-    if (!system.empty() && (access(system.c_str(), W_OK) == 0 || errno != ENOENT)) {
+    if (const std::string address = "unix:" + system.native(); client::RecallFrozen(address)) {
+      const absl::Status status = client::Channel::Connect(address, {}).status();
+      if (!in_use.empty() && client::IsFrozen(status)) Fail("system", Message(status));
+    } else if (!system.empty() && (access(system.c_str(), W_OK) == 0 || errno != ENOENT)) {
       const bool shut_out = access(system.c_str(), W_OK) != 0;
       Note("socket",
            fmt::format("the system service at {} is not used: {}", system.string(),
@@ -90,7 +104,14 @@ class Examination {
                                   "in again"
                                 : "it does not answer; see `systemctl status kcd`"));
     }
-    if (const auto folder = UserFolder(); !folder.ok()) Fail("socket", Message(folder.status()));
+    const absl::StatusOr<fs::path> folder = UserFolder();
+    const std::string runtime = VariableOrEmpty("XDG_RUNTIME_DIR");
+    if (!folder.ok()) {
+      Fail("socket", Message(folder.status()));
+    } else if (!runtime.empty() && access(runtime.c_str(), F_OK) != 0) {
+      Note("runtime", fmt::format("XDG_RUNTIME_DIR is {}, which has gone, so kcd uses {}", runtime,
+                                  folder->native()));
+    }
   }
 
   void CheckOwnNvrtc() {
@@ -182,8 +203,7 @@ class Examination {
       Pass("cache", fmt::format("{} holds {} of {}", cache.folder(), FormatBytes(cache.bytes()),
                                 FormatBytes(cache.capacity_bytes())));
     } else {
-      Fail("cache", fmt::format("{}; make room or make it writable, or start the daemon with "
-                                "another KCD_CACHE_DIR",
+      Fail("cache", fmt::format("{}; mend that, or start the daemon with another KCD_CACHE_DIR",
                                 cache.problem()));
     }
   }
@@ -191,7 +211,7 @@ class Examination {
   void CheckRemote(const v1::GetStatusResponse& status) {
     const v1::RemoteCacheStatus& remote = status.remote_cache();
     if (!status.has_remote_cache()) {
-      if (const char* wanted = std::getenv("KCD_REMOTE_CACHE"); wanted && *wanted) {
+      if (!VariableOrEmpty("KCD_REMOTE_CACHE").empty()) {
         Note("remote",
              "this daemon was started without KCD_REMOTE_CACHE; run `kcdctl stop` if it is your "
              "own, or else set remote-cache in its config file");
@@ -210,13 +230,13 @@ class Examination {
     }
   }
 
-  const client::ConnectionOptions& options_;
+  const client::Options& options_;
   bool failed_ = false;
 };
 
 }  // namespace
 
-absl::Status Doctor(const client::ConnectionOptions& options) {
+absl::Status Doctor(const client::Options& options) {
   KCD_ASSIGN_OR_RETURN(const auto connection, client::Connection::Create(options));
   return Examination(options).Run(*connection) ? absl::OkStatus()
                                                : absl::FailedPreconditionError("");

@@ -8,9 +8,9 @@
 #include "base/text.h"
 #include "client/cli/bundle/commands.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
-#include "client/cpp/operands.h"
-#include "client/cpp/plan_check.h"
+#include "client/cli/support/output.h"
+#include "client/cpp/runtime/operands.h"
+#include "client/cpp/runtime/plan_check.h"
 #include "proto/support/bundle_file.h"
 #include "proto/support/target.h"
 
@@ -192,15 +192,21 @@ absl::Status Dump(const v1::Artifact& artifact, const fs::path& folder) {
     files.emplace_back(module.name() + (IsForHost(artifact) ? ".cc" : ".cu"),
                        module.inputs().source().text());
     files.emplace_back(module.name() + ".log", module.log());
-    for (const v1::SourceFile& header : module.inputs().headers()) {
-      const fs::path name = fs::path(header.name()).lexically_normal();
+    const auto add_header = [&](const std::string& given, std::string_view text) {
+      const fs::path name = fs::path(given).lexically_normal();
       if (name.empty() || name.is_absolute() || *name.begin() == ".." ||
-          header.name().find('\0') != std::string::npos) {
+          given.find('\0') != std::string::npos) {
         Warn(folder.native(),
-             fmt::format("left out the header {}, which lies outside", Quoted(header.name())));
-        continue;
+             fmt::format("left out the header {}, which lies outside", Quoted(given)));
+        return;
       }
-      files.emplace_back(fs::path(module.name() + ".include") / name, header.text());
+      files.emplace_back(fs::path(module.name() + ".include") / name, text);
+    };
+    for (const v1::SourceFile& header : module.inputs().headers()) {
+      add_header(header.name(), header.text());
+    }
+    for (const v1::TreeFile& file : module.inputs().tree().files()) {
+      if (file.link().empty()) add_header(file.path(), file.text());
     }
   }
   for (const auto& [name, bytes] : files) {

@@ -1,13 +1,18 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 #include <exception>
+#include <system_error>
 
+#include "base/process_limits.h"
 #include "base/text.h"
 #include "base/version.h"
+#include "client/cli/bundle/commands.h"
 #include "client/cli/commands.h"
-#include "client/cli/declare.h"
-#include "client/cli/output.h"
-#include "client/cpp/relay.h"
+#include "client/cli/repro/commands.h"
+#include "client/cli/support/declare.h"
+#include "client/cli/support/output.h"
+#include "client/cli/tuning/tune.h"
+#include "client/cpp/connection/relay.h"
 #include "proto/support/target.h"
 
 namespace kcd::cli {
@@ -18,7 +23,7 @@ constexpr int kUsage = 2;
 constexpr int kNoDaemon = 3;
 
 struct Options {
-  client::ConnectionOptions connection = client::ConnectionOptions::FromEnvironment();
+  client::Options connection = client::Options::FromEnvironment();
   CompileOptions compile;
   PrefetchOptions prefetch;
   RunOptions run;
@@ -165,7 +170,11 @@ absl::Status Dispatch(const std::string& command, const Options& options) {
 
 int Main(int argc, char** argv) {
   if (argc == 5 && argv[1] == client::kRelayCommand) {
-    return client::ServeRelay({argv[2], argv[3], argv[4]}).ok() ? 0 : kFailed;
+    client::Options relayed = client::Options::FromEnvironment();
+    relayed.address = argv[2];
+    relayed.system_socket = argv[3];
+    relayed.nvrtc_fallback = argv[4];
+    return client::ServeRelay(std::move(relayed)).ok() ? 0 : kFailed;
   }
   CLI::App app("Compiles, runs and inspects GPU kernels through the kcd daemon.", "kcdctl");
   Options options;
@@ -195,6 +204,8 @@ int main(int argc, char** argv) {
     return kcd::cli::Main(argc, argv);
   } catch (const std::bad_alloc&) {
     kcd::cli::Complain(absl::ResourceExhaustedError("out of memory; use smaller tensors"));
+  } catch (const std::system_error& error) {
+    kcd::cli::Complain(absl::InternalError(error.what() + kcd::LimitsBehind(error.code().value())));
   } catch (const std::exception& exception) {
     kcd::cli::Complain(absl::InternalError(exception.what()));
   }

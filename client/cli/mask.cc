@@ -1,12 +1,12 @@
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "base/text.h"
-#include "client/cli/assignments.h"
 #include "client/cli/block_survey.h"
 #include "client/cli/commands.h"
+#include "client/cli/support/assignments.h"
 #include "kernels/expr/interpreter.h"
+#include "kernels/tools/tools.h"
 #include "proto/support/request_file.h"
 
 namespace kcd::cli {
@@ -16,41 +16,7 @@ constexpr int64_t kMaxLength = int64_t{1} << 30;
 // Each cell is two characters wide, which makes it about square.
 constexpr int64_t kMostCells = 32;
 
-struct Problem {
-  expr::Source mask_mod;
-  // Batch, heads, queries, keys.
-  std::array<int64_t, 4> shape{};
-  std::vector<uint32_t> block_size;
-};
-
-absl::StatusOr<Problem> ReadProblem(const v1::CompileKernelRequest& request) {
-  if (request.has_build_block_mask()) {
-    const v1::BuildBlockMask& builder = request.build_block_mask();
-    if (builder.shape_size() != 4) {
-      return InvalidArgument("build_block_mask.shape must be [batch, heads, queries, keys]");
-    }
-    return Problem{{"build_block_mask.mask_mod", builder.mask_mod()},
-                   {builder.shape(0), builder.shape(1), builder.shape(2), builder.shape(3)},
-                   {builder.block_size().begin(), builder.block_size().end()}};
-  }
-  if (!request.has_attention()) {
-    return InvalidArgument("this request has no mask; give an attention or a build_block_mask");
-  }
-  const auto query = std::ranges::find(request.tensors(), "query", &v1::Tensor::name);
-  const auto key = std::ranges::find(request.tensors(), "key", &v1::Tensor::name);
-  for (const auto& tensor : {query, key}) {
-    if (tensor == request.tensors().end() || tensor->shape_size() != 4) {
-      return InvalidArgument(
-          "attention needs tensors `query` and `key`, each [batch, heads, length, head dim]");
-    }
-  }
-  const auto& block_size = request.attention().block_mask().block_size();
-  return Problem{{"attention.mask_mod", request.attention().mask_mod()},
-                 {query->shape(0), query->shape(1), query->shape(2), key->shape(2)},
-                 {block_size.begin(), block_size.end()}};
-}
-
-absl::Status Check(const Problem& problem, const MaskOptions& options) {
+absl::Status Check(const tools::MaskProblem& problem, const MaskOptions& options) {
   const auto [batch, heads, queries, keys] = problem.shape;
   if (std::min(queries, keys) < 1 || std::max(queries, keys) > kMaxLength) {
     return InvalidArgument("there are {} queries and {} keys; a drawing needs 1 to {} of each",
@@ -60,9 +26,9 @@ absl::Status Check(const Problem& problem, const MaskOptions& options) {
     return InvalidArgument("there is no --batch {} --head {} in a batch of {} with {} heads",
                            options.batch, options.head, batch, heads);
   }
-  const auto bad = [](uint32_t size) { return size % 16 != 0 || size < 16 || size > 256; };
+  const auto bad = [](uint32_t size) { return size % 16 != 0 || size < 16 || size > 8192; };
   if (problem.block_size.size() > 2 || std::ranges::any_of(problem.block_size, bad)) {
-    return InvalidArgument("block_size must be one or two multiples of 16, from 16 to 256");
+    return InvalidArgument("block_size must be one or two multiples of 16, from 16 to 8192");
   }
   return absl::OkStatus();
 }
@@ -163,7 +129,7 @@ void Draw(const Survey& survey) {
 }
 
 absl::Status Show(const v1::CompileKernelRequest& request, const MaskOptions& options) {
-  KCD_ASSIGN_OR_RETURN(Problem problem, ReadProblem(request));
+  KCD_ASSIGN_OR_RETURN(tools::MaskProblem problem, tools::ToolsFor(request).ReadMask(request));
   KCD_RETURN_IF_ERROR(Check(problem, options));
   if (problem.block_size.empty()) problem.block_size = {128};
   Mask mask;
@@ -188,7 +154,8 @@ absl::Status Show(const v1::CompileKernelRequest& request, const MaskOptions& op
 
 absl::StatusOr<double> KeptShare(const v1::CompileKernelRequest& request,
                                  const MaskOptions& options) {
-  KCD_ASSIGN_OR_RETURN(const Problem problem, ReadProblem(request));
+  KCD_ASSIGN_OR_RETURN(const tools::MaskProblem problem,
+                       tools::ToolsFor(request).ReadMask(request));
   KCD_RETURN_IF_ERROR(Check(problem, options));
   Mask mask;
   KCD_RETURN_IF_ERROR(CompileMask(request, problem.mask_mod, options, mask));

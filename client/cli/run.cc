@@ -1,8 +1,9 @@
 #include "base/file.h"
 #include "base/text.h"
-#include "client/cli/npy.h"
-#include "client/cli/output.h"
-#include "client/cli/trial.h"
+#include "client/cli/commands.h"
+#include "client/cli/support/npy.h"
+#include "client/cli/support/output.h"
+#include "client/cli/support/trial.h"
 
 namespace kcd::cli {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "client/cli/commands.h"
-#include "client/cli/output.h"
+#include "client/cli/support/output.h"
 
 namespace kcd::cli {
 namespace {

@@ -56,7 +56,7 @@ absl::Status Trace(const client::Connection& connection, const std::string& outp
   KCD_ASSIGN_OR_RETURN(const auto channel, connection.Running(/*prefer_own=*/false));
   KCD_ASSIGN_OR_RETURN(const v1::GetTraceResponse trace, channel->GetTrace());
   const Json file = {{"traceEvents", Events({trace.spans().begin(), trace.spans().end()})}};
-  const std::string text = file.dump() + "\n";
+  const std::string text = file.dump(-1, ' ', /*ensure_ascii=*/true) + "\n";
   if (output.empty()) {
     fmt::print("{}", text);
     return absl::OkStatus();

@@ -7,7 +7,7 @@ set(built "$ENV{KCD_BUILD_DIR}")
 if(NOT built)
   find_package(PkgConfig)
   if(PKG_CONFIG_FOUND)
-    pkg_check_modules(NEEDED grpc++ hiredis protobuf libseccomp libsystemd)
+    pkg_check_modules(NEEDED grpc++ hiredis protobuf libseccomp libsystemd liburiparser)
   endif()
   if(NOT NEEDED_FOUND)
     message(FATAL_ERROR "kcd is built from source here, and libraries that it needs are missing. "
@@ -22,3 +22,4 @@ endif()
 
 install(PROGRAMS ${built}/bin/kcd ${built}/bin/kcd-worker ${built}/bin/kcdctl DESTINATION kcd/bin)
 install(PROGRAMS ${built}/lib/libkcd.so.1 DESTINATION kcd/lib)
+install(PROGRAMS ${built}/lib/kcd/libkcd-proto.so.1 DESTINATION kcd/lib/kcd)

@@ -1,14 +1,18 @@
 #include "daemon/worker/host_compiler.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <spawn.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
+#include <csignal>
 
 #include "absl/cleanup/cleanup.h"
+#include "base/awake_clock.h"
 #include "base/file.h"
 #include "daemon/worker/protocol.h"
 
@@ -27,15 +31,18 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
   return pointers;
 }
 
-// Until the pipe closes, but keeping only its start.
-std::string Drain(int fd) {
+// Until the pipe closes, but keeping only its start. Nothing if that takes longer than `limit`.
+std::optional<std::string> Drain(int fd, std::optional<std::chrono::seconds> limit) {
   std::string output;
   std::array<char, 4096> chunk;
-  while (const ssize_t count = read(fd, chunk.data(), chunk.size())) {
-    if (count < 0 && errno != EINTR) break;
+  for (AwakeClock clock; !limit || clock.Read() < *limit;) {
+    pollfd readable{.fd = fd, .events = POLLIN};
+    if (poll(&readable, 1, AwakeClock::kLongestStep.count()) <= 0) continue;
+    const ssize_t count = read(fd, chunk.data(), chunk.size());
+    if (count == 0 || (count < 0 && errno != EINTR)) return output;
     if (count > 0 && output.size() < kMaxOutputBytes) output.append(chunk.data(), count);
   }
-  return output;
+  return std::nullopt;
 }
 
 absl::Status WriteSource(const fs::path& folder, const v1::SourceFile& file) {
@@ -49,6 +56,9 @@ absl::Status WriteSource(const fs::path& folder, const v1::SourceFile& file) {
 // The compiler sees only relative paths, so that no path is in what it makes.
 absl::StatusOr<Report> Compile(const fs::path& compiler, const v1::ModuleInputs& inputs,
                                const fs::path& folder) {
+  // A scratch folder that was removed is not made again.
+  if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST)
+    return ErrnoStatus(errno, folder.native());
   KCD_RETURN_IF_ERROR(WriteSource(folder, inputs.source()));
   for (const v1::SourceFile& header : inputs.headers()) {
     KCD_RETURN_IF_ERROR(WriteSource(folder, header));
@@ -71,8 +81,8 @@ absl::StatusOr<Report> Compile(const fs::path& compiler, const v1::ModuleInputs&
 }  // namespace
 
 absl::StatusOr<CompilerRun> RunCompiler(const fs::path& compiler,
-                                        std::vector<std::string> arguments,
-                                        const fs::path& folder) {
+                                        std::vector<std::string> arguments, const fs::path& folder,
+                                        std::optional<std::chrono::seconds> limit) {
   const std::string what = "cannot start " + compiler.string();
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoStatus(errno, what);
@@ -97,12 +107,13 @@ absl::StatusOr<CompilerRun> RunCompiler(const fs::path& compiler,
     return ErrnoStatus(error, what);
   }
   theirs.Reset();
-  CompilerRun run{.output = Drain(ours.get())};
+  std::optional<std::string> output = Drain(ours.get(), limit);
+  if (!output) kill(pid, SIGKILL);
   int status = -1;
   while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
   }
-  run.succeeded = status == 0;
-  return run;
+  if (output) return CompilerRun{.succeeded = status == 0, .output = *std::move(output)};
+  return absl::DeadlineExceededError(fmt::format("{} does not end", compiler.string()));
 }
 
 Report CompileForHost(const fs::path& compiler, const v1::ModuleInputs& inputs,

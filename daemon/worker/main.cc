@@ -26,6 +26,7 @@ namespace {
 
 void PrepareProcess() {
   closefrom(STDERR_FILENO + 1);
+  umask(S_IRWXG | S_IRWXO);
   // Ctrl-C is for the daemon, which needs its workers to drain. A process group in the background
   // may be stopped for writing to the terminal.
   std::signal(SIGINT, SIG_IGN);

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <optional>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "base/text.h"
 #include "daemon/worker/protocol.h"
 #include "daemon/worker/ptxas_log.h"
@@ -70,6 +70,8 @@ struct Nvrtc::Output {
   std::string image;
   // For each name expression.
   std::vector<std::string> symbols;
+  // See NvrtcView::clock_user.
+  std::optional<std::string> clock_user;
 };
 
 absl::StatusOr<Nvrtc> Nvrtc::Load(const std::filesystem::path& library) {
@@ -111,6 +113,8 @@ absl::StatusOr<Nvrtc> Nvrtc::Load(const std::filesystem::path& library) {
                               library.string(), version.first, version.second, kOldestVersion.first,
                               kOldestVersion.second);
   }
+
+  KCD_RETURN_IF_ERROR(NvrtcView::Install(handle));
 
   // NVRTC asks for its builtins by bare name, which finds this copy once it is loaded.
   const std::string builtins =
@@ -154,6 +158,17 @@ absl::Status Nvrtc::WarmUp() {
 Report Nvrtc::Compile(const Order& order) const {
   Output output = Run(order, housekeeping_);
   Report report;
+  // Only the compiler can tell whether a mention of the clock has any effect.
+  if (output.clock_user) {
+    const Output now = Run(order, housekeeping_, NvrtcView::Time::kReal);
+    if (now.image != output.image || now.symbols != output.symbols) {
+      report.set_rejected(fmt::format(
+          "{}: error: the code depends on __DATE__ or __TIME__, which would differ between a "
+          "compile and a cache hit; pass a macro of your own in `options`\n",
+          *output.clock_user));
+      return report;
+    }
+  }
   if (output.result != kSuccess || output.image.empty()) {
     report.set_rejected(StableLog(output.log));
     return report;
@@ -174,8 +189,13 @@ Report Nvrtc::Compile(const Order& order) const {
   return report;
 }
 
-Nvrtc::Output Nvrtc::Run(const Order& order, const std::vector<std::string>& extra_options) const {
+Nvrtc::Output Nvrtc::Run(const Order& order, const std::vector<std::string>& extra_options,
+                         NvrtcView::Time time) const {
   const v1::ModuleInputs& inputs = order.inputs();
+  // NVRTC's calls change the view, so it cannot be const.
+  NvrtcView view(inputs, header_folders_, time);
+  const std::string code =
+      inputs.tree().latin1_code() ? ToLatin1(inputs.source().text()) : inputs.source().text();
   std::vector<const char*> header_names, header_texts;
   for (const v1::SourceFile& header : inputs.headers()) {
     header_names.push_back(header.name().c_str());
@@ -185,9 +205,8 @@ Nvrtc::Output Nvrtc::Run(const Order& order, const std::vector<std::string>& ext
       fmt::format("--gpu-architecture={}{}", inputs.ptx() ? "compute" : "sm",
                   order.target().substr(2)),
       "--ptxas-options=-v"};
-  for (const std::filesystem::path& folder : header_folders_) {
-    if (!inputs.toolkit_headers().empty())
-      own_options.push_back("--include-path=" + folder.string());
+  for (const std::string& folder : view.IncludeFolders()) {
+    own_options.push_back("--include-path=" + folder);
   }
   std::vector<const char*> options;
   options.reserve(own_options.size() + extra_options.size() + inputs.options_size());
@@ -195,17 +214,10 @@ Nvrtc::Output Nvrtc::Run(const Order& order, const std::vector<std::string>& ext
   for (const std::string& option : extra_options) options.push_back(option.c_str());
   for (const std::string& option : inputs.options()) options.push_back(option.c_str());
 
-  // Line information and the names of anonymous namespaces hold the working folder.
-  std::error_code ignored;
-  const std::filesystem::path before = std::filesystem::current_path(ignored);
-  std::filesystem::current_path("/", ignored);
-  const absl::Cleanup go_back = [&] { std::filesystem::current_path(before, ignored); };
-
   Output output;
   Api::Program program = nullptr;
-  output.result =
-      api_->create(&program, inputs.source().text().c_str(), inputs.source().name().c_str(),
-                   inputs.headers_size(), header_texts.data(), header_names.data());
+  output.result = api_->create(&program, code.c_str(), inputs.source().name().c_str(),
+                               inputs.headers_size(), header_texts.data(), header_names.data());
   if (output.result == kSuccess) {
     const auto fetch = [&](auto get_size, auto get) {
       size_t size = 0;
@@ -230,6 +242,7 @@ Nvrtc::Output Nvrtc::Run(const Order& order, const std::vector<std::string>& ext
     }
     api_->destroy(&program);
   }
+  output.clock_user = view.clock_user();
   if (output.result != kSuccess && output.log.empty()) {
     output.log = api_->error_string(output.result);
   }

@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "daemon/worker/frames.pb.h"
+#include "daemon/worker/nvrtc_view.h"
 
 namespace kcd::worker {
 
@@ -26,7 +27,8 @@ class Nvrtc {
     header_folders_ = std::move(folders);
   }
 
-  // A report that is `compiled` or `rejected`.
+  // A report that is `compiled` or `rejected`. Source whose module would depend on the time of
+  // the compile is rejected.
   Report Compile(const Order& order) const;
 
  private:
@@ -34,7 +36,8 @@ class Nvrtc {
   struct Output;
 
   Nvrtc() = default;
-  Output Run(const Order& order, const std::vector<std::string>& extra_options) const;
+  Output Run(const Order& order, const std::vector<std::string>& extra_options,
+             NvrtcView::Time time = NvrtcView::Time::kUnknown) const;
 
   std::shared_ptr<const Api> api_;
   Hello hello_;

@@ -22,6 +22,7 @@ Names OwnTensors(const v1::Attention& request) {
   } else if (request.return_max_scores()) {
     names.insert("max_scores");
   }
+  if (request.dropout() != 0) names.insert("dropout_seed");
   if (request.has_block_mask()) {
     names.insert({"kv_num_blocks", "kv_indices"});
     if (!request.block_mask().no_full_lists())
@@ -61,7 +62,7 @@ absl::Status PlanAttention(const v1::CompileKernelRequest& request, const Operan
   KCD_ASSIGN_OR_RETURN(const Operands captured, Captured(attention, operands));
 
   const bool single = problem.dtype == DType::kFloat32;
-  Mods mods(plan, !single);
+  Mods mods(plan, {.approximate = !single, .backward = attention.backward()});
   KCD_RETURN_IF_ERROR(mods.Compile({"attention.score_mod", attention.score_mod()},
                                    {"attention.mask_mod", attention.mask_mod()}, captured,
                                    request.clamp_indices()));
@@ -70,8 +71,8 @@ absl::Status PlanAttention(const v1::CompileKernelRequest& request, const Operan
   if (single || problem.scale < 0x1p-40F || problem.scale > 0x1p40F) mods.ForceScoreMod();
   KCD_ASSIGN_OR_RETURN(Masking masking, Masking::Read(attention, problem, mods, operands, plan));
 
-  const Pass pass = {attention, operands, problem, mods, masking, plan};
-  return attention.backward() ? PlanBackward(pass) : PlanForward(pass);
+  const Context context = {attention, operands, problem, mods, masking, plan};
+  return attention.backward() ? PlanBackward(context) : PlanForward(context);
 }
 
 }  // namespace kcd::attention

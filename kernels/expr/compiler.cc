@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "base/text.h"
+#include "kernels/expr/eager_builder.h"
 #include "kernels/expr/functions.h"
 #include "kernels/expr/reductions.h"
 #include "kernels/expr/rounding.h"
-#include "kernels/expr/value_builder.h"
 
 namespace kcd::expr {
 namespace {
@@ -20,7 +20,7 @@ namespace {
 using Kind = Term::Kind;
 
 constexpr size_t kMostNamesListed = 12;
-// Two or three settle any program but one that is built to need more.
+// Two or three trials settle the roundings of any program that was not built to need more.
 constexpr int kMostTrials = 8;
 
 template <class Named>
@@ -29,10 +29,10 @@ const Named* Find(const std::vector<Named>& all, std::string_view name) {
   return found == all.end() ? nullptr : &*found;
 }
 
-// One pass over the terms of one program.
-class Pass {
+// Evaluates the terms of one program, once, into a graph.
+class Evaluator {
  public:
-  Pass(Graph& graph, const Scope& scope, std::vector<Fault>& faults, const Program& program)
+  Evaluator(Graph& graph, const Scope& scope, std::vector<Fault>& faults, const Program& program)
       : builder_(graph, faults, program.source), scope_(scope), program_(program) {}
 
   // `roundings` has one for each term.
@@ -42,7 +42,7 @@ class Pass {
       const Rounding rounding = roundings[steps_.size()];
       builder_.MoveTo(term.offset, term.text);
       builder_.ExpectRounding(rounding != Rounding::kNever);
-      std::optional<Value> value = Evaluate(term);
+      std::optional<TypedNode> value = Evaluate(term);
       KCD_RETURN_IF_ERROR(builder_.status());
       if (value && !term.children.empty()) value->varies = Varies(term, *value);
       steps_.push_back(
@@ -60,10 +60,10 @@ class Pass {
     return absl::OkStatus();
   }
 
-  std::span<Step> steps() { return steps_; }
+  std::span<EvaluatedTerm> steps() { return steps_; }
 
-  absl::StatusOr<Value> LastValue() {
-    const Value value = ValueOf(static_cast<int>(steps_.size()) - 1);
+  absl::StatusOr<TypedNode> LastValue() {
+    const TypedNode value = ValueOf(static_cast<int>(steps_.size()) - 1);
     KCD_RETURN_IF_ERROR(builder_.status());
     return value;
   }
@@ -72,7 +72,7 @@ class Pass {
 
  private:
   // Text and `None` have no value.
-  std::optional<Value> Evaluate(const Term& term) {
+  std::optional<TypedNode> Evaluate(const Term& term) {
     switch (term.kind) {
       case Kind::kBool:
         return builder_.Bool(term.number.i != 0);
@@ -96,66 +96,66 @@ class Pass {
   }
 
   // As in eager, `x += y` keeps a tensor's dtype. What eager would refuse promotes instead.
-  Value Operator(const Term& term) {
-    const std::vector<Value> args = Children(term);
-    Value result = ApplyOperator(builder_, term.text, args);
-    const Value& old = args[0];
-    if (term.in_place && old.standing != Standing::kPythonNumber &&
-        old.standing == result.standing && DomainOf(old.dtype) == DomainOf(result.dtype)) {
+  TypedNode Operator(const Term& term) {
+    const std::vector<TypedNode> args = Children(term);
+    TypedNode result = ApplyOperator(builder_, term.text, args);
+    const TypedNode& old = args[0];
+    if (term.in_place && old.kind != OperandKind::kPythonNumber && old.kind == result.kind &&
+        DomainOf(old.dtype) == DomainOf(result.dtype)) {
       result = builder_.Retyped(result, old.dtype);
     }
     return result;
   }
 
-  bool Varies(const Term& term, const Value& value) const {
+  bool Varies(const Term& term, const TypedNode& value) const {
     if (term.kind == Kind::kCall && term.text == "index") return value.varies;
     if (term.kind == Kind::kCall && IsReduction(term.text)) return false;
-    return AnyChild(term, [](const Value& child) { return child.varies; });
+    return AnyChild(term, [](const TypedNode& child) { return child.varies; });
   }
 
-  bool Narrows(const Term& term, const Value& value) const {
-    return value.exact && term.kind != Kind::kLookUp && AnyChild(term, [&](const Value& child) {
+  bool Narrows(const Term& term, const TypedNode& value) const {
+    return value.exact && term.kind != Kind::kLookUp && AnyChild(term, [&](const TypedNode& child) {
              return child.dtype != value.dtype && child.dtype != DType::kBool &&
-                    child.standing != Standing::kPythonNumber;
+                    child.kind != OperandKind::kPythonNumber;
            });
   }
 
   bool AnyChild(const Term& term, const auto& test) const {
     return std::ranges::any_of(term.children, [&](int child) {
-      const std::optional<Value>& value = steps_[child].value;
+      const std::optional<TypedNode>& value = steps_[child].value;
       return value && test(*value);
     });
   }
 
-  Value ValueOf(int term) {
-    if (const std::optional<Value>& value = steps_[term].value) return *value;
+  TypedNode ValueOf(int term) {
+    if (const std::optional<TypedNode>& value = steps_[term].value) return *value;
     builder_.MoveTo(program_.terms[term].offset, "");
     return builder_.Fail("a number is needed here, not text or None");
   }
 
-  std::vector<Value> Children(const Term& term) {
-    std::vector<Value> values;
+  std::vector<TypedNode> Children(const Term& term) {
+    std::vector<TypedNode> values;
     values.reserve(term.children.size());
     for (const int child : term.children) values.push_back(ValueOf(child));
     return values;
   }
 
-  Value Named(std::string_view name) {
+  TypedNode Named(std::string_view name) {
     if (const auto found = assigned_.find(name); found != assigned_.end()) return found->second;
     if (const auto* variable = Find(scope_.variables, name)) {
-      return builder_.Leaf(variable->node, variable->dtype, Standing::kTensor);
+      return builder_.Leaf(variable->node, variable->dtype, OperandKind::kTensor);
     }
     if (const auto* scalar = Find(scope_.scalars, name)) {
       DType dtype = IsFloat(scalar->dtype) ? DType::kFloat64 : DType::kInt64;
       if (scalar->dtype == DType::kBool) dtype = DType::kBool;
       return builder_.Leaf(builder_.graph().Capture(Op::kScalar, scalar->dtype, scalar->operand),
-                           dtype, Standing::kPythonNumber);
+                           dtype, OperandKind::kPythonNumber);
     }
     if (const auto* tensor = Find(scope_.tensors, name)) {
       if (tensor->element) {
-        Value value =
+        TypedNode value =
             builder_.Leaf(*tensor->element, tensor->dtype,
-                          tensor->rank == 0 ? Standing::kZeroDimTensor : Standing::kTensor);
+                          tensor->rank == 0 ? OperandKind::kZeroDimTensor : OperandKind::kTensor);
         value.varies = true;
         return value;
       }
@@ -170,7 +170,7 @@ class Pass {
     return Unknown(name);
   }
 
-  Value Unknown(std::string_view name) {
+  TypedNode Unknown(std::string_view name) {
     std::vector<std::string> names;
     names.reserve(scope_.variables.size() + scope_.tensors.size() + scope_.scalars.size());
     for (const auto& variable : scope_.variables) names.push_back(variable.name);
@@ -188,7 +188,7 @@ class Pass {
         fmt::format("unknown name {}{}", Quoted(name), guess.empty() ? cure : guess));
   }
 
-  Value LookUp(const Term& term) {
+  TypedNode LookUp(const Term& term) {
     const auto* tensor = Find(scope_.tensors, term.text);
     if (assigned_.contains(term.text) || Find(scope_.variables, term.text) ||
         Find(scope_.scalars, term.text)) {
@@ -198,7 +198,7 @@ class Pass {
     return builder_.LookUp(*tensor, Children(term), scope_.clamp_indices);
   }
 
-  Value Call(const Term& term) {
+  TypedNode Call(const Term& term) {
     std::vector<Argument> args;
     for (const int child : term.children) {
       const Term& arg = program_.terms[child];
@@ -210,10 +210,10 @@ class Pass {
     return CallReduction(builder_, *scope_.reducer, term.text, args);
   }
 
-  Value Coordinate(const Term& term) {
+  TypedNode Coordinate(const Term& term) {
     if (!scope_.coordinates)
       return builder_.Refuse("has no meaning here; use b, h, q_idx or kv_idx");
-    const std::vector<Value> args = Children(term);
+    const std::vector<TypedNode> args = Children(term);
     if (args.size() != 1 || !IsInteger(args[0].dtype) ||
         !builder_.graph().ConstantValue(args[0].node)) {
       return builder_.Refuse("takes one constant integer, as in index(0) or index(-1)");
@@ -225,49 +225,51 @@ class Pass {
           fmt::format("is given dimension {}, but the result has {}", dim, rank));
     }
     const size_t at = dim < 0 ? dim + rank : dim;
-    Value value = builder_.Leaf((*scope_.coordinates)[at], DType::kInt64, Standing::kTensor);
+    TypedNode value = builder_.Leaf((*scope_.coordinates)[at], DType::kInt64, OperandKind::kTensor);
     value.varies = scope_.reducer && scope_.reducer->dims[at];
     return value;
   }
 
-  ValueBuilder builder_;
+  EagerBuilder builder_;
   const Scope& scope_;
   const Program& program_;
-  std::vector<Step> steps_;
+  std::vector<EvaluatedTerm> steps_;
   Compiler::Assignments assigned_;
 };
 
-// A copy of `scope` whose use tells the kernel nothing. Its folds are variables of `graph`.
+// A copy of `scope` that calls none of the planner's callbacks. Its folds are variables of `graph`.
 Scope Detached(Scope scope, Graph& graph) {
   for (Scope::Tensor& tensor : scope.tensors) tensor.layout = nullptr;
   if (!scope.reducer) return scope;
   scope.reducer->require_elements = [] {};
   scope.reducer->forbid_repeats = nullptr;
-  scope.reducer->fold = [&graph](Fold kind, NodeId input) {
+  scope.reducer->fold = [&graph, numbers = std::map<std::pair<Fold, NodeId>, int>()](
+                            Fold kind, NodeId input) mutable {
+    // No kernel numbers a variable of its own this high.
     constexpr int kFirst = 1 << 16;
-    constexpr int kKinds = static_cast<int>(Fold::kArgMin) + 1;
-    return graph.Variable(kFirst + input * kKinds + static_cast<int>(kind),
-                          kind >= Fold::kArgMax ? DType::kInt64 : graph[input].dtype);
+    const int next = kFirst + static_cast<int>(numbers.size());
+    return graph.Variable(numbers.try_emplace({kind, input}, next).first->second,
+                          Info(kind).gives_position ? DType::kInt64 : graph[input].dtype);
   };
   return scope;
 }
 
-// How a value is rounded depends on its later uses, which trial passes on a copy of the graph find.
+// How a value is rounded depends on its later uses, which trials on a copy of the graph find.
 std::vector<Rounding> ChooseRoundings(Graph graph, const Scope& scope, const Program& program,
                                       std::span<const std::string> outputs) {
   const Scope detached = Detached(scope, graph);
   std::vector<Rounding> roundings(program.terms.size(), Rounding::kNever);
   for (int trial = 0; trial < kMostTrials; ++trial) {
     std::vector<Fault> faults;
-    Pass pass(graph, detached, faults, program);
-    // The real pass meets the same error, and reports it.
-    if (!pass.Run(roundings).ok()) return roundings;
+    Evaluator evaluator(graph, detached, faults, program);
+    // The evaluation that follows the trials meets the same error, and reports it.
+    if (!evaluator.Run(roundings).ok()) return roundings;
     std::set<std::string_view> pending(outputs.begin(), outputs.end());
     for (size_t at = program.terms.size(); at-- > 0;) {
       const Term& term = program.terms[at];
-      pass.steps()[at].is_output = term.kind == Kind::kAssign && pending.erase(term.text) != 0;
+      evaluator.steps()[at].is_output = term.kind == Kind::kAssign && pending.erase(term.text) != 0;
     }
-    if (!RaiseRoundings(pass.steps(), roundings)) return roundings;
+    if (!RaiseRoundings(evaluator.steps(), roundings)) return roundings;
   }
   std::ranges::fill(roundings, Rounding::kAtOnce);
   return roundings;
@@ -275,7 +277,7 @@ std::vector<Rounding> ChooseRoundings(Graph graph, const Scope& scope, const Pro
 
 }  // namespace
 
-absl::StatusOr<Value> Compiler::CompileExpression(const Program& program) {
+absl::StatusOr<TypedNode> Compiler::CompileExpression(const Program& program) {
   if (program.empty()) return program.source.Error(0, "there is no expression here; write one");
   if (!program.ends_in_expression) {
     const Term& last = program.terms.back();
@@ -284,9 +286,9 @@ absl::StatusOr<Value> Compiler::CompileExpression(const Program& program) {
                                  "just {}",
                                  Quoted(last.text)));
   }
-  Pass pass(graph_, scope_, faults_, program);
-  KCD_RETURN_IF_ERROR(pass.Run(ChooseRoundings(graph_, scope_, program, {})));
-  return pass.LastValue();
+  Evaluator evaluator(graph_, scope_, faults_, program);
+  KCD_RETURN_IF_ERROR(evaluator.Run(ChooseRoundings(graph_, scope_, program, {})));
+  return evaluator.LastValue();
 }
 
 absl::StatusOr<Compiler::Assignments> Compiler::CompileAssignments(
@@ -295,12 +297,12 @@ absl::StatusOr<Compiler::Assignments> Compiler::CompileAssignments(
     return program.source.Error(program.terms.back().offset,
                                 "this value is never used; assign it, as in `out = ...`");
   }
-  Pass pass(graph_, scope_, faults_, program);
-  KCD_RETURN_IF_ERROR(pass.Run(ChooseRoundings(graph_, scope_, program, outputs)));
-  return std::move(pass.assignments());
+  Evaluator evaluator(graph_, scope_, faults_, program);
+  KCD_RETURN_IF_ERROR(evaluator.Run(ChooseRoundings(graph_, scope_, program, outputs)));
+  return std::move(evaluator.assignments());
 }
 
-NodeId Stored(Graph& graph, const Value& value, DType dtype) {
+NodeId Stored(Graph& graph, const TypedNode& value, DType dtype) {
   NodeId node = graph.Cast(ComputeType(dtype), value.node);
   if (!IsFloat(dtype)) return node;
   if (IsStorageOnly(dtype) && graph[node].op == Op::kCast) {

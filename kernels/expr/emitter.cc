@@ -2,12 +2,18 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <map>
 #include <set>
 #include <stdexcept>
 
 namespace kcd::expr {
 namespace {
+
+// A run of this many nodes is not worth a call.
+constexpr size_t kShortRun = 32;
 
 std::string FloatLiteral(DType dtype, double value) {
   const std::string_view type = CType(dtype);
@@ -66,26 +72,12 @@ std::string_view Operator(const Node& node) {
   }
 }
 
-// The smallest header that is enough for it.
-std::string_view HeaderOf(Op op) {
-  switch (op) {
-    case Op::kDiv:
-    case Op::kSqrt:
-    case Op::kRsqrt:
-    case Op::kExp:
-    case Op::kExp2:
-    case Op::kLog:
-    case Op::kLog2:
-    case Op::kTanh:
-    case Op::kErf:
-    case Op::kSigmoid:
-      return "scalar_common";
-    case Op::kSin:
-    case Op::kCos:
-      return "scalar_trig";
-    default:
-      return op < Op::kPow ? "scalar_basic" : "scalar";
-  }
+std::string_view FileOf(Header header) {
+  static const std::map<Header, std::string_view> kFiles = {{Header::kBasic, "scalar_basic"},
+                                                            {Header::kCommon, "scalar_common"},
+                                                            {Header::kTrig, "scalar_trig"},
+                                                            {Header::kFull, "scalar"}};
+  return kFiles.at(header);
 }
 
 }  // namespace
@@ -118,15 +110,60 @@ std::string Emitter::Emit(std::span<const NodeId> wanted, std::string_view inden
     if (HasName(id) || !needed.insert(id).second) continue;
     for (const NodeId arg : (*graph_)[id].args()) pending.push_back(arg);
   }
-  std::string code;
+  if (!options_.in_pieces || needed.size() <= kShortRun) return InLine(Define(needed), indent);
+
+  // Each number from outside is read once, so that the pieces do not repeat how it is reached.
+  std::set<NodeId> nodes = needed;
   for (const NodeId id : needed) {
-    std::string name = fmt::format("{}{}", options_.prefix, id);
-    code +=
-        fmt::format("{}const {} {} = {};\n", indent, CType((*graph_)[id].dtype), name, Compute(id));
-    Bind(id, std::move(name));
+    for (const NodeId arg : (*graph_)[id].args()) {
+      const Op op = (*graph_)[arg].op;
+      if (IsLeaf(op) && op != Op::kConstant && op != Op::kAddress) nodes.insert(arg);
+    }
+  }
+  Emitter inner = *this;
+  const std::vector<Definition> run = inner.Define(nodes);
+  std::vector<NodeId> results;
+  for (const NodeId id : wanted) {
+    if (!needed.contains(id)) continue;
+    results.push_back(id);
+    Bind(id, inner.Ref(id));
+  }
+  return InPieces(run, results, indent);
+}
+
+std::vector<Definition> Emitter::Define(const std::set<NodeId>& nodes) {
+  std::vector<Definition> run;
+  for (const NodeId id : nodes) {
+    run.push_back({id, CType((*graph_)[id].dtype), fmt::format("{}{}", options_.prefix, id),
+                   Compute(id), Uses(id)});
+    Bind(id, run.back().name);
     if (std::optional<Factors> factors = FactorsOf(id)) factors_[id] = *std::move(factors);
   }
-  return code;
+  return run;
+}
+
+std::string Emitter::EmitUniform(std::span<const NodeId> roots, std::string_view indent) {
+  const auto varies = [&](NodeId id) { return (*graph_)[id].depends_on != 0; };
+  std::vector<NodeId> used(roots.begin(), roots.end());
+  for (const NodeId id : graph_->Reachable(roots)) {
+    if (varies(id)) std::ranges::copy((*graph_)[id].args(), std::back_inserter(used));
+  }
+  std::erase_if(used, varies);
+  return Emit(used, indent);
+}
+
+// A fused sum names the factors of a product, and FactorsOf may take those from one product more.
+std::vector<NodeId> Emitter::Uses(NodeId id) const {
+  const std::span<const NodeId> args = (*graph_)[id].args();
+  std::vector<NodeId> uses(args.begin(), args.end());
+  if (!options_.fused) return uses;
+  for (const NodeId arg : args) {
+    const Node& product = (*graph_)[arg];
+    if (!factors_.contains(arg) || product.args().empty()) continue;
+    uses.insert(uses.end(), {product.arg[0], product.arg[1]});
+    if (ApproximateFactor(product.arg[0])) uses.push_back((*graph_)[product.arg[0]].arg[0]);
+  }
+  return uses;
 }
 
 std::optional<double> Emitter::ApproximateFactor(NodeId id) const {
@@ -144,7 +181,8 @@ std::optional<double> Emitter::ApproximateFactor(NodeId id) const {
 std::optional<Emitter::Factors> Emitter::FactorsOf(NodeId id) const {
   const Node& node = (*graph_)[id];
   if (const std::optional<double> factor = ApproximateFactor(id)) {
-    // Two in a row, as in the slope of c * tanh(score / c), are one.
+    // Two constant factors in a row, as in the slope of c * tanh(score / c), are multiplied into
+    // one.
     const std::optional<double> inner = ApproximateFactor(node.arg[0]);
     const auto found = factors_.find(node.arg[0]);
     if (options_.fused && inner && found != factors_.end() &&
@@ -171,7 +209,7 @@ std::string Emitter::FusedSum(const Node& node) const {
 
 std::string Emitter::Compute(NodeId id) const {
   const Node& node = (*graph_)[id];
-  if (node.op == Op::kVariable) return Ref(id);
+  if (IsLeaf(node.op)) return Ref(id);
   if (const std::optional<Factors> factors = FactorsOf(id)) {
     return fmt::format("op::Mul({}, {})", factors->first, factors->second);
   }
@@ -213,7 +251,7 @@ std::string Emitter::Compute(NodeId id) const {
 
 std::string Includes(const Graph& graph) {
   std::set<std::string_view> headers;
-  for (NodeId id = 0; id < graph.size(); ++id) headers.insert(HeaderOf(graph[id].op));
+  for (NodeId id = 0; id < graph.size(); ++id) headers.insert(FileOf(Info(graph[id].op).header));
   std::string lines;
   for (const std::string_view name : headers) {
     lines += fmt::format("#include \"kernels/device/{}.cuh\"\n", name);
@@ -222,10 +260,19 @@ std::string Includes(const Graph& graph) {
 }
 
 std::string_view CType(DType dtype) {
-  constexpr std::array<std::string_view, kDTypeCount> kTypes = {
-      "bool",       "uint8",      "int8", "int16",    "int32", "int64",
-      "Float8E4M3", "Float8E5M2", "Half", "BFloat16", "float", "double"};
-  return kTypes[static_cast<int>(dtype)];
+  static const std::map<DType, std::string_view> kTypes = {{DType::kBool, "bool"},
+                                                           {DType::kUint8, "uint8"},
+                                                           {DType::kInt8, "int8"},
+                                                           {DType::kInt16, "int16"},
+                                                           {DType::kInt32, "int32"},
+                                                           {DType::kInt64, "int64"},
+                                                           {DType::kFloat8E4M3, "Float8E4M3"},
+                                                           {DType::kFloat8E5M2, "Float8E5M2"},
+                                                           {DType::kFloat16, "Half"},
+                                                           {DType::kBFloat16, "BFloat16"},
+                                                           {DType::kFloat32, "float"},
+                                                           {DType::kFloat64, "double"}};
+  return kTypes.at(dtype);
 }
 
 std::string CaptureName(NodeId node) { return fmt::format("c{}", node); }

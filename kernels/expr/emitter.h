@@ -6,18 +6,21 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "kernels/expr/graph.h"
+#include "kernels/expr/pieces.h"
 
 namespace kcd::expr {
 
 struct EmitOptions {
-  // Starts the name of each local.
+  // The prefix of each local variable's name.
   std::string prefix = "v";
   // An expression for the struct that holds the captures (kernels/plan/captures.h).
   std::string captures = "captures";
@@ -27,8 +30,11 @@ struct EmitOptions {
   // Use forms of the float32 and integer operations that compile to no call and no stack. They are
   // as accurate, but longer.
   bool no_calls = false;
-  // The opposite: call one copy of each long operation, to bound the time that compiling takes.
+  // Call one copy of each long operation, to bound the time that compiling takes.
   bool outline = false;
+  // Write all but short runs of nodes as calls (pieces.h), to bound the time that compiling takes.
+  // No result changes.
+  bool in_pieces = false;
   // For the GPU: the float32 products that go unrounded into a sum of the same scope, which eager
   // PyTorch's never do. The compiler then fuses these and no others, so the same nodes give the
   // same bits in every kernel. Unset means none.
@@ -49,8 +55,11 @@ class Emitter {
   void NoteProduct(NodeId node, std::string left, std::string right);
 
   // One `const T name = …;` line, after `indent`, for each node that `wanted` needs and that has no
-  // name yet. Throws std::logic_error if it meets a variable that is not bound.
+  // name yet. Throws std::logic_error if it meets a variable that is not bound. With
+  // `in_pieces`, only the `wanted` are sure to have names afterwards, and no later sum fuses them.
   std::string Emit(std::span<const NodeId> wanted, std::string_view indent = "  ");
+  // Emits what `roots` need that depends on no variable.
+  std::string EmitUniform(std::span<const NodeId> roots, std::string_view indent = "  ");
 
   // The expression for a constant, a capture, or a node that was bound or emitted.
   std::string Ref(NodeId node) const;
@@ -59,25 +68,29 @@ class Emitter {
   using Factors = std::pair<std::string, std::string>;
 
   bool HasName(NodeId node) const;
+  // Gives each node a name, and returns the definitions in order.
+  std::vector<Definition> Define(const std::set<NodeId>& nodes);
   std::string Compute(NodeId id) const;
+  // The nodes that Compute may name.
+  std::vector<NodeId> Uses(NodeId id) const;
   // The constant by which a node that may be approximate multiplies its first argument, if any.
   std::optional<double> ApproximateFactor(NodeId id) const;
   // What to multiply, if the node is emitted as a float32 product.
   std::optional<Factors> FactorsOf(NodeId id) const;
-  // For a float32 sum or difference.
+  // The expression for a float32 sum or difference, which is an FMA if an argument may be fused.
   std::string FusedSum(const Node& node) const;
 
   const Graph* graph_;
   EmitOptions options_;
   std::unordered_map<NodeId, std::string> names_;
-  // Of the products that were noted or emitted.
+  // The factors of the products that were noted or emitted.
   std::unordered_map<NodeId, Factors> factors_;
 };
 
 // The #include lines for any code that is emitted from `graph`.
 std::string Includes(const Graph& graph);
 
-// Such as "float", "int64" or "BFloat16".
+// The C++ type of a dtype, such as "float", "int64" or "BFloat16".
 std::string_view CType(DType dtype);
 
 // The name of a capture's field.

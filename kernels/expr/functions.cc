@@ -19,12 +19,12 @@ using enum Op;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// A Value with operators, so that the definitions below read as formulas.
+// A TypedNode with operators, so that the definitions below read as formulas.
 struct X {
-  ValueBuilder* builder;
-  Value value;
+  EagerBuilder* builder;
+  TypedNode value;
 
-  X With(Value other) const { return {builder, other}; }
+  X With(TypedNode other) const { return {builder, other}; }
   X Int(int64_t number) const { return With(builder->Int(number)); }
   X Float(double number) const { return With(builder->Float(number)); }
 };
@@ -51,7 +51,7 @@ X Relu6(X a) { return Hardtanh(a, a.Int(0), a.Int(6)); }
 
 // The arguments of one call, in the order of the function's parameters.
 struct Call {
-  ValueBuilder& builder;
+  EagerBuilder& builder;
   std::vector<Argument> args;
 
   bool Has(size_t i) const { return args[i].value || args[i].text; }
@@ -63,7 +63,7 @@ struct Call {
   X Or(size_t i, double fallback) const {
     return Has(i) ? (*this)[i] : X{&builder, builder.Float(fallback)};
   }
-  // Which of two words it is, or 0 if it is not given.
+  // Returns 1 if argument `i` is the word `first`, 2 if it is `second`, and 0 if it is not given.
   int Choice(size_t i, std::string_view first, std::string_view second) const {
     if (!Has(i)) return 0;
     if (args[i].text == first) return 1;
@@ -83,21 +83,21 @@ struct Function {
 Function Formula(std::vector<std::string_view> parameters, size_t promoted,
                  X (*body)(const Call&)) {
   return {std::move(parameters), promoted, [=](const Call& call) {
-            ValueBuilder& builder = call.builder;
-            std::vector<Value> values(promoted);
+            EagerBuilder& builder = call.builder;
+            std::vector<TypedNode> values(promoted);
             for (size_t i = 0; i < promoted; ++i) values[i] = call[i].value;
             const DType dtype = builder.CommonType(values, true);
             Call inner = call;
-            Value result{
-                .dtype = dtype, .standing = Standing::kPythonNumber, .faults = builder.NoFaults()};
+            TypedNode result{
+                .dtype = dtype, .kind = OperandKind::kPythonNumber, .faults = builder.NoFaults()};
             for (size_t i = 0; i < promoted; ++i) {
               inner.args[i].value = builder.Converted(values[i], dtype);
             }
             for (Argument& arg : inner.args) {
               if (!arg.value) continue;
-              result.standing = std::max(result.standing, arg.value->standing);
+              result.kind = Dominant(result.kind, arg.value->kind);
               result.faults = builder.Join(result.faults, arg.value->faults);
-              arg.value = builder.Leaf(arg.value->node, ComputeType(dtype), Standing::kTensor);
+              arg.value = builder.Leaf(arg.value->node, ComputeType(dtype), OperandKind::kTensor);
             }
             result.node = builder.graph().Cast(ComputeType(dtype), body(inner).value.node);
             return X{&builder, result};
@@ -133,13 +133,13 @@ X SoftplusTail(X x) { return Softplus(-Do(kAbs, x)); }
 // A parameter of hardtanh or threshold, which eager converts to an integer input's dtype where
 // clamp would promote the input.
 X Parameter(const Call& c, size_t i) {
-  const Value input = c[0].value;
+  const TypedNode input = c[0].value;
   const X given = c[i];
-  if (!IsInteger(input.dtype) || input.standing == Standing::kPythonNumber ||
-      given.value.standing == Standing::kTensor) {
+  if (!IsInteger(input.dtype) || input.kind == OperandKind::kPythonNumber ||
+      given.value.kind == OperandKind::kTensor) {
     return given;
   }
-  const Value whole = c.builder.AsNumber(c.builder.Cast(given.value, DType::kInt64));
+  const TypedNode whole = c.builder.AsNumber(c.builder.Cast(given.value, DType::kInt64));
   return given.With(c.builder.Fitted(whole, input.dtype));
 }
 
@@ -147,8 +147,8 @@ X Sign(const Call& c) {
   const X x = c[0];
   if (x.value.dtype == DType::kBool) return x;
   const auto count = [&](X test) {
-    Value value = c.builder.Cast(test.value, x.value.dtype);
-    value.standing = x.value.standing;
+    TypedNode value = c.builder.Cast(test.value, x.value.dtype);
+    value.kind = x.value.kind;
     return x.With(value);
   };
   const X positive = count(IsPositive(x));
@@ -168,18 +168,18 @@ X WithProduct(Op op, X x, X a, X b) {
 // input + alpha * other, or the difference. The product is worked in the dtype of the result, in
 // which it is less likely to wrap.
 X WithAlpha(Op op, const Call& c) {
-  ValueBuilder& builder = c.builder;
+  EagerBuilder& builder = c.builder;
   const X plain = Do(op, c[0], c[1]);
   if (!c.Has(2)) return plain;
   const DType dtype = plain.value.dtype;
   X alpha = c[2];
-  if (alpha.value.standing == Standing::kZeroDimTensor) alpha.value = builder.AsNumber(alpha.value);
+  if (alpha.value.kind == OperandKind::kZeroDimTensor) alpha.value = builder.AsNumber(alpha.value);
   if (!IsFloat(dtype) && IsFloat(alpha.value.dtype)) {
     return c.Refuse("of integers cannot take a float `alpha`; cast a tensor to a float");
   }
-  const auto term = [&](Value value) {
+  const auto term = [&](TypedNode value) {
     value = builder.Retyped(value, ComputeType(dtype));
-    value.standing = plain.value.standing;
+    value.kind = plain.value.kind;
     return plain.With(value);
   };
   const X x = term(builder.Converted(c[0].value, dtype));
@@ -203,7 +203,7 @@ X Divide(const Call& c) {
   const Op op = kByMode[c.Choice(2, "trunc", "floor")];
   const X result = Do(op, c[0], c[1]);
   const DType dtype = result.value.dtype;
-  if (op != kTruncDiv || !IsStorageOnly(dtype) || c[1].value.standing != Standing::kTensor) {
+  if (op != kTruncDiv || !IsStorageOnly(dtype) || c[1].value.kind != OperandKind::kTensor) {
     return result;
   }
   // Eager rounds the quotient of two 16-bit tensors first, which can carry it to the next integer.
@@ -237,11 +237,11 @@ X ClampCall(const Call& c) {
   // All three promote together, or a bound could wrap in the dtype of the first two. A Python
   // number is left as it is, to be checked against the dtype that it meets.
   std::array args = {c[0].value, c[1].value, c[2].value};
-  Value& tensor = args[args[0].standing == Standing::kPythonNumber ? 1 : 0];
-  if (tensor.standing != Standing::kPythonNumber) {
-    const Standing standing = std::ranges::max(args, {}, &Value::standing).standing;
+  TypedNode& tensor = args[args[0].kind == OperandKind::kPythonNumber ? 1 : 0];
+  if (tensor.kind != OperandKind::kPythonNumber) {
+    const OperandKind kind = DominantKind(args);
     tensor = c.builder.Converted(tensor, c.builder.CommonType(args));
-    tensor.standing = standing;
+    tensor.kind = kind;
   }
   return Do(kClampMax, Do(kClampMin, c[0].With(args[0]), c[0].With(args[1])), c[2]);
 }
@@ -256,7 +256,7 @@ using Table = std::map<std::string_view, Function>;
 void AddArithmetic(Table& t) {
   for (const OpInfo& info : AllOps()) {
     const Op op = info.op;
-    if (op <= kSelect) continue;
+    if (info.is_structural) continue;
     if (info.arity == 1) t[info.name] = {{"input"}, 1, [=](const Call& c) { return Do(op, c[0]); }};
     if (info.arity == 2) {
       t[info.name] = {{"input", op == kPow ? "exponent" : "other"}, 2, [=](const Call& c) {
@@ -408,14 +408,15 @@ std::optional<std::string> Match(const Function& function, std::span<const Argum
 
 }  // namespace
 
-Value ApplyOperator(ValueBuilder& builder, std::string_view spelling, std::span<const Value> args) {
+TypedNode ApplyOperator(EagerBuilder& builder, std::string_view spelling,
+                        std::span<const TypedNode> args) {
   static const std::map<std::string_view, Op> binary = {
       {"+", kAdd},  {"-", kSub}, {"*", kMul}, {"/", kDiv}, {"//", kFloorDiv},  {"%", kMod},
       {"**", kPow}, {"&", kAnd}, {"|", kOr},  {"^", kXor}, {"<<", kShiftLeft}, {">>", kShiftRight},
       {"==", kEq},  {"!=", kNe}, {"<", kLt},  {"<=", kLe},
   };
-  const Value a = args.front();
-  const Value b = args.back();
+  const TypedNode a = args.front();
+  const TypedNode b = args.back();
   if (args.size() == 1) {
     if (spelling == "+") return a;
     if (spelling == "not") return builder.Apply(kNot, {builder.Truth(a)});
@@ -434,7 +435,8 @@ Value ApplyOperator(ValueBuilder& builder, std::string_view spelling, std::span<
   return builder.Apply(binary.at(spelling), {a, b});
 }
 
-Value CallFunction(ValueBuilder& builder, std::string_view name, std::span<const Argument> args) {
+TypedNode CallFunction(EagerBuilder& builder, std::string_view name,
+                       std::span<const Argument> args) {
   const auto found = Functions().find(name);
   if (found == Functions().end()) {
     const std::string guess = DidYouMean(name, FunctionNames());

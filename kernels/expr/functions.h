@@ -8,24 +8,26 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/expr/value_builder.h"
+#include "kernels/expr/eager_builder.h"
 
 namespace kcd::expr {
 
-// With neither a value nor a text, it is `None`.
+// An argument with neither a value nor a text is `None`.
 struct Argument {
-  std::optional<Value> value;
+  std::optional<TypedNode> value;
   std::optional<std::string_view> text;
   std::string_view keyword;
 };
 
-// `spelling` is as in Term.
-Value ApplyOperator(ValueBuilder& builder, std::string_view spelling, std::span<const Value> args);
+// `spelling` is the operator as Term::text has it.
+TypedNode ApplyOperator(EagerBuilder& builder, std::string_view spelling,
+                        std::span<const TypedNode> args);
 
 // Fails in `builder` if there is no such function, or the arguments do not suit it.
-Value CallFunction(ValueBuilder& builder, std::string_view name, std::span<const Argument> args);
+TypedNode CallFunction(EagerBuilder& builder, std::string_view name,
+                       std::span<const Argument> args);
 
-// In alphabetical order.
+// The names of all functions, in alphabetical order.
 std::vector<std::string> FunctionNames();
 
 }  // namespace kcd::expr

@@ -30,7 +30,7 @@ constexpr VariableSet VariableBit(int variable) {
 
 struct Node {
   Op op = Op::kConstant;
-  // Also its C type.
+  // The dtype also decides the node's type in generated code.
   DType dtype = DType::kBool;
   std::array<NodeId, 3> arg = {-1, -1, -1};
   // A kVariable's number, a kScalar's index, or the index of the tensor that a leaf describes.
@@ -51,7 +51,7 @@ struct Node {
 // operation whose arguments and result fit 32 bits becomes a cast of an int32 one.
 class Graph {
  public:
-  // The reference dies when a node is added.
+  // Adding a node invalidates the reference.
   const Node& operator[](NodeId id) const { return nodes_[id]; }
   NodeId size() const { return static_cast<NodeId>(nodes_.size()); }
 
@@ -62,7 +62,7 @@ class Graph {
 
   // A value that the kernel supplies. The caller numbers them, from 0.
   NodeId Variable(int number, DType dtype, Range range = {});
-  // A kScalar, kAddress, kSize or kStride.
+  // A leaf that reaches the kernel as a parameter: `op` is kScalar, kAddress, kSize or kStride.
   NodeId Capture(Op op, DType dtype, int operand, int dim = 0, Range range = {});
 
   NodeId Cast(DType dtype, NodeId value);

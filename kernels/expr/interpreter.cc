@@ -14,10 +14,10 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 struct FloatFormat {
   int fraction_bits;
-  // Of the least normal number.
+  // The exponent of the least normal number.
   int min_exponent;
   double max;
-  // What a larger magnitude becomes.
+  // The value that a magnitude past the largest finite one rounds to.
   double overflow;
 };
 

@@ -11,10 +11,10 @@
 
 namespace kcd::expr {
 
-// What kCast gives.
+// The result of a kCast.
 Number Convert(Number value, DType from, DType to);
 
-// What any other operation but a leaf or kLoad gives. `dtype` is that of its last argument.
+// The result of any operation but a leaf, kLoad or kCast. `dtype` is that of its last argument.
 Number Evaluate(Op op, DType dtype, std::span<const Number> args);
 
 // One element of a tensor in memory.

@@ -13,10 +13,10 @@ namespace kcd::expr {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\ufeff";
-// Web pages space code with these.
+// Code that is copied from a web page often has these in place of spaces.
 constexpr std::string_view kNoBreakSpace = "\u00a0";
 
-// Longest first.
+// Longer symbols come first, since the lexer takes the first that matches.
 constexpr auto kSymbols = std::to_array<std::string_view>(
     {"**=", "//=", "<<=", ">>=", "**", "//", "<<", ">>", "<=", ">=", "==", "!=", "+=",
      "-=",  "*=",  "/=",  "%=",  "&=", "|=", "^=", "+",  "-",  "*",  "/",  "%",  "&",
@@ -35,9 +35,6 @@ constexpr auto kMistakes = std::to_array<Mistake>({
     {"?", "write `a if c else b`"},
     {".", "there are no modules or methods, so write `exp(x)` for `torch.exp(x)` or `x.exp()`"},
     {":", "there are no slices or blocks, so give one integer for each dimension"},
-    {"\u2212", "it is a Unicode minus sign, so type `-`"},
-    {"\u2013", "it is a dash, so type `-`"},
-    {"\u00d7", "type `*`"},
 });
 
 bool IsWord(char c) { return absl::ascii_isalnum(c) || c == '_'; }

@@ -98,6 +98,14 @@ enum class Op : uint8_t {
 // The dtypes that an operation takes.
 enum Domain : uint8_t { kBools = 1, kIntegers = 2, kFloats = 4 };
 
+// A header of scalar functions in kernels/device/. Smaller ones take less time to compile.
+enum class Header : uint8_t {
+  kBasic,   // scalar_basic.cuh, whose functions take a few instructions each.
+  kCommon,  // scalar_common.cuh
+  kTrig,    // scalar_trig.cuh
+  kFull,    // scalar.cuh
+};
+
 struct OpInfo {
   Op op;
   // PyTorch's name.
@@ -107,7 +115,25 @@ struct OpInfo {
   int arity = 0;
   // A set of Domain.
   unsigned domain = 0;
-  // Whether that function takes the template argument kApproximate, or kNoCall.
+  // The smallest header that defines `device_name`.
+  Header header = Header::kBasic;
+  // It has no arguments.
+  bool is_leaf = false;
+  // It is a leaf that reaches the kernel as a parameter.
+  bool is_capture = false;
+  // It is a leaf, a load, a cast or a select, and so not a function that code calls by `name`.
+  bool is_structural = false;
+  bool gives_bool = false;
+  // It compiles to tens of instructions or more.
+  bool is_long = false;
+  // It gives a whole quotient or its remainder.
+  bool divides = false;
+  bool rounds_to_integer = false;
+  // Its result is an argument, or an argument's sign or whole part, and so fits their dtype.
+  bool keeps_bits = false;
+  // The last bit of an argument can make the result jump, or take the argument out of its domain.
+  bool is_sensitive = false;
+  // Whether the device function takes the template argument kApproximate, or kNoCall.
   bool has_approximate_form = false;
   bool has_no_call_form = false;
   // The meaning of an operation on floats alone, in more precision than any dtype has.
@@ -117,16 +143,26 @@ struct OpInfo {
 const OpInfo& Info(Op op);
 std::span<const OpInfo> AllOps();
 
-constexpr bool IsLeaf(Op op) { return op <= Op::kStride; }
-// A leaf that reaches the kernel as a parameter.
-constexpr bool IsCapture(Op op) { return op >= Op::kScalar && op <= Op::kStride; }
-constexpr bool GivesBool(Op op) { return op >= Op::kEq && op <= Op::kSignbit; }
+inline bool IsLeaf(Op op) { return Info(op).is_leaf; }
+inline bool IsCapture(Op op) { return Info(op).is_capture; }
+inline bool GivesBool(Op op) { return Info(op).gives_bool; }
+inline bool IsLong(Op op) { return Info(op).is_long; }
 
-// Whether it compiles to tens of instructions or more.
-constexpr bool IsLong(Op op) {
-  return (op >= Op::kPow && op <= Op::kDiv) || op == Op::kAtan2 || op == Op::kHypot ||
-         op >= Op::kSqrt;
-}
+// The primitive reductions. kAny and kAll are bitwise. The maxima and minima need a row that is not
+// empty.
+enum class Fold : uint8_t { kSum, kProd, kAny, kAll, kMax, kMin, kArgMax, kArgMin };
+
+struct FoldInfo {
+  Fold fold;
+  // The struct in kernels/device/fold.cuh.
+  std::string_view device_name;
+  // The operation that combines two elements.
+  Op combine;
+  // Whether the result is the int64 position of the first element that equals the combined value.
+  bool gives_position = false;
+};
+
+const FoldInfo& Info(Fold fold);
 
 constexpr Domain DomainOf(DType dtype) {
   if (IsFloat(dtype)) return kFloats;
@@ -134,7 +170,9 @@ constexpr Domain DomainOf(DType dtype) {
 }
 
 // The 8- and 16-bit floats, which are loaded, cast and selected, but never computed with.
-constexpr bool IsStorageOnly(DType dtype) { return IsFloat(dtype) && dtype < DType::kFloat32; }
+constexpr bool IsStorageOnly(DType dtype) {
+  return IsFloat(dtype) && dtype != DType::kFloat32 && dtype != DType::kFloat64;
+}
 constexpr DType ComputeType(DType dtype) { return IsStorageOnly(dtype) ? DType::kFloat32 : dtype; }
 
 // One value of a dtype that is known from elsewhere. Bools and integers use `i`, and floats `f`.

@@ -19,7 +19,7 @@ Range Hull(DType dtype, std::initializer_list<Wide> values) {
   return {static_cast<int64_t>(min), static_cast<int64_t>(max)};
 }
 
-// For a function that is monotonic in each argument.
+// The range of a function that is monotonic in each argument.
 template <class Function>
 Range Corners(DType dtype, Range a, Range b, Function f) {
   return Hull(dtype, {f(a.min, b.min), f(a.min, b.max), f(a.max, b.min), f(a.max, b.max)});

@@ -56,8 +56,8 @@ NodeId Spread(Graph& graph, const Scope::Reducer& reducer, NodeId x, NodeId corr
 }
 
 struct Call {
-  Value input;
-  std::optional<Value> correction;
+  TypedNode input;
+  std::optional<TypedNode> correction;
   bool broadcast = false;
 };
 
@@ -69,7 +69,7 @@ std::optional<Call> Match(const Graph& graph, std::string_view name,
   }
   Call call{*args[0].value};
   for (const Argument& arg : args.subspan(1)) {
-    if (!arg.value || arg.value->standing != Standing::kPythonNumber) return std::nullopt;
+    if (!arg.value || arg.value->kind != OperandKind::kPythonNumber) return std::nullopt;
     if (arg.keyword == "correction" && IsSpread(name) && !call.correction) {
       call.correction = arg.value;
     } else if (arg.keyword == "broadcast" && graph.ConstantValue(arg.value->node)) {
@@ -81,7 +81,7 @@ std::optional<Call> Match(const Graph& graph, std::string_view name,
   return call;
 }
 
-// Whether its result can change when each element is taken several times.
+// Whether the reduction's result can change when each element is taken several times.
 bool CountsRepeats(std::string_view name) {
   return name == "sum" || name == "prod" || name == "argmax" || name == "argmin" || IsSpread(name);
 }
@@ -92,8 +92,8 @@ bool IsReduction(std::string_view name) { return std::ranges::count(kNames, name
 
 bool IsSum(std::string_view name) { return name == "sum" || name == "mean" || IsSpread(name); }
 
-Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::string_view name,
-                    std::span<const Argument> args) {
+TypedNode CallReduction(EagerBuilder& builder, const Scope::Reducer& reducer, std::string_view name,
+                        std::span<const Argument> args) {
   Graph& graph = builder.graph();
   const std::optional<Call> call = Match(graph, name, args);
   if (!call) {
@@ -102,9 +102,9 @@ Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::s
                     "`keepdim` hold for every reduction",
                     name, IsSpread(name) ? ", correction=1" : ""));
   }
-  const Value x = call->input;
+  const TypedNode x = call->input;
   DType dtype = builder.CommonType(
-      std::array{x, builder.Leaf(graph.Bool(false), DType::kBool, Standing::kTensor)});
+      std::array{x, builder.Leaf(graph.Bool(false), DType::kBool, OperandKind::kTensor)});
   const auto fold = [&](Fold kind) {
     return reducer.fold(kind, graph.Cast(ComputeType(dtype), x.node));
   };
@@ -138,7 +138,7 @@ Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::s
                   call->correction ? call->correction->node : graph.Int(DType::kInt64, 1),
                   name == "std");
   }
-  Value result = builder.Leaf(node, dtype, Standing::kTensor);
+  TypedNode result = builder.Leaf(node, dtype, OperandKind::kTensor);
   if (!graph.IsZero(x.faults)) result.faults = reducer.fold(Fold::kAny, x.faults);
   if (call->correction) result.faults = builder.Join(result.faults, call->correction->faults);
   result.exact = x.exact && (name == "amax" || name == "amin");

@@ -10,11 +10,11 @@
 namespace kcd::expr {
 
 bool IsReduction(std::string_view name);
-// Whether it is one that adds up its row.
+// Whether the reduction of this name adds up its row.
 bool IsSum(std::string_view name);
 
-// Fails in `builder` if the arguments do not suit it.
-Value CallReduction(ValueBuilder& builder, const Scope::Reducer& reducer, std::string_view name,
-                    std::span<const Argument> args);
+// Fails in `builder` if the arguments do not suit the reduction.
+TypedNode CallReduction(EagerBuilder& builder, const Scope::Reducer& reducer, std::string_view name,
+                        std::span<const Argument> args);
 
 }  // namespace kcd::expr

@@ -54,21 +54,22 @@ std::vector<int> LabelCycles(int count, std::span<const Edge> edges) {
   return labels;
 }
 
-bool IsOneOf(const Step& step, std::initializer_list<std::string_view> operations) {
+bool IsOneOf(const EvaluatedTerm& step, std::initializer_list<std::string_view> operations) {
   return std::ranges::count(operations, step.operation) != 0;
 }
 
-bool IsPower(const Step& step) { return IsOneOf(step, {"**", "pow"}); }
+bool IsPower(const EvaluatedTerm& step) { return IsOneOf(step, {"**", "pow"}); }
 
-// Whether, given terms of both signs, it can leave little but their rounding errors.
-bool Adds(const Step& step) {
+// Whether the operation adds, so that terms of both signs can cancel and leave only their rounding
+// errors.
+bool Adds(const EvaluatedTerm& step) {
   return step.sums ||
          (step.arguments.size() > 1 && IsOneOf(step, {"+", "-", "add", "sub", "lerp"}));
 }
 
-bool HasRestrictedDomain(const Step& step, std::span<const Step> steps) {
+bool HasRestrictedDomain(const EvaluatedTerm& step, std::span<const EvaluatedTerm> steps) {
   if (IsPower(step)) {
-    const Step& exponent = steps[step.arguments.back()];
+    const EvaluatedTerm& exponent = steps[step.arguments.back()];
     return exponent.constant ? *exponent.constant != std::trunc(*exponent.constant)
                              : IsFloat(exponent.value->dtype);
   }
@@ -79,11 +80,11 @@ bool HasRestrictedDomain(const Step& step, std::span<const Step> steps) {
 // The distinct values of a program, in the order of evaluation.
 class Flow {
  public:
-  explicit Flow(std::span<const Step> steps) : steps_(steps) {
-    for (const Step& step : steps) vertex_of_.push_back(step.value ? Add(step) : -1);
+  explicit Flow(std::span<const EvaluatedTerm> steps) : steps_(steps) {
+    for (const EvaluatedTerm& step : steps) vertex_of_.push_back(step.value ? Add(step) : -1);
   }
 
-  // For each step.
+  // Returns a rounding for each step.
   std::vector<Rounding> Choose(std::span<const Rounding> so_far) {
     for (size_t step = 0; step < so_far.size(); ++step) {
       if (so_far[step] == Rounding::kAtOnce && vertex_of_[step] >= 0) {
@@ -108,9 +109,10 @@ class Flow {
 
  private:
   struct Vertex {
-    // It has a 16-bit dtype, and more bits than that holds.
+    // The value has a 16-bit dtype, and more bits than that dtype holds.
     bool wide = false;
-    // Numbers join no paths, so that a literal and a scalar give the same result.
+    // Only values that come from tensors join paths, so that a literal and a scalar give the same
+    // result.
     bool from_tensor = false;
     bool narrows = false;
     bool sums = false;
@@ -122,21 +124,22 @@ class Flow {
     bool cancels = false;
     bool has_restricted_domain = false;
     std::vector<int> arguments;
-    // Those of `arguments` that Step lists by these names.
+    // The vertices for the lists of these names in EvaluatedTerm.
     std::vector<int> converted;
     std::vector<int> unconverted;
     std::vector<int> users;
   };
 
-  int Add(const Step& step) {
-    const Value& value = *step.computed;
+  int Add(const EvaluatedTerm& step) {
+    const TypedNode& value = *step.computed;
     const int next = static_cast<int>(vertices_.size());
     const int own = known_.try_emplace({value.node, value.dtype}, next).first->second;
     known_.try_emplace({step.value->node, value.dtype}, own);
     if (own == next) {
-      const Standing least = step.arguments.empty() ? Standing::kZeroDimTensor : Standing::kTensor;
+      const OperandKind least =
+          step.arguments.empty() ? OperandKind::kZeroDimTensor : OperandKind::kTensor;
       vertices_.push_back({.wide = IsStorageOnly(value.dtype) && !value.exact,
-                           .from_tensor = value.standing >= least,
+                           .from_tensor = Dominant(value.kind, least) == value.kind,
                            .narrows = step.narrows,
                            .sums = step.sums,
                            .is_16_bit = IsStorageOnly(value.dtype),
@@ -168,20 +171,20 @@ class Flow {
     return own;
   }
 
-  // A scalar or a 0-d tensor is taken to be, as a norm's epsilon and count are.
-  bool IsNonnegative(const Step& step, const Vertex& vertex) const {
+  // A scalar or a 0-d tensor is taken to be nonnegative, as a norm's epsilon and count are.
+  bool IsNonnegative(const EvaluatedTerm& step, const Vertex& vertex) const {
     if (step.constant) return *step.constant >= 0;
     if (step.value->dtype == DType::kBool) return true;
-    if (step.operation.empty()) return step.value->standing != Standing::kTensor;
+    if (step.operation.empty()) return step.value->kind != OperandKind::kTensor;
     if (IsOneOf(step, {"abs", "square", "sqrt", "rsqrt", "hypot", "exp", "exp2", "cosh", "sigmoid",
                        "softplus", "var", "std"})) {
       return true;
     }
     if (IsOneOf(step, {"*", "mul"}) && vertex.arguments.size() == 1) return true;
     if (IsPower(step)) {
-      const Step& exponent = steps_[step.arguments.back()];
+      const EvaluatedTerm& exponent = steps_[step.arguments.back()];
       const bool is_odd = std::abs(std::fmod(exponent.constant.value_or(0), 2)) == 1;
-      if (exponent.value->standing == Standing::kPythonNumber && !is_odd) return true;
+      if (exponent.value->kind == OperandKind::kPythonNumber && !is_odd) return true;
     } else if (!IsOneOf(step, {"+",         "*",         "/",           "if",         "add",
                                "mul",       "div",       "true_divide", "reciprocal", "min",
                                "max",       "minimum",   "maximum",     "clamp",      "clip",
@@ -247,7 +250,8 @@ class Flow {
     std::vector<bool> in_chain(count);
     for (const int at : std::views::reverse(std::views::iota(0, count))) {
       Vertex& vertex = vertices_[at];
-      // Even where the paths meet, as in cast(n, bfloat16) / n, whose divisor would keep its bits.
+      // The value is rounded even where the paths meet, as in cast(n, bfloat16) / n, whose divisor
+      // would otherwise keep its bits.
       vertex.rounded |=
           vertex.wide && cycle_rounds[labels[before(at)]] && is_on_cycle(vertex.unconverted, at);
       if (!vertex.wide || vertex.rounded || !cycle_rounds[labels[after(at)]]) continue;
@@ -260,24 +264,26 @@ class Flow {
     }
   }
 
-  std::span<const Step> steps_;
+  std::span<const EvaluatedTerm> steps_;
   std::vector<Vertex> vertices_;
   std::map<std::pair<NodeId, DType>, int> known_;
-  // For each step, or -1 if it has no value.
+  // The vertex of each step, or -1 for a step that has no value.
   std::vector<int> vertex_of_;
 };
 
 }  // namespace
 
-bool RaiseRoundings(std::span<const Step> steps, std::span<Rounding> roundings) {
-  const auto is_wide = [](const Step& step) {
+bool RaiseRoundings(std::span<const EvaluatedTerm> steps, std::span<Rounding> roundings) {
+  const auto is_wide = [](const EvaluatedTerm& step) {
     return step.computed && IsStorageOnly(step.computed->dtype) && !step.computed->exact;
   };
   if (std::ranges::none_of(steps, is_wide)) return false;
   bool changed = false;
   const std::vector<Rounding> chosen = Flow(steps).Choose(roundings);
   for (size_t step = 0; step < chosen.size(); ++step) {
-    if (chosen[step] <= roundings[step]) continue;
+    const bool is_stricter =
+        roundings[step] == Rounding::kNever || chosen[step] == Rounding::kAtOnce;
+    if (chosen[step] == roundings[step] || !is_stricter) continue;
     roundings[step] = chosen[step];
     changed = true;
   }

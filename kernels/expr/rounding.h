@@ -10,23 +10,23 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/expr/value.h"
+#include "kernels/expr/typed_node.h"
 
 namespace kcd::expr {
 
 enum class Rounding : uint8_t {
   kNever,
-  // Only an output uses it, and the store rounds it.
+  // Only an output uses the value, and the store rounds it.
   kWhenStored,
   kAtOnce,
 };
 
 // What one term of a program did. Terms with the same node and dtype are one value.
-struct Step {
-  // Before and after the rounding that was asked for. Text and `None` have neither.
-  std::optional<Value> computed;
-  std::optional<Value> value;
-  // Earlier steps.
+struct EvaluatedTerm {
+  // The result before and after the rounding that was asked for. Text and `None` have neither.
+  std::optional<TypedNode> computed;
+  std::optional<TypedNode> value;
+  // The indices of the earlier terms that are its arguments.
   std::span<const int> arguments;
   // The operator or function, if it is one.
   std::string_view operation;
@@ -35,17 +35,17 @@ struct Step {
   // took as they are into a 16-bit product or quotient.
   std::vector<NodeId> converted;
   std::vector<NodeId> unconverted;
-  // Whether it rounded a 16-bit argument, as a cast or a comparison does.
+  // Whether the term rounded a 16-bit argument, as a cast or a comparison does.
   bool rounds_arguments = false;
-  // Whether it converts a tensor of another dtype to 16 bits.
+  // Whether the term converts a tensor of another dtype to 16 bits.
   bool narrows = false;
-  // Whether it adds up a row.
+  // Whether the term adds up a row.
   bool sums = false;
   bool is_output = false;
 };
 
 // Raises entries of `roundings`, which has one for each step, and tells whether it changed any.
 // Rounding can make two values one, so the program must then be evaluated and looked at again.
-bool RaiseRoundings(std::span<const Step> steps, std::span<Rounding> roundings);
+bool RaiseRoundings(std::span<const EvaluatedTerm> steps, std::span<Rounding> roundings);
 
 }  // namespace kcd::expr

@@ -38,7 +38,8 @@ Result SimplifyCast(Graph& graph, DType to, const Node value) {
     const bool direct = first.dtype == to || (!IsStorageOnly(first.dtype) && !IsStorageOnly(to));
     if (direct && Widens(first, value.dtype)) return graph.Cast(to, value.arg[0]);
   }
-  // Arithmetic on scalars means float64, but for these operations a float32 one rounds alike.
+  // Arithmetic on scalars is float64. For these operations on widened float32s, computing in
+  // float32 gives the same rounded result.
   constexpr std::array kSame = {Op::kNeg, Op::kAdd, Op::kSub, Op::kMul, Op::kDiv, Op::kSqrt};
   if (to == DType::kFloat32 && value.dtype == DType::kFloat64 &&
       std::ranges::count(kSame, value.op) != 0 &&

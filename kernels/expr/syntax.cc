@@ -15,20 +15,21 @@ using Kind = Term::Kind;
 // More than any function or tensor takes.
 constexpr size_t kMaxArguments = 16;
 
+// An operator with a higher number binds more tightly.
 enum Precedence : uint8_t {
-  kNoOperator,
-  kOr,
-  kAnd,
-  kNot,
-  kComparison,
-  kBitOr,
-  kBitXor,
-  kBitAnd,
-  kShift,
-  kSum,
-  kProduct,
-  kUnary,
-  kPower,
+  kNoOperator = 0,
+  kOr = 1,
+  kAnd = 2,
+  kNot = 3,
+  kComparison = 4,
+  kBitOr = 5,
+  kBitXor = 6,
+  kBitAnd = 7,
+  kShift = 8,
+  kSum = 9,
+  kProduct = 10,
+  kUnary = 11,
+  kPower = 12,
 };
 
 Precedence BinaryPrecedence(std::string_view symbol) {
@@ -167,14 +168,14 @@ class Parser {
 
   int Named() {
     const Token name = Advance();
-    // It is no keyword here, since a scalar may well be called that.
+    // `lambda` is not a keyword, since a scalar may well have that name.
     if (name.text == "lambda" && token_.kind == Token::Kind::kName) {
       Fail(name.offset, "there is no `lambda`; write only what follows its colon");
     }
     std::vector<int> children;
     if (token_.Is("(")) {
       List(")", children);
-      // A dtype is written bare, yet is no value.
+      // The dtype in cast(x, float32) is written as a name, but is not a value.
       for (size_t i = 0; name.text == "cast" && i < children.size(); ++i) {
         Term& argument = program_.terms[children[i]];
         const bool is_dtype = argument.keyword.empty() ? i == 1 : argument.keyword == "dtype";
@@ -241,7 +242,7 @@ class Parser {
     return static_cast<int>(program_.terms.size()) - 1;
   }
 
-  // Returns the token that it leaves behind.
+  // Moves to the next token, and returns the one that was current.
   Token Advance() {
     if (!status_.ok()) return token_;
     const absl::StatusOr<Token> next = lexer_.Next();

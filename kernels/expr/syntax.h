@@ -40,7 +40,7 @@ struct Term {
   bool in_place = false;
 };
 
-// Points into its source's text.
+// A program points into its source's text, which must outlive it.
 struct Program {
   Source source;
   // In the order of evaluation, so children come first and no reader needs recursion.
@@ -51,7 +51,7 @@ struct Program {
   // Whether `name` is read before anything is assigned to it: alone, or in a look-up.
   bool Reads(std::string_view name) const;
   bool LooksUp(std::string_view name) const;
-  // No statement at all: only spaces and comments.
+  // Whether the code has only spaces and comments.
   bool empty() const { return terms.empty(); }
 };
 

@@ -40,24 +40,23 @@ int ChooseRun(const Body& body) {
                     kLongestRun);
 }
 
-Schedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
+HostSchedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
   const SymInt rows = problem.CountOf(problem.kept);
   const SymInt length = problem.CountOf(problem.reduced);
-  Schedule s;
-  pointwise::Scheduler scheduler(s, problem.sizes, problem.streams, rows == 0, plan);
+  HostSchedule s;
+  pointwise::ScheduleBuilder builder(s, problem.sizes, problem.streams, rows == 0, plan);
   if (!problem.reduced.empty()) {
     s.by_row = problem.rows_are_adjacent
-                   ? scheduler.Holds(length >= kLeastRow || rows < kLeastColumns)
-                   : !scheduler.Holds(rows >= kLeastColumns);
+                   ? builder.Holds(length >= kLeastRow || rows < kLeastColumns)
+                   : !builder.Holds(rows >= kLeastColumns);
   }
-  scheduler.Merge(s.by_row ? problem.reduced : problem.kept);
+  builder.Merge(s.by_row ? problem.reduced : problem.kept);
   s.inner_rank = s.sizes.size();
-  scheduler.Merge(s.by_row ? problem.kept : problem.reduced);
-  scheduler.ChooseTiles(s.inner_rank);
+  builder.Merge(s.by_row ? problem.kept : problem.reduced);
+  builder.ChooseTiles(s.inner_rank);
   // Any strides would work. The guard gives another layout its own order of dimensions.
   for (const pointwise::Stream& stream : s.streams) {
-    if (stream.tensor && !stream.written)
-      scheduler.Holds(stream.strides[0] <= 1 || s.sizes[0] <= 1);
+    if (stream.tensor && !stream.written) builder.Holds(stream.strides[0] <= 1 || s.sizes[0] <= 1);
   }
   s.vectorised = problem.body.Instructions() <= kMostVectorisedInstructions;
   const int longest = s.tiled ? kWidestStrip : kLongestRun;
@@ -101,7 +100,7 @@ std::vector<std::string> OptionsFor(Cpu cpu, bool vectorised) {
 
 absl::Status PlanForHost(const pointwise::Problem& problem, PlanBuilder& plan) {
   const Body& body = problem.body;
-  const Schedule s = ChooseSchedule(problem, plan);
+  const HostSchedule s = ChooseSchedule(problem, plan);
   const SymInt tasks = s.groups * s.parts;
   KCD_RETURN_IF_ERROR(
       plan.Require(CeilDiv(tasks, s.tasks_per_block) <= std::numeric_limits<int32_t>::max(),

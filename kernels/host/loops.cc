@@ -20,14 +20,21 @@ struct Placed {
   int last_use = 0;
 };
 
+std::string Loop(std::string_view length, std::string_view element) {
+  return fmt::format("KCD_VECTORISE\nfor (int i = 0; i < {}; ++i) {{\n{}}}\n", length, element);
+}
+
 }  // namespace
 
 std::string DeclareBuffer(std::string_view type, std::string_view name) {
   return fmt::format("alignas(64) {} {}[Shape::kRun];\n", type, name);
 }
 
-LoopWriter::LoopWriter(const expr::Graph& graph, bool vectorised)
-    : graph_(&graph), vectorised_(vectorised), emitter_(graph, {.outline = !vectorised}) {}
+LoopWriter::LoopWriter(const expr::Graph& graph, bool vectorised, bool in_pieces)
+    : graph_(&graph),
+      vectorised_(vectorised),
+      in_pieces_(in_pieces),
+      emitter_(graph, {.outline = !vectorised, .in_pieces = in_pieces}) {}
 
 void LoopWriter::Bind(NodeId node, std::string expression) {
   emitter_.Bind(node, std::move(expression));
@@ -44,16 +51,16 @@ std::string LoopWriter::Uniform(std::span<const NodeId> roots) {
       // A copy, which the compiler knows that no store changes.
       code += fmt::format("const auto {0} = params.{0};\n", expr::CaptureName(id));
       emitter_.Bind(id, expr::CaptureName(id));
-    } else {
+    } else if (!in_pieces_) {
       code += emitter_.Emit({&id, 1}, "");
     }
   }
-  return code;
+  return in_pieces_ ? code + emitter_.EmitUniform(roots, "") : code;
 }
 
 bool LoopWriter::IsBulk(NodeId id) const {
   const expr::Node& node = (*graph_)[id];
-  if (!vectorised_ || !IsFloat(node.dtype) || !expr::IsLong(node.op)) return false;
+  if (!IsFloat(node.dtype) || !expr::IsLong(node.op)) return false;
   if (node.op == Op::kExp || node.op == Op::kSigmoid) return node.dtype == DType::kFloat64;
   return node.op != Op::kDiv && node.op != Op::kTruncDiv && node.op != Op::kSqrt &&
          node.op != Op::kRsqrt;
@@ -61,6 +68,12 @@ bool LoopWriter::IsBulk(NodeId id) const {
 
 std::string LoopWriter::Loops(std::span<const NodeId> roots, std::string_view length,
                               const Sink& sink) const {
+  if (!vectorised_) {
+    expr::Emitter inner = emitter_;
+    const std::string element = inner.Emit(roots);
+    return Loop(length, element + sink(inner));
+  }
+
   const expr::Graph& graph = *graph_;
   std::map<NodeId, Placed> placed;
   for (std::vector<NodeId> pending(roots.begin(), roots.end()); !pending.empty();) {
@@ -118,8 +131,7 @@ std::string LoopWriter::Loops(std::span<const NodeId> roots, std::string_view le
       outer.Bind(id, name + "[i]");
     }
     if (loop == last) element += sink(inner);
-    code += fmt::format("KCD_VECTORISE\nfor (int i = 0; i < {}; ++i) {{\n{}}}\n{}", length, element,
-                        after);
+    code += Loop(length, element) + after;
   }
   return code;
 }

@@ -21,7 +21,8 @@ class LoopWriter {
   // The statements that use the results, at the end of the last loop.
   using Sink = std::function<std::string(const expr::Emitter&)>;
 
-  LoopWriter(const expr::Graph& graph, bool vectorised);
+  // `in_pieces` is as in EmitOptions, and only for code that is not vectorised.
+  LoopWriter(const expr::Graph& graph, bool vectorised, bool in_pieces);
 
   // As Emitter::Bind. The expression may use `i`.
   void Bind(expr::NodeId node, std::string expression);
@@ -39,6 +40,7 @@ class LoopWriter {
 
   const expr::Graph* graph_;
   bool vectorised_;
+  bool in_pieces_;
   expr::Emitter emitter_;
   std::set<expr::NodeId> known_;
 };

@@ -72,8 +72,11 @@ bool HasFaults(const pointwise::Body& body) {
 // Stream i is t<i>, and fold i is f<i>.
 class KernelWriter {
  public:
-  KernelWriter(const pointwise::Body& body, const Schedule& schedule)
-      : body_(body), graph_(body.graph), s_(schedule), scope_(body.graph, schedule.vectorised) {}
+  KernelWriter(const pointwise::Body& body, const HostSchedule& schedule)
+      : body_(body),
+        graph_(body.graph),
+        s_(schedule),
+        scope_(body.graph, schedule.vectorised, !schedule.vectorised && body.NeedsPieces()) {}
 
   std::string Before() {
     scope_.Bind(body_.count, "count");
@@ -121,7 +124,7 @@ class KernelWriter {
         const Folded& fold = body_.folds[i];
         lines +=
             fmt::format("  f{}.Add(i, {}, {});\n", i, emitter.Ref(fold.input),
-                        pointwise::NeedsPosition(fold.kind) ? emitter.Ref(body_.position) : "0");
+                        expr::Info(fold.kind).gives_position ? emitter.Ref(body_.position) : "0");
       }
       return lines;
     };
@@ -219,13 +222,13 @@ class KernelWriter {
 
   const pointwise::Body& body_;
   const expr::Graph& graph_;
-  const Schedule& s_;
+  const HostSchedule& s_;
   LoopWriter scope_;
   // The nodes that RowValues has worked out.
   std::set<NodeId> kept_;
 };
 
-void AddMembers(const pointwise::Body& body, const Schedule& s, ParameterStruct& params,
+void AddMembers(const pointwise::Body& body, const HostSchedule& s, ParameterStruct& params,
                 PlanBuilder& plan) {
   params.Array("int64", "sizes", 8, s.sizes);
   params.Int64("inner_count", s.inner_count);
@@ -256,9 +259,9 @@ ParameterStruct LaunchParameter(int pass, SymInt tasks, PlanBuilder& plan) {
   return launch;
 }
 
-std::string WriteSource(const pointwise::Body& body, const Schedule& schedule,
+std::string WriteSource(const pointwise::Body& body, const HostSchedule& schedule,
                         ParameterStruct& params, PlanBuilder& plan) {
-  const Schedule& s = schedule;
+  const HostSchedule& s = schedule;
   AddMembers(body, s, params, plan);
   KernelWriter writer(body, s);
   const std::string before = writer.Before();

@@ -13,7 +13,7 @@ namespace kcd::host {
 inline constexpr std::string_view kSymbol = "kcd_host";
 
 // Of the base's members it uses the sizes, the streams and `tiled`.
-struct Schedule : pointwise::Schedule {
+struct HostSchedule : pointwise::Schedule {
   // Whether the inner group of dimensions is the reduced one.
   bool by_row = false;
   size_t inner_rank = 0;
@@ -34,7 +34,7 @@ struct Schedule : pointwise::Schedule {
 ParameterStruct LaunchParameter(int pass, SymInt tasks, PlanBuilder& plan);
 
 // `params` has the captures, and gets the other members.
-std::string WriteSource(const pointwise::Body& body, const Schedule& schedule,
+std::string WriteSource(const pointwise::Body& body, const HostSchedule& schedule,
                         ParameterStruct& params, PlanBuilder& plan);
 
 }  // namespace kcd::host

@@ -26,7 +26,8 @@ class Captures {
   void AddMembers(const expr::Graph& graph, std::span<const expr::NodeId> roots,
                   ParameterStruct& parameter) const;
 
-  // Gives the plan these as its first faults, so that a kernel reports a mask by storing its __ffs.
+  // Makes `faults` the plan's first faults, so that a kernel reports a set of fault bits by storing
+  // its __ffs.
   void AddFaults(std::span<const expr::Fault> faults) const;
 
  private:

@@ -10,15 +10,15 @@
 namespace kcd {
 
 struct DeviceHeader {
-  // As it is included: "kernels/device/tma.cuh".
+  // The path by which it is included, such as "kernels/device/tma.cuh".
   std::string_view name;
   std::string_view text;
 };
 
 std::span<const DeviceHeader> DeviceHeaders();
 
-// Adds those that the source or its headers include, and no others, so that a change to one header
-// leaves the keys of unrelated modules alone.
+// Adds the device headers that the source includes, directly or not. It adds no others, so that a
+// change to one header leaves the keys of unrelated modules alone.
 void AddDeviceHeaders(v1::ModuleInputs& inputs);
 
 }  // namespace kcd

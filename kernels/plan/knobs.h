@@ -15,7 +15,7 @@ namespace kcd {
 
 struct Knob {
   std::string name;
-  // The default first, and none twice.
+  // The values are distinct, and the first is the default.
   std::vector<int> values;
 };
 
@@ -28,10 +28,11 @@ class Knobs {
   int Choose(const std::string& name, std::span<const int> values);
   void Refuse(std::string_view reason);
 
-  // Once the planner is done: whether it took all of the configuration.
+  // Fails if the planner refused the configuration, or did not take all of it. Call it once the
+  // planner is done.
   absl::Status Check() const;
 
-  // In the order in which the planner came to them.
+  // The knobs, in the order in which the planner declared them.
   const std::vector<Knob>& declared() const { return declared_; }
 
  private:

@@ -36,13 +36,13 @@ struct Operands {
   std::vector<TensorSpec> tensors;
   std::vector<ScalarSpec> scalars;
 
-  // Null if there is none.
+  // Returns null if no tensor has this name.
   const TensorSpec* FindTensor(std::string_view name) const;
 };
 
 absl::StatusOr<Operands> ReadOperands(const v1::CompileKernelRequest& request);
 
-// "[4, 16, 128]".
+// A shape as messages show it, such as "[4, 16, 128]".
 std::string ShapeText(std::span<const int64_t> shape);
 
 }  // namespace kcd

@@ -43,7 +43,7 @@ class ParameterStruct {
   // Needs the type `TensorMap` of kernels/device/tma.cuh.
   void TensorMap(std::string_view name, const v1::TensorMap& map);
 
-  // "struct Name { ... };"
+  // The struct's C++ definition.
   std::string Declaration() const;
   v1::Parameter Recipe() const;
 

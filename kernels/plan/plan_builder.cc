@@ -10,7 +10,7 @@ namespace kcd {
 namespace {
 
 constexpr int64_t kWorkspaceAlignment = 256;
-// An H100 SXM's. It is only an example, and no planner branches on it.
+// The count of an H100 SXM. It is only an example, and no planner branches on it.
 constexpr int64_t kExampleSmCount = 132;
 
 }  // namespace

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "kernels/plan/operands.h"
+#include "kernels/plan/planned_kernel.h"
 #include "kernels/plan/sym_int.h"
-#include "kernels/planner.h"
 #include "proto/support/target.h"
 
 namespace kcd {
@@ -21,9 +21,10 @@ struct PlanTensor {
   std::string name;
   DType dtype;
   std::vector<SymInt> sizes;
-  // In elements.
+  // Strides count elements.
   std::vector<SymInt> strides;
-  // The example's. Nothing may rely on more than the element's size without PlanBuilder::Aligned.
+  // The alignment of the example's address. A kernel may rely on more than the element's size only
+  // after PlanBuilder::Aligned.
   uint32_t example_alignment;
 
   int rank() const { return static_cast<int>(sizes.size()); }
@@ -78,13 +79,13 @@ class PlanBuilder {
   // Values.
 
   SymInt SmCount();
-  // Of an integer scalar.
+  // The value that an integer scalar has at launch.
   SymInt ValueOf(const PlanScalar& scalar, int64_t example) {
     return values_.Leaf(v1::Value::OP_SCALAR, scalar.index, 0, example);
   }
   uint32_t Index(SymInt value) { return values_.Index(value); }
-  // What no kernel can do without. It fails now if the example breaks it, and else guards every
-  // launch. Each "{}" in `message` stands for the next of `args`.
+  // States a condition that every kernel for this request needs. It fails now if the example breaks
+  // it, and else guards every launch. Each "{}" in `message` stands for the next of `args`.
   absl::Status Require(SymBool condition, const std::string& message,
                        std::initializer_list<SymInt> args = {});
 
@@ -97,7 +98,7 @@ class PlanBuilder {
   int Choose(const std::string& name, const std::vector<int>& values) {
     return knobs_.Choose(name, values);
   }
-  // For values that do not go together. Planning may carry on, and Finish fails.
+  // Refuses knob values that do not go together. Planning may carry on, and Finish fails.
   void RefuseConfiguration(std::string_view reason) { knobs_.Refuse(reason); }
 
   // Addresses.
@@ -121,7 +122,7 @@ class PlanBuilder {
   void Fill(const v1::Address& address, SymInt words, uint32_t pattern);
   void Launch(const LaunchSpec& spec);
 
-  // For people.
+  // Settings and warnings are shown to people, and change nothing in a launch.
 
   void Setting(const std::string& name, const std::string& value);
   void Warn(std::string message) { result_.warnings.push_back(std::move(message)); }

@@ -9,7 +9,7 @@ namespace {
 
 using Value = v1::Value;
 
-// The result, if it needs no new value.
+// The operation's result, if that is known without adding a value to the program.
 std::optional<SymInt> Simplify(Value::Op op, SymInt a, SymInt b, SymInt c) {
   switch (op) {
     case Value::OP_ADD:

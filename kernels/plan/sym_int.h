@@ -36,7 +36,7 @@ class SymInt {
     return program_ == other.program_ && index_ == other.index_ && example_ == other.example_;
   }
 
-  // The example, with a guard that every launch has it.
+  // Returns the example's value, and adds a guard that every launch has the same.
   int64_t Specialise() const;
 
   static SymInt Apply(v1::Value::Op op, SymInt a, SymInt b = 0, SymInt c = 0);
@@ -56,15 +56,15 @@ class SymInt {
 class SymBool {
  public:
   SymBool(bool constant) : value_(constant ? 1 : 0) {}
-  // `zero_or_one` must be just that.
+  // `zero_or_one` must be 0 or 1 at every launch.
   static SymBool Of(SymInt zero_or_one);
 
   bool example() const { return value_.example() != 0; }
   SymInt AsInt() const { return value_; }
 
-  // The example, with a guard that every launch agrees.
+  // Returns the example's answer, and adds a guard that every launch agrees.
   explicit operator bool() const;
-  // The same, where the guard's formula would tell a person less than `meaning` does.
+  // As `operator bool`, but the guard shows `meaning` in place of its formula.
   bool Decide(const std::string& meaning) const;
 
  private:
@@ -106,7 +106,7 @@ class ValueProgram {
 
   // A value that reads an operand or the device.
   SymInt Leaf(v1::Value::Op op, uint32_t operand, uint32_t dim, int64_t example);
-  // Where `value` is in the program.
+  // The index of `value` in the plan's `values`.
   uint32_t Index(SymInt value);
   // Adds a guard, unless it always holds or is there already.
   void Guard(SymBool condition, v1::Guard::Kind kind, const std::string& message,

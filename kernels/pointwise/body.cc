@@ -29,6 +29,11 @@ size_t Body::Instructions() const {
   return count;
 }
 
+bool Body::NeedsPieces() const {
+  constexpr size_t kMostNodesInLine = 1536;
+  return graph.Reachable(Roots()).size() > kMostNodesInLine;
+}
+
 int Body::Passes() const {
   return folds.empty() ? 0 : std::ranges::max(folds, {}, &Folded::pass).pass + 1;
 }
@@ -38,7 +43,7 @@ std::vector<NodeId> Body::RootsOfPass(int pass, std::span<const Stream> streams)
   for (const Folded& fold : folds) {
     if (fold.pass != pass) continue;
     roots.push_back(fold.input);
-    if (NeedsPosition(fold.kind)) roots.push_back(position);
+    if (expr::Info(fold.kind).gives_position) roots.push_back(position);
   }
   if (pass < Passes()) return roots;
   for (size_t i = 0; i < streams.size(); ++i) {
@@ -68,10 +73,10 @@ std::vector<size_t> Body::StreamsOf(std::span<const NodeId> roots,
 }
 
 std::string Body::TypeOf(const Folded& fold) const {
-  constexpr std::array kNames = {"Sum", "Prod", "Any", "All", "Max", "Min", "ArgMax", "ArgMin"};
   std::string types(expr::CType(graph[fold.input].dtype));
-  if (NeedsPosition(fold.kind)) types += fmt::format(", {}", expr::CType(graph[position].dtype));
-  return fmt::format("fold::{}<{}>", kNames[static_cast<int>(fold.kind)], types);
+  if (expr::Info(fold.kind).gives_position)
+    types += fmt::format(", {}", expr::CType(graph[position].dtype));
+  return fmt::format("fold::{}<{}>", expr::Info(fold.kind).device_name, types);
 }
 
 std::vector<bool> Body::TolerantNodes(std::span<const Stream> streams) const {

@@ -42,6 +42,8 @@ struct Body {
   std::vector<expr::NodeId> Roots() const;
   // Roughly.
   size_t Instructions() const;
+  // Whether one function of it all would be slow to compile.
+  bool NeedsPieces() const;
   // Those that fold. Writing the outputs that have every element is pass number Passes().
   int Passes() const;
   // What that pass computes for each element.
@@ -57,9 +59,5 @@ struct Body {
   // operations that do not magnify it, and are then rounded to 16 bits.
   std::vector<bool> TolerantNodes(std::span<const Stream> streams) const;
 };
-
-constexpr bool NeedsPosition(expr::Fold kind) {
-  return kind == expr::Fold::kArgMax || kind == expr::Fold::kArgMin;
-}
 
 }  // namespace kcd::pointwise

@@ -23,8 +23,8 @@ constexpr int kPosition = kFirstElement + kMaxOperands;
 constexpr int kCount = kPosition + 1;
 constexpr int kFirstFold = kCount + 1;
 
-DType NaturalType(const expr::Value& value) {
-  const bool python_float = value.standing == expr::Standing::kPythonNumber && IsFloat(value.dtype);
+DType NaturalType(const expr::TypedNode& value) {
+  const bool python_float = value.kind == expr::OperandKind::kPythonNumber && IsFloat(value.dtype);
   return python_float ? DType::kFloat32 : value.dtype;
 }
 
@@ -182,7 +182,7 @@ class Reader {
     for (const Folded& known : body_.folds) {
       if (known.kind == kind && known.input == input) return known.result;
     }
-    const DType dtype = NeedsPosition(kind) ? DType::kInt64 : body_.graph[input].dtype;
+    const DType dtype = expr::Info(kind).gives_position ? DType::kInt64 : body_.graph[input].dtype;
     const int number = kFirstFold + static_cast<int>(body_.folds.size());
     body_.folds.push_back({kind, input, body_.graph.Variable(number, dtype)});
     return body_.folds.back().result;
@@ -264,7 +264,7 @@ class Reader {
       return InvalidArgument("the code never assigns {}{}", Quoted(name),
                              guess.empty() ? "; assign it, as in `out = x + 1`" : guess);
     }
-    const expr::Value& value = found->second;
+    const expr::TypedNode& value = found->second;
     const bool reduced = reduction_ && !value.varies && FindTensor(name) == nullptr;
     KCD_ASSIGN_OR_RETURN(const PlanTensor* tensor, OutputTensor(name, NaturalType(value), reduced));
     if (expr::DomainOf(value.dtype) > expr::DomainOf(tensor->dtype)) {
@@ -340,7 +340,8 @@ class Reader {
   // A stream for each variable that the results need.
   void AddInputStreams() {
     std::vector<NodeId> roots = body_.Roots();
-    if (std::ranges::any_of(body_.folds, NeedsPosition, &Folded::kind)) {
+    if (std::ranges::any_of(
+            body_.folds, [](const Folded& fold) { return expr::Info(fold.kind).gives_position; })) {
       roots.push_back(body_.position);
     }
     for (const NodeId id : body_.graph.Reachable(roots)) {

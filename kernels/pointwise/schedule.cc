@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <map>
 #include <ranges>
 #include <utility>
 
@@ -34,8 +35,8 @@ int ChooseSlots(const Schedule& schedule, int most_elements, PlanBuilder& plan) 
 
 }  // namespace
 
-Scheduler::Scheduler(Schedule& schedule, std::span<const SymInt> sizes, std::vector<Stream> streams,
-                     SymBool empty, PlanBuilder& plan)
+ScheduleBuilder::ScheduleBuilder(Schedule& schedule, std::span<const SymInt> sizes,
+                                 std::vector<Stream> streams, SymBool empty, PlanBuilder& plan)
     : s_(schedule), sizes_(sizes), empty_(empty), plan_(plan) {
   s_.streams = std::move(streams);
   SymInt last = 0;
@@ -46,13 +47,13 @@ Scheduler::Scheduler(Schedule& schedule, std::span<const SymInt> sizes, std::vec
   s_.small = HasSmallCount(sizes) && static_cast<bool>(last < kSmallLimit);
 }
 
-bool Scheduler::Holds(SymBool condition) {
+bool ScheduleBuilder::Holds(SymBool condition) {
   const bool answer = empty_.example() || condition.example();
   static_cast<void>(static_cast<bool>((answer ? condition : !condition) || empty_));
   return answer;
 }
 
-void Scheduler::Merge(std::span<const int> order) {
+void ScheduleBuilder::Merge(std::span<const int> order) {
   const size_t before = s_.sizes.size();
   for (const int dim : std::views::reverse(order)) {
     bool merges = s_.sizes.size() > before;
@@ -77,12 +78,12 @@ void Scheduler::Merge(std::span<const int> order) {
   }
 }
 
-SymBool Scheduler::IsAdjacent(const Stream& stream, size_t dim) const {
+SymBool ScheduleBuilder::IsAdjacent(const Stream& stream, size_t dim) const {
   return stream.strides[dim] == 1 || s_.sizes[dim] == 1;
 }
 
 // Whether every run of `width` along `dim` starts at a multiple of `width`, given the address.
-SymBool Scheduler::RunsAreAligned(const Stream& stream, size_t dim, int width) const {
+SymBool ScheduleBuilder::RunsAreAligned(const Stream& stream, size_t dim, int width) const {
   SymBool aligned = true;
   for (size_t other = 0; other < s_.sizes.size(); ++other) {
     if (other != dim) aligned = aligned && stream.strides[other] % width == 0;
@@ -92,7 +93,7 @@ SymBool Scheduler::RunsAreAligned(const Stream& stream, size_t dim, int width) c
 
 // The outputs decide. L1 makes up for small, scattered loads, but nothing does for such stores,
 // so without vectors each thread takes single elements, next to its neighbours'.
-void Scheduler::ChooseWidth(int most_elements) {
+void ScheduleBuilder::ChooseWidth(int most_elements) {
   int widest = 1;
   for (const Stream& stream : s_.streams) {
     if (!stream.reduced) widest = std::max(widest, ElementBytes(stream));
@@ -112,7 +113,7 @@ void Scheduler::ChooseWidth(int most_elements) {
 }
 
 // Brings the dimension along which a transposed input is contiguous to position 1.
-void Scheduler::ChooseTiles(size_t rank) {
+void ScheduleBuilder::ChooseTiles(size_t rank) {
   int shared_bytes = 0;
   for (Stream& stream : s_.streams) {
     const int bytes = kTile * (kTile * ElementBytes(stream) + std::max(ElementBytes(stream), 4));
@@ -129,7 +130,7 @@ void Scheduler::ChooseTiles(size_t rank) {
   }
 }
 
-Access Scheduler::ChooseAccess(const Stream& stream) {
+Access ScheduleBuilder::ChooseAccess(const Stream& stream) {
   if (s_.width == 1 || s_.width * ElementBytes(stream) > kVectorBytes) return Access::kStrided;
   if (stream.strides[0].Is(0)) return Access::kBroadcast;
   const size_t dim = stream.transposed ? 1 : 0;
@@ -141,7 +142,7 @@ Access Scheduler::ChooseAccess(const Stream& stream) {
   return aligned ? Access::kVector : Access::kUnaligned;
 }
 
-void Scheduler::ChooseAccesses() {
+void ScheduleBuilder::ChooseAccesses() {
   for (Stream& stream : s_.streams) {
     if (stream.tensor) stream.access = ChooseAccess(stream);
     if (stream.written && stream.access != Access::kVector) stream.access = Access::kStrided;
@@ -161,11 +162,11 @@ Schedule ChooseSchedule(std::span<const SymInt> sizes, std::span<const int> orde
   const int most_elements = static_cast<int>(
       std::bit_floor(std::clamp<size_t>(kMostInstructions / instructions, 1, kTileElements)));
   Schedule s;
-  Scheduler scheduler(s, sizes, std::move(streams), Product(sizes) == 0, plan);
-  scheduler.Merge(order);
-  scheduler.ChooseWidth(most_elements);
-  if (most_elements == kTileElements) scheduler.ChooseTiles(s.sizes.size());
-  scheduler.ChooseAccesses();
+  ScheduleBuilder builder(s, sizes, std::move(streams), Product(sizes) == 0, plan);
+  builder.Merge(order);
+  builder.ChooseWidth(most_elements);
+  if (most_elements == kTileElements) builder.ChooseTiles(s.sizes.size());
+  builder.ChooseAccesses();
   s.slots = s.tiled ? kTileElements / s.width : ChooseSlots(s, most_elements, plan);
 
   s.steps = s.sizes;
@@ -182,10 +183,13 @@ void AddSettings(const Schedule& schedule, PlanBuilder& plan) {
   plan.Setting("runs_per_thread", std::to_string(schedule.slots));
   for (const Stream& stream : schedule.streams) {
     if (!stream.tensor) continue;
-    constexpr std::array kAccesses = {"vector", "unaligned", "broadcast", "strided"};
-    plan.Setting((stream.written ? "write." : "read.") + stream.tensor->name,
-                 fmt::format("{}{}", stream.transposed ? "transposed " : "",
-                             kAccesses[static_cast<int>(stream.access)]));
+    static const std::map<Access, std::string_view> kAccesses = {{Access::kVector, "vector"},
+                                                                 {Access::kUnaligned, "unaligned"},
+                                                                 {Access::kBroadcast, "broadcast"},
+                                                                 {Access::kStrided, "strided"}};
+    plan.Setting(
+        (stream.written ? "write." : "read.") + stream.tensor->name,
+        fmt::format("{}{}", stream.transposed ? "transposed " : "", kAccesses.at(stream.access)));
   }
 }
 

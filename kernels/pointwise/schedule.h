@@ -54,11 +54,11 @@ struct Schedule {
 
 // The choices that pointwise kernels and reductions share. Each fills in part of a Schedule, and
 // guards what it relies on. They are made in this order.
-class Scheduler {
+class ScheduleBuilder {
  public:
   // Where `empty` holds, the kernel does nothing, and so any variant serves.
-  Scheduler(Schedule& schedule, std::span<const SymInt> sizes, std::vector<Stream> streams,
-            SymBool empty, PlanBuilder& plan);
+  ScheduleBuilder(Schedule& schedule, std::span<const SymInt> sizes, std::vector<Stream> streams,
+                  SymBool empty, PlanBuilder& plan);
 
   // The example's answer, with a guard that launches agree. It guards a "no" too, or a slow variant
   // would go on to serve layouts that have a fast one.

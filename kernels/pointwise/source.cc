@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 
 namespace kcd::pointwise {
 namespace {
@@ -94,8 +95,11 @@ struct Traffic {
 }  // namespace
 
 std::string_view AccessName(Access access) {
-  constexpr std::array kNames = {"kVector", "kUnaligned", "kBroadcast", "kStrided"};
-  return kNames[static_cast<int>(access)];
+  static const std::map<Access, std::string_view> kNames = {{Access::kVector, "kVector"},
+                                                            {Access::kUnaligned, "kUnaligned"},
+                                                            {Access::kBroadcast, "kBroadcast"},
+                                                            {Access::kStrided, "kStrided"}};
+  return kNames.at(access);
 }
 
 std::string_view IndexType(const Schedule& schedule) {
@@ -144,7 +148,8 @@ expr::Emitter MakeEmitter(const Body& body, const Schedule& schedule) {
   };
   return expr::Emitter(body.graph, {.captures = "params",
                                     .approximate = approximate,
-                                    .outline = body.Instructions() > kMostInstructions});
+                                    .outline = body.Instructions() > kMostInstructions,
+                                    .in_pieces = body.NeedsPieces()});
 }
 
 std::string WriteSource(const Body& body, const Schedule& schedule, ParameterStruct& params,
@@ -174,9 +179,8 @@ std::string WriteSource(const Body& body, const Schedule& schedule, ParameterStr
   }
   if (schedule.tiled) traffic.staging += "  __syncthreads();\n";
 
-  std::vector<NodeId> uniform = graph.Reachable(body.Roots());
-  std::erase_if(uniform, [&](NodeId id) { return graph[id].depends_on != 0; });
-  std::string before = traffic.loads + traffic.staging + traffic.outputs + emitter.Emit(uniform);
+  std::string before =
+      traffic.loads + traffic.staging + traffic.outputs + emitter.EmitUniform(body.Roots());
   std::string after = traffic.stores;
 
   std::string element = emitter.Emit(body.Roots(), kElementIndent);

@@ -51,7 +51,7 @@ void ShareDivisions(Body& body, std::span<const pointwise::Stream> streams) {
 
 absl::Status PlanReduction(pointwise::Problem& problem, PlanBuilder& plan) {
   Body& body = problem.body;
-  const Schedule s = ChooseSchedule(problem, plan);
+  const ReductionSchedule s = ChooseSchedule(problem, plan);
   ShareDivisions(body, problem.streams);
   KCD_RETURN_IF_ERROR(
       plan.Require(s.blocks <= std::numeric_limits<int32_t>::max(),
@@ -75,9 +75,10 @@ absl::Status PlanReduction(pointwise::Problem& problem, PlanBuilder& plan) {
     plan.Launch(launch);
   }
 
-  constexpr std::array kForms = {"row", "column", "tiled"};
+  static const std::map<Form, std::string> kForms = {
+      {Form::kRow, "row"}, {Form::kColumn, "column"}, {Form::kTiled, "tiled"}};
   const bool stashes = !s.stashed.empty();
-  plan.Setting("form", kForms[static_cast<int>(s.form)]);
+  plan.Setting("form", kForms.at(s.form));
   plan.Setting("passes", std::to_string(body.Passes()));
   plan.Setting("row_is_in", s.resident ? "registers" : stashes ? "shared memory" : "memory");
   plan.Setting("threads_per_row", std::to_string(s.team));

@@ -9,7 +9,7 @@ namespace {
 using pointwise::kThreads;
 using pointwise::kTile;
 using pointwise::kTileElements;
-using pointwise::Scheduler;
+using pointwise::ScheduleBuilder;
 
 constexpr int kWarp = 32;
 constexpr int kLargestTeam = 512;
@@ -32,9 +32,9 @@ constexpr int kStashBytes = 32 << 10;
 constexpr int kMostStashBytes = 64 << 10;
 
 // The least power of two that is at least `count`, but at most `limit`.
-int Capacity(Scheduler& scheduler, SymInt count, int limit) {
+int Capacity(ScheduleBuilder& builder, SymInt count, int limit) {
   int capacity = 1;
-  while (capacity < limit && !scheduler.Holds(count <= capacity)) capacity *= 2;
+  while (capacity < limit && !builder.Holds(count <= capacity)) capacity *= 2;
   return capacity;
 }
 
@@ -43,7 +43,7 @@ int MostElements(const pointwise::Body& body) {
   return static_cast<int>(std::bit_floor(std::clamp<size_t>(by_code, 1, kMostElements)));
 }
 
-int MostSlots(const Schedule& s, int most_elements, PlanBuilder& plan) {
+int MostSlots(const ReductionSchedule& s, int most_elements, PlanBuilder& plan) {
   int bytes = 0;
   for (const pointwise::Stream& stream : s.streams) {
     if (!stream.written) bytes = std::max(bytes, s.width * pointwise::ElementBytes(stream));
@@ -55,15 +55,15 @@ int MostSlots(const Schedule& s, int most_elements, PlanBuilder& plan) {
                                               std::min(usual * 2, most)});
 }
 
-void ChooseTeam(Schedule& s, Scheduler& scheduler, int most_slots, PlanBuilder& plan) {
+void ChooseTeam(ReductionSchedule& s, ScheduleBuilder& builder, int most_slots, PlanBuilder& plan) {
   // A column form's block has up to this many runs side by side, and its other threads go down
   // them.
   const int largest =
       s.form == Form::kRow
           ? kLargestTeam
-          : kThreads / Capacity(scheduler, s.breadth,
+          : kThreads / Capacity(builder, s.breadth,
                                 plan.Choose("runs_across", {kWarp, kWarp / 2, kWarp / 4}));
-  const int capacity = Capacity(scheduler, s.depth, 2 * largest * most_slots);
+  const int capacity = Capacity(builder, s.depth, 2 * largest * most_slots);
   s.resident = capacity <= largest * most_slots;
   const int smallest = s.form == Form::kRow ? std::min(capacity, kSmallestTeam) : 1;
   s.team = s.resident ? std::max(capacity / most_slots, smallest) : std::min(largest, kThreads);
@@ -72,7 +72,7 @@ void ChooseTeam(Schedule& s, Scheduler& scheduler, int most_slots, PlanBuilder& 
 }
 
 // Keeps what several passes read in shared memory, if a block or a cluster has room for a row.
-void ChooseStash(Schedule& s, Scheduler& scheduler, const pointwise::Problem& problem,
+void ChooseStash(ReductionSchedule& s, ScheduleBuilder& builder, const pointwise::Problem& problem,
                  PlanBuilder& plan) {
   std::vector<int> reads(s.streams.size());
   for (int pass = 0; pass <= problem.body.Passes(); ++pass) {
@@ -87,7 +87,7 @@ void ChooseStash(Schedule& s, Scheduler& scheduler, const pointwise::Problem& pr
   const int sm = plan.target().sm;
   const int largest = sm >= kFirstWithClusters ? kLargestCluster : 1;
   const int most_bytes = sm >= 80 ? kMostStashBytes : kStashBytes;
-  if (!scheduler.Holds(CeilDiv(s.row_steps, largest) * s.StashBytesPerStep() <= most_bytes)) {
+  if (!builder.Holds(CeilDiv(s.row_steps, largest) * s.StashBytesPerStep() <= most_bytes)) {
     s.stashed.clear();
     return;
   }
@@ -99,39 +99,49 @@ void ChooseStash(Schedule& s, Scheduler& scheduler, const pointwise::Problem& pr
     return;
   }
   const int steps_of_block = std::max(wanted_bytes / s.StashBytesPerStep(), 1);
-  s.parts = s.cluster = Capacity(scheduler, CeilDiv(s.row_steps, steps_of_block), largest);
+  s.parts = s.cluster = Capacity(builder, CeilDiv(s.row_steps, steps_of_block), largest);
+  // The launcher asks for this on a GPU that is too small for the cluster
+  // (client/cpp/runtime/kernel.cc). As many blocks take the same steps, and are joined in the same
+  // order, so no bit changes.
+  if (s.cluster > 1 && plan.Choose("clusters", {1, 0}) == 0) {
+    s.stashed.clear();
+    s.cluster = 1;
+    s.split = true;
+    return;
+  }
   s.stash_steps = CeilDiv(s.row_steps, s.cluster);
 }
 
 }  // namespace
 
-int Schedule::StashBytesPerStep() const {
+int ReductionSchedule::StashBytesPerStep() const {
   int bytes = 0;
   for (const size_t i : stashed) bytes += threads * slots * width * ElementBytes(streams[i]);
   return bytes;
 }
 
-int Schedule::RowsPerBlock() const {
+int ReductionSchedule::RowsPerBlock() const {
   return threads / team * (form == Form::kRow ? 1 : form == Form::kColumn ? width : kTileElements);
 }
 
-Schedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
-  Schedule s;
-  Scheduler scheduler(s, problem.sizes, problem.streams, problem.CountOf(problem.kept) == 0, plan);
+ReductionSchedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
+  ReductionSchedule s;
+  ScheduleBuilder builder(s, problem.sizes, problem.streams, problem.CountOf(problem.kept) == 0,
+                          plan);
   const bool by_row = problem.rows_are_adjacent;
-  scheduler.Merge(by_row ? problem.reduced : problem.kept);
+  builder.Merge(by_row ? problem.reduced : problem.kept);
   s.inner_rank = s.sizes.size();
-  scheduler.Merge(by_row ? problem.kept : problem.reduced);
+  builder.Merge(by_row ? problem.kept : problem.reduced);
 
   const int most_elements = MostElements(problem.body);
   const int most_states = static_cast<int>(
       std::bit_floor(kMostStates / std::max<size_t>(problem.body.folds.size(), 1)));
   const int most_width = by_row ? most_elements : std::min(most_elements, most_states);
-  scheduler.ChooseWidth(most_width);
-  if (!by_row && most_width >= kTileElements) scheduler.ChooseTiles(s.inner_rank);
-  scheduler.ChooseAccesses();
+  builder.ChooseWidth(most_width);
+  if (!by_row && most_width >= kTileElements) builder.ChooseTiles(s.inner_rank);
+  builder.ChooseAccesses();
   s.form = by_row ? Form::kRow : s.tiled ? Form::kTiled : Form::kColumn;
-  s.whole = !s.tiled && scheduler.Holds(s.sizes[0] % s.width == 0);
+  s.whole = !s.tiled && builder.Holds(s.sizes[0] % s.width == 0);
 
   s.steps = s.sizes;
   s.steps[0] = CeilDiv(s.sizes[0], s.tiled ? kTile : s.width);
@@ -145,14 +155,14 @@ Schedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
     s.row_steps = s.depth;
     s.blocks = s.breadth;
   } else {
-    ChooseTeam(s, scheduler, MostSlots(s, most_elements, plan), plan);
+    ChooseTeam(s, builder, MostSlots(s, most_elements, plan), plan);
     s.row_steps = CeilDiv(s.depth, int64_t{s.team} * s.slots);
     s.blocks = CeilDiv(s.breadth, s.threads / s.team);
   }
   if (s.resident) return s;
 
-  if (by_row) ChooseStash(s, scheduler, problem, plan);
-  if (s.stashed.empty()) {
+  if (by_row) ChooseStash(s, builder, problem, plan);
+  if (s.stashed.empty() && !s.split) {
     const int resident = s.tiled ? 3 : 4;  // What their registers allow.
     // Where rows alone fill the GPU, no value would change the kernel.
     const bool few_rows = s.blocks.example() <= int64_t{kSms} * resident;
@@ -160,7 +170,7 @@ Schedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
         few_rows ? plan.Choose("blocks_per_sm", {resident, resident / 2, resident * 2}) : resident;
     const SymInt parts =
         Min(int64_t{kSms} * blocks_per_sm / s.blocks, s.row_steps / kLeastStepsOfPart);
-    s.split = !scheduler.Holds(parts <= 1);
+    s.split = !builder.Holds(parts <= 1);
     if (s.split) s.parts = parts;
   }
   return s;

@@ -16,7 +16,7 @@ inline constexpr int kFirstWithClusters = 90;
 enum class Form : uint8_t { kRow, kColumn, kTiled };
 
 // The reduced dimensions come first in the row form, and last in the others.
-struct Schedule : pointwise::Schedule {
+struct ReductionSchedule : pointwise::Schedule {
   Form form = Form::kRow;
   // How many dimensions the first group has.
   size_t inner_rank = 0;
@@ -48,6 +48,6 @@ struct Schedule : pointwise::Schedule {
   int RowsPerBlock() const;
 };
 
-Schedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan);
+ReductionSchedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan);
 
 }  // namespace kcd::reduction

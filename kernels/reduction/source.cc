@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 
 #include "kernels/pointwise/source.h"
@@ -58,7 +59,7 @@ constexpr int kStateBytes = 16;
 // Writes one kernel. Stream i is t<i>, and fold i is f<i>.
 class KernelWriter {
  public:
-  KernelWriter(const pointwise::Body& body, const Schedule& schedule)
+  KernelWriter(const pointwise::Body& body, const ReductionSchedule& schedule)
       : body_(body), s_(schedule), emitter_(pointwise::MakeEmitter(body, schedule)) {}
 
   // The passes before `first` have left their parts in the workspace.
@@ -100,9 +101,7 @@ class KernelWriter {
     for (size_t i = 0; i < body_.folds.size(); ++i) {
       emitter_.Bind(body_.folds[i].result, fmt::format("f{}(slot, lane)", i));
     }
-    std::vector<NodeId> uniform = body_.graph.Reachable(body_.Roots());
-    std::erase_if(uniform, [&](NodeId id) { return body_.graph[id].depends_on != 0; });
-    code_ += emitter_.Emit(uniform);
+    code_ += emitter_.EmitUniform(body_.Roots());
     if (HasFaults()) code_ += "  [[maybe_unused]] int32 faults = 0;\n";
     if (s_.resident) code_ += "  [[maybe_unused]] const Walk walk(params, 0);\n";
   }
@@ -233,7 +232,7 @@ class KernelWriter {
       if (fold.pass != pass) continue;
       element +=
           fmt::format("{}f{}.Add(walk, slot, lane, {}, {});\n", kIndent, i, emitter.Ref(fold.input),
-                      pointwise::NeedsPosition(fold.kind) ? emitter.Ref(body_.position) : "0");
+                      expr::Info(fold.kind).gives_position ? emitter.Ref(body_.position) : "0");
     }
     return fmt::format(kEachElement, "Walk", element);
   }
@@ -248,13 +247,13 @@ class KernelWriter {
   }
 
   const pointwise::Body& body_;
-  const Schedule& s_;
+  const ReductionSchedule& s_;
   expr::Emitter emitter_;
   std::set<size_t> loaded_;
   std::string code_;
 };
 
-void AddMembers(const pointwise::Body& body, const Schedule& s, ParameterStruct& params,
+void AddMembers(const pointwise::Body& body, const ReductionSchedule& s, ParameterStruct& params,
                 PlanBuilder& plan) {
   pointwise::AddWalk(s, params);
   pointwise::AddStreams(s, params, plan);
@@ -267,7 +266,7 @@ void AddMembers(const pointwise::Body& body, const Schedule& s, ParameterStruct&
   params.Uint32("parts", s.parts);
   for (size_t i = 0; i < body.folds.size(); ++i) {
     const Folded& fold = body.folds[i];
-    const bool is_pair = pointwise::NeedsPosition(fold.kind) || fold.kind == expr::Fold::kProd;
+    const bool is_pair = expr::Info(fold.kind).gives_position || fold.kind == expr::Fold::kProd;
     const int bytes = is_pair ? kStateBytes : SizeOf(body.graph[fold.input].dtype);
     params.Pointer("void*", fmt::format("f{}", i),
                    plan.Workspace(s.blocks * s.parts * s.RowsPerBlock() * bytes));
@@ -278,19 +277,20 @@ void AddMembers(const pointwise::Body& body, const Schedule& s, ParameterStruct&
 
 std::string Symbol(int pass) { return fmt::format("kcd_reduction_{}", pass); }
 
-std::string WriteSource(const pointwise::Body& body, const Schedule& schedule,
+std::string WriteSource(const pointwise::Body& body, const ReductionSchedule& schedule,
                         ParameterStruct& params, PlanBuilder& plan) {
-  const Schedule& s = schedule;
+  const ReductionSchedule& s = schedule;
   AddMembers(body, s, params, plan);
   std::string kernels;
   for (int pass = s.split ? 0 : body.Passes(); pass <= body.Passes(); ++pass) {
     kernels += KernelWriter(body, s).Write(s.split ? pass : 0, pass);
   }
-  constexpr std::array kForms = {"kRow", "kColumn", "kTiled"};
+  static const std::map<Form, std::string_view> kForms = {
+      {Form::kRow, "kRow"}, {Form::kColumn, "kColumn"}, {Form::kTiled, "kTiled"}};
   return fmt::format(
       kModule, fmt::arg("includes", expr::Includes(body.graph)),
       fmt::arg("params", params.Declaration()), fmt::arg("index", pointwise::IndexType(s)),
-      fmt::arg("form", kForms[static_cast<int>(s.form)]), fmt::arg("rank", s.sizes.size()),
+      fmt::arg("form", kForms.at(s.form)), fmt::arg("rank", s.sizes.size()),
       fmt::arg("inner_rank", s.inner_rank), fmt::arg("whole", s.whole), fmt::arg("width", s.width),
       fmt::arg("slots", s.slots), fmt::arg("block", s.threads), fmt::arg("team", s.team),
       fmt::arg("cluster", s.cluster), fmt::arg("kernels", kernels));

@@ -13,7 +13,7 @@ namespace kcd::reduction {
 std::string Symbol(int pass);
 
 // `params` has the captures and `count`, and gets the other members.
-std::string WriteSource(const pointwise::Body& body, const Schedule& schedule,
+std::string WriteSource(const pointwise::Body& body, const ReductionSchedule& schedule,
                         ParameterStruct& params, PlanBuilder& plan);
 
 }  // namespace kcd::reduction

@@ -5,17 +5,18 @@
 #include <string>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_replace.h"
 #include "base/text.h"
 #include "kernels/expr/source.h"
 #include "kernels/source/launch.h"
 #include "kernels/source/options.h"
-#include "proto/support/source_scan.h"
+#include "kernels/source/tree.h"
+#include "proto/support/source_tree.h"
 
 namespace kcd::source {
 namespace {
 
 constexpr int kMaxHeaders = 10'000;
+constexpr int kMaxTreeFiles = 20'000;
 constexpr int kMaxListed = 1024;
 constexpr size_t kMaxLineBytes = 4096;
 
@@ -36,12 +37,6 @@ absl::Status CheckText(std::string_view field, std::string_view text) {
   const expr::Source place{field, text};
   if (const size_t zero = text.find('\0'); zero != text.npos) {
     return place.Error(zero, "the compiler would stop at this zero byte; remove it");
-  }
-  if (const auto clock = ScanSource(text).clock) {
-    return place.Error(clock->data() - text.data(),
-                       fmt::format("{} would differ between a compile and a cache hit; pass a "
-                                   "macro of your own in `options`",
-                                   *clock));
   }
   return absl::OkStatus();
 }
@@ -73,6 +68,21 @@ absl::Status AddHeaders(const v1::Source& source, v1::ModuleInputs& inputs) {
   return absl::OkStatus();
 }
 
+absl::Status AddTree(const v1::Source& source, v1::ModuleInputs& inputs) {
+  const v1::SourceTree& tree = source.tree();
+  KCD_RETURN_IF_ERROR(CheckCount("source.tree.files", tree.files_size(), kMaxTreeFiles));
+  constexpr std::string_view kFolders = "source.tree.include_folders";
+  KCD_RETURN_IF_ERROR(CheckCount(kFolders, tree.include_folders_size(), kMaxListed));
+  for (int i = 0; i < tree.include_folders_size(); ++i) {
+    KCD_RETURN_IF_ERROR(CheckLine(fmt::format("{}[{}]", kFolders, i), tree.include_folders(i)));
+  }
+  if (tree.latin1_code() && !FitsLatin1(source.code())) {
+    return InvalidArgument("source.code: it has a character past U+00FF; leave out `latin1_code`");
+  }
+  KCD_ASSIGN_OR_RETURN(*inputs.mutable_tree(), ReadTree(tree));
+  return absl::OkStatus();
+}
+
 absl::Status AddNameExpression(std::string_view field, const std::string& expression,
                                v1::ModuleInputs& inputs) {
   KCD_RETURN_IF_ERROR(CheckLine(field, expression));
@@ -86,7 +96,7 @@ absl::StatusOr<v1::ModuleInputs> ReadInputs(const v1::Source& source) {
   if (source.code().find_first_not_of(" \t\r\n") == std::string::npos) {
     return InvalidArgument("source.code: it is empty; give it CUDA C++");
   }
-  const std::string name = source.name().empty() ? "kernel.cu" : source.name();
+  const std::string name = source.name().empty() ? std::string(kDefaultSourceName) : source.name();
   KCD_RETURN_IF_ERROR(CheckLine("source.name", name));
   if (name.find_first_of("/\\\"") != name.npos || name.starts_with('-')) {
     return InvalidArgument("source.name: {} must be a plain file name, such as kernel.cu",
@@ -98,12 +108,12 @@ absl::StatusOr<v1::ModuleInputs> ReadInputs(const v1::Source& source) {
   inputs.mutable_source()->set_text(source.code());
   inputs.set_ptx(source.ptx());
   KCD_RETURN_IF_ERROR(AddHeaders(source, inputs));
+  if (source.has_tree()) KCD_RETURN_IF_ERROR(AddTree(source, inputs));
 
   KCD_RETURN_IF_ERROR(CheckCount("source.options", source.options_size(), kMaxListed));
   for (const std::string& option : source.options()) {
     const std::string field = fmt::format("source.options[{}]", inputs.options_size());
     KCD_RETURN_IF_ERROR(CheckLine(field, option));
-    KCD_RETURN_IF_ERROR(CheckText(field, option));
     KCD_RETURN_IF_ERROR(At(field, CheckOption(option)));
     inputs.add_options(option);
   }
@@ -136,30 +146,6 @@ absl::StatusOr<PlannedKernel> PlanSource(const v1::Source& source, const Operand
   module.set_name("source");
   *module.mutable_inputs() = std::move(inputs);
   return planned;
-}
-
-Reach ReachOf(const v1::ModuleInputs& inputs,
-              const std::function<bool(std::string_view)>& is_stray) {
-  std::set<std::string_view> own;
-  std::vector<std::string_view> texts = {inputs.source().text()};
-  for (const v1::SourceFile& header : inputs.headers()) {
-    own.insert(header.name());
-    texts.emplace_back(header.text());
-  }
-  Reach reach = Reach::kNothing;
-  for (const std::string_view text : texts) {
-    // A backslash at the end of a line can part any word.
-    const std::string joined =
-        absl::StrReplaceAll({text.data(), text.size()}, {{"\\\n", ""}, {"\\\r\n", ""}});
-    for (const auto& [name, angled] : ScanSource(joined).includes) {
-      if (own.contains(name)) continue;
-      if (name.empty() || name.starts_with('/') || name.find("..") != name.npos || is_stray(name)) {
-        return Reach::kAnyFile;
-      }
-      reach = Reach::kToolkit;
-    }
-  }
-  return reach;
 }
 
 void FillInSymbol(v1::Artifact& artifact) {

@@ -1,15 +1,14 @@
 #include "proto/support/bundle_match.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <optional>
 #include <span>
-#include <utility>
 
 #include "base/text.h"
 #include "proto/support/dtype.h"
+#include "proto/support/kind.h"
 #include "proto/support/request_digest.h"
 #include "proto/support/values.h"
 
@@ -70,90 +69,40 @@ struct Example {
   uint32_t alignment;
 };
 
-// A plan's values, as far as the examples decide them.
-class Evaluation {
- public:
-  Evaluation(const v1::LaunchPlan& plan, std::span<const std::optional<Example>> examples)
-      : plan_(plan), examples_(examples) {
-    values_.reserve(plan.values_size());
-    for (const v1::Value& value : plan.values()) values_.push_back(Evaluate(value));
+absl::Status CheckGuards(const PlanValues& values) {
+  const v1::Guard* guard = values.FailedGuard();
+  if (!guard) return absl::OkStatus();
+  const std::string message = values.Explain(*guard);
+  if (guard->kind() == v1::Guard::KIND_INVALID) return absl::InvalidArgumentError(message);
+  // A planner's longer conditions mean nothing to a user.
+  constexpr size_t kLongestShown = 80;
+  if (message.size() > kLongestShown) {
+    return FailedPrecondition("it was planned for other sizes or strides");
   }
+  return FailedPrecondition("it needs that {}", message);
+}
 
-  Known operator[](uint32_t index) const {
-    return index < values_.size() ? values_[index] : std::nullopt;
+absl::Status CheckAllocation(const v1::TensorOperand& output, const Example& example,
+                             const PlanValues& values) {
+  const auto rank = static_cast<int>(example.sizes.size());
+  if (output.sizes_size() != rank || output.strides_size() != rank) {
+    return DataLoss("its plan is malformed");
   }
-
-  absl::Status Check(const v1::Guard& guard) const {
-    if ((*this)[guard.condition()] != 0) return absl::OkStatus();
-    std::vector<int64_t> args;
-    for (const uint32_t index : guard.message_args()) args.push_back((*this)[index].value_or(0));
-    const std::string message = Printable(FormatGuardMessage(guard.message(), args));
-    if (guard.kind() == v1::Guard::KIND_INVALID) return absl::InvalidArgumentError(message);
-    // A planner's longer conditions mean nothing to a user.
-    constexpr size_t kLongestShown = 80;
-    if (message.size() > kLongestShown) {
-      return FailedPrecondition("it was planned for other sizes or strides");
+  for (int a = 0; a < rank; ++a) {
+    if (values.Find(output.sizes(a)).value_or(example.sizes[a]) != example.sizes[a]) {
+      return InvalidArgument("it gives {} another shape", Quoted(output.name()));
     }
-    return FailedPrecondition("it needs that {}", message);
-  }
-
-  absl::Status CheckAllocation(const v1::TensorOperand& output, const Example& example) const {
-    const auto rank = static_cast<int>(example.sizes.size());
-    if (output.sizes_size() != rank || output.strides_size() != rank) {
-      return DataLoss("its plan is malformed");
-    }
-    for (int a = 0; a < rank; ++a) {
-      if ((*this)[output.sizes(a)].value_or(example.sizes[a]) != example.sizes[a]) {
-        return InvalidArgument("it gives {} another shape", Quoted(output.name()));
-      }
-      for (int b = 0; b < a && !example.IsEmpty(); ++b) {
-        const Known first = (*this)[output.strides(a)];
-        const Known second = (*this)[output.strides(b)];
-        if (example.sizes[a] > 1 && example.sizes[b] > 1 && first && second &&
-            (*first < *second) != (example.strides[a] < example.strides[b])) {
-          return FailedPrecondition("it lays {} out in another order", Quoted(output.name()));
-        }
+    for (int b = 0; b < a && !example.IsEmpty(); ++b) {
+      const Known first = values.Find(output.strides(a));
+      const Known second = values.Find(output.strides(b));
+      if (example.sizes[a] > 1 && example.sizes[b] > 1 && first && second &&
+          (*first < *second) != (example.strides[a] < example.strides[b])) {
+        return FailedPrecondition("it lays {} out in another order", Quoted(output.name()));
       }
     }
-    return absl::OkStatus();
   }
-
- private:
-  Known Evaluate(const v1::Value& value) const {
-    if (value.op() == v1::Value::OP_CONSTANT) return value.constant();
-    if (value.op() == v1::Value::OP_SIZE || value.op() == v1::Value::OP_STRIDE) return Leaf(value);
-    const int count = ArgumentCount(value.op()).value_or(0);
-    if (count == 0 || count != value.args_size()) return std::nullopt;
-    std::array<int64_t, 3> args{};
-    for (int i = 0; i < count; ++i) {
-      const Known arg = (*this)[value.args(i)];
-      // Plans spell `and` and `or` thus, and the side that is known often decides.
-      if (arg && i == 0 && value.op() == v1::Value::OP_SELECT) {
-        return (*this)[value.args(*arg != 0 ? 1 : 2)];
-      }
-      if (!arg) return std::nullopt;
-      args[i] = *arg;
-    }
-    return ApplyOp(value.op(), args[0], args[1], args[2]);
-  }
-
-  Known Leaf(const v1::Value& value) const {
-    if (value.operand() >= examples_.size()) return std::nullopt;
-    const bool size = value.op() == v1::Value::OP_SIZE;
-    if (const std::optional<Example>& example = examples_[value.operand()]) {
-      if (value.dim() >= example->sizes.size()) return std::nullopt;
-      return (size ? example->sizes : example->strides)[value.dim()];
-    }
-    const v1::TensorOperand& operand = plan_.tensors(static_cast<int>(value.operand()));
-    const auto& allocated = size ? operand.sizes() : operand.strides();
-    if (std::cmp_greater_equal(value.dim(), allocated.size())) return std::nullopt;
-    return (*this)[allocated[static_cast<int>(value.dim())]];
-  }
-
-  const v1::LaunchPlan& plan_;
-  std::span<const std::optional<Example>> examples_;
-  std::vector<Known> values_;
-};
+  return absl::OkStatus();
+}
 
 absl::Status CheckTensor(const v1::TensorOperand& operand, const v1::Tensor& tensor,
                          const Example& example) {
@@ -185,8 +134,7 @@ double Distance(std::span<const int64_t> a, std::span<const int64_t> b) {
 
 std::vector<Digest> DigestsToSearch(const Request& request) {
   std::vector<Digest> digests = {RequestDigest(request)};
-  const auto& outputs =
-      request.has_reduction() ? request.reduction().outputs() : request.pointwise().outputs();
+  const std::vector<std::string> outputs = OutputNames(request);
   std::optional<Request> shorter;
   for (int i = request.tensors_size() - 1; i >= 0; --i) {
     if (std::ranges::count(outputs, request.tensors(i).name()) == 0) break;
@@ -215,15 +163,20 @@ absl::Status CheckServes(const v1::Artifact& artifact, const Request& request) {
     if (example) return InvalidArgument("{} is listed twice", Quoted(tensor.name()));
     KCD_RETURN_IF_ERROR(CheckTensor(*operand, tensor, example.emplace(tensor)));
   }
-  const Evaluation values(plan, examples);
-  for (const v1::Guard& guard : plan.guards()) {
-    // CUDA source has one variant, and a daemon does not hold its examples to its guards either.
-    if (!request.has_source()) KCD_RETURN_IF_ERROR(values.Check(guard));
-  }
+  const PlanValues values(plan, [&](const v1::Value& value) -> Known {
+    const bool size = value.op() == v1::Value::OP_SIZE;
+    if (!size && value.op() != v1::Value::OP_STRIDE) return std::nullopt;
+    if (value.operand() >= examples.size()) return std::nullopt;
+    const std::optional<Example>& example = examples[value.operand()];
+    if (!example || value.dim() >= example->sizes.size()) return std::nullopt;
+    return (size ? example->sizes : example->strides)[value.dim()];
+  });
+  // CUDA source has one variant, and a daemon does not hold its examples to its guards either.
+  if (!request.has_source()) KCD_RETURN_IF_ERROR(CheckGuards(values));
   for (int i = 0; i < plan.tensors_size(); ++i) {
     const std::optional<Example>& example = examples[i];
     if (!example || plan.tensors(i).access() != v1::TensorOperand::ACCESS_WRITE) continue;
-    KCD_RETURN_IF_ERROR(values.CheckAllocation(plan.tensors(i), *example));
+    KCD_RETURN_IF_ERROR(CheckAllocation(plan.tensors(i), *example, values));
   }
   return absl::OkStatus();
 }
@@ -252,15 +205,13 @@ void Readdress(const Request& request, v1::Artifact& artifact) {
   own.clear_call();
   own.set_target(artifact.target());
 
-  constexpr std::array kMaskSizes = {"batch", "heads", "query_length", "key_length"};
-  const auto& mask_shape = request.build_block_mask().shape();
+  const std::map<std::string, double> implied = ImpliedScalars(request);
   for (v1::ScalarOperand& operand : *artifact.mutable_plan()->mutable_scalars()) {
     if (const v1::Scalar* scalar = Named(request.scalars(), operand.name())) {
       operand.clear_default_value();
       if (scalar->has_value()) operand.set_default_value(scalar->value());
-    } else if (const auto dim = std::ranges::find(kMaskSizes, operand.name()) - kMaskSizes.begin();
-               dim < std::ssize(kMaskSizes) && dim < mask_shape.size()) {
-      operand.set_default_value(static_cast<double>(mask_shape[static_cast<int>(dim)]));
+    } else if (const auto found = implied.find(operand.name()); found != implied.end()) {
+      operand.set_default_value(found->second);
     }
   }
 }

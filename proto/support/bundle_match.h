@@ -23,15 +23,15 @@ std::vector<Digest> DigestsToSearch(const v1::CompileKernelRequest& request);
 // example is left to the launch.
 absl::Status CheckServes(const v1::Artifact& artifact, const v1::CompileKernelRequest& request);
 
-// How like a request's examples an artifact's own are. Of those that serve, the most alike is the
-// likeliest to be the variant that a planner would choose, and not a slower and more general one.
+// How like a request's examples an artifact's own are. Guards say where a variant is right, and a
+// slow and general one is right nearly everywhere. Of those that serve, the most alike is the
+// likeliest to be the one that a planner would choose, and a client has no planner to ask.
 struct Likeness {
   // Minus the tensors that differ in alignment, or in which strides are dense, odd or 0.
   int layouts = 0;
   // Minus the sum of |log(ratio)| over the sizes and strides.
   double sizes = 0;
 
-  bool IsExact() const { return layouts == 0 && sizes == 0; }
   auto operator<=>(const Likeness&) const = default;
 };
 Likeness LikenessOf(const v1::Artifact& artifact, const v1::CompileKernelRequest& request);

@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
 
@@ -46,20 +47,14 @@ bool StartsWithAny(std::string_view text, std::initializer_list<std::string_view
   return std::ranges::any_of(starts, [&](auto start) { return text.starts_with(start); });
 }
 
-// The usual slips of someone who types JSON, or pastes it from Python or a word processor.
+// The usual slips of someone who types JSON, or pastes it from Python.
 // `before` ends with the last good token or separator, and `rest` starts with the bad token.
 std::optional<std::string> NameSlip(std::string_view before, std::string_view rest) {
   if (rest.empty()) return "the text ends too soon; a closing bracket is missing, or it was cut";
   if (before.ends_with(',') && StartsWithAny(rest, {"]", "}"})) {
     return fmt::format("JSON allows no comma before `{}`; remove it", rest[0]);
   }
-  if (StartsWithAny(rest, {"“", "”", "„", "‘", "’", "«"})) {
-    return "this is a typographic quote; use plain double quotes (\")";
-  }
-  if (StartsWithAny(rest, {"\u00a0", "\u202f", "\u200b", "\ufeff", "\u3000"})) {
-    return "this is a no-break or invisible space; replace it with a plain one";
-  }
-  if (StartsWithAny(rest, {"−", "–"})) return "this is a typographic dash; use a plain minus (-)";
+  if (!absl::ascii_isascii(rest[0])) return std::string(kNotAscii);
   if (rest.starts_with('\'')) return "JSON takes double quotes (\"), not single ones";
   if (StartsWithAny(rest, {"//", "/*", "#"})) {
     return "JSON has no comments; remove this one, or write the request as a .textproto file";
@@ -71,7 +66,6 @@ std::optional<std::string> NameSlip(std::string_view before, std::string_view re
     return R"(JSON has no such number; write "NaN", "Infinity" or "-Infinity", with the quotes)";
   }
   if (rest.starts_with('(')) return "JSON writes a list in square brackets";
-  if (rest.starts_with("```")) return "this is a Markdown code fence; remove the line";
   return std::nullopt;
 }
 

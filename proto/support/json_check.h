@@ -12,6 +12,10 @@
 
 namespace kcd {
 
+// The complaint in both formats of request, since the character may be invisible.
+inline constexpr std::string_view kNotAscii =
+    "a character outside quotes is not ASCII; retype it, with plain quotes, spaces and signs";
+
 // `text` is UTF-8. An error reads "line 3, column 9: tensors[1].shape: what and the cure".
 absl::Status CheckJson(std::string_view text, const google::protobuf::Descriptor& type);
 

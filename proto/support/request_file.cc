@@ -13,7 +13,6 @@
 #include "base/text.h"
 #include "proto/support/artifact_file.h"
 #include "proto/support/json_check.h"
-#include "proto/support/source_file.h"
 
 namespace kcd {
 namespace {
@@ -55,9 +54,7 @@ class FirstError : public pb::io::ErrorCollector {
         return DescribeUnknownField(*type, QuotedPart(message, 1));
       }
     }
-    if (message.starts_with("Interpreting non ascii")) {
-      return "a character outside quotes is not ASCII; use plain quotes (\") and plain spaces";
-    }
+    if (message.starts_with("Interpreting non ascii")) return std::string(kNotAscii);
     constexpr size_t kLongest = 300;
     return Printable(message.substr(0, kLongest));
   }
@@ -89,7 +86,9 @@ absl::StatusOr<v1::CompileKernelRequest> ParseAnyFormat(std::string_view bytes,
                                                         const std::filesystem::path& name) {
   if (Extension(name) == ".cu") {
     v1::CompileKernelRequest request;
-    KCD_ASSIGN_OR_RETURN(*request.mutable_source()->mutable_code(), DecodeSource(bytes));
+    SourceText code = DecodeSource(bytes);
+    request.mutable_source()->set_code(std::move(code.text));
+    if (code.latin1) request.mutable_source()->mutable_tree()->set_latin1_code(true);
     // A name that the compiler could take for something else is only for messages anyway.
     std::string& plain = *request.mutable_source()->mutable_name() =
         Printable(name.filename().native());
@@ -113,17 +112,17 @@ bool HasRequestExtension(const std::filesystem::path& path) {
   return extension == ".json" || extension == ".textproto" || extension == ".txtpb";
 }
 
-absl::StatusOr<v1::CompileKernelRequest> ReadRequestFile(
-    const std::filesystem::path& path, std::span<const std::filesystem::path> include_folders) {
+absl::StatusOr<v1::CompileKernelRequest> ReadRequestFile(const std::filesystem::path& path,
+                                                         const IncludeSearch& search) {
   KCD_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kMaxRequestFileBytes));
-  auto request = ParseRequest(bytes, path, include_folders);
+  auto request = ParseRequest(bytes, path, search);
   KCD_RETURN_IF_ERROR(At(Printable(path.native()), request.status()));
   return request;
 }
 
-absl::StatusOr<v1::CompileKernelRequest> ParseRequest(
-    std::string_view bytes, const std::filesystem::path& name,
-    std::span<const std::filesystem::path> include_folders) {
+absl::StatusOr<v1::CompileKernelRequest> ParseRequest(std::string_view bytes,
+                                                      const std::filesystem::path& name,
+                                                      const IncludeSearch& search) {
   if (bytes.size() > kMaxRequestFileBytes) {
     return InvalidArgument("the request has {} bytes, and the limit is 64 MiB", bytes.size());
   }
@@ -132,7 +131,7 @@ absl::StatusOr<v1::CompileKernelRequest> ParseRequest(
   }
   KCD_ASSIGN_OR_RETURN(v1::CompileKernelRequest request, ParseAnyFormat(bytes, name));
   if (request.has_source() && !name.empty()) {
-    KCD_RETURN_IF_ERROR(GatherIncludes(name, include_folders, *request.mutable_source()));
+    KCD_RETURN_IF_ERROR(GatherIncludes(name, search, *request.mutable_source()));
   }
   return request;
 }

@@ -7,11 +7,11 @@
 
 #include <cstddef>
 #include <filesystem>
-#include <span>
 #include <string_view>
 
 #include "base/status.h"
 #include "kcd/v1/request.pb.h"
+#include "proto/support/source_file.h"
 
 namespace kcd {
 
@@ -21,14 +21,14 @@ inline constexpr size_t kMaxRequestFileBytes = size_t{64} << 20;
 bool HasRequestExtension(const std::filesystem::path& path);
 
 // Errors start with the path.
-absl::StatusOr<v1::CompileKernelRequest> ReadRequestFile(
-    const std::filesystem::path& path, std::span<const std::filesystem::path> include_folders = {});
+absl::StatusOr<v1::CompileKernelRequest> ReadRequestFile(const std::filesystem::path& path,
+                                                         const IncludeSearch& search = {});
 
 // The contents of a request file. `name` gives the format by its extension; failing that, text
 // that starts with a bracket is JSON. Given a `name`, CUDA source gets the files that it includes
 // (see GatherIncludes).
-absl::StatusOr<v1::CompileKernelRequest> ParseRequest(
-    std::string_view bytes, const std::filesystem::path& name = {},
-    std::span<const std::filesystem::path> include_folders = {});
+absl::StatusOr<v1::CompileKernelRequest> ParseRequest(std::string_view bytes,
+                                                      const std::filesystem::path& name = {},
+                                                      const IncludeSearch& search = {});
 
 }  // namespace kcd

@@ -12,7 +12,10 @@
 namespace kcd {
 namespace {
 
-constexpr std::array kKnown = {75, 80, 86, 87, 88, 89, 90, 100, 101, 103, 110, 120, 121};
+// Any number of two or three digits may be a GPU. Only a compiler knows which are.
+constexpr int kLeastSpelled = 10;
+constexpr int kGreatestSpelled = 999;
+constexpr int kOldest = 75;
 constexpr int kHopper = 90;
 // As Cpu, after kNone.
 constexpr std::array kHosts = {"host_x86_64", "host_x86_64_v2", "host_x86_64_v3", "host_x86_64_v4",
@@ -83,12 +86,16 @@ absl::StatusOr<Target> ParseTarget(std::string_view text) {
 
   int sm = 0;
   const char* end = digits.data() + digits.size();
-  if (std::from_chars(digits.data(), end, sm).ptr != end || std::ranges::count(kKnown, sm) == 0 ||
-      (exact && sm < kHopper)) {
-    return InvalidArgument("unknown target {}; use host, or one of {}", Quoted(text),
-                           absl::StrJoin(kKnown, ", ", [](std::string* out, int known) {
-                             *out += TargetForDevice(known).Name();
-                           }));
+  if (std::from_chars(digits.data(), end, sm).ptr != end || sm < kLeastSpelled ||
+      sm > kGreatestSpelled || (exact && sm < kHopper)) {
+    return InvalidArgument(
+        "unknown target {}; use host, or a GPU's architecture such as sm_80 or sm_90a, as `kcdctl "
+        "status` lists them",
+        Quoted(text));
+  }
+  if (sm < kOldest) {
+    return InvalidArgument("the target {} is too old; kcd needs sm_{} or later", Quoted(text),
+                           kOldest);
   }
   return Target{.sm = sm, .exact = exact || sm == kHopper};
 }

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
+
+#include "base/text.h"
 
 namespace kcd {
 
@@ -83,6 +86,72 @@ std::string FormatGuardMessage(std::string_view message, std::span<const int64_t
     message.remove_prefix(hole + 2);
   }
   return text.append(message);
+}
+
+// Every binding runs this loop. Passing optionals round it would double its time.
+PlanValues::PlanValues(const v1::LaunchPlan& plan, Reader read) : plan_(plan) {
+  numbers_.reserve(plan.values_size());
+  for (const Value& value : plan.values()) {
+    bool known = true;
+    const auto take = [&](const std::optional<int64_t>& number) {
+      known &= number.has_value();
+      return number.value_or(0);
+    };
+    const auto arg = [&](int i) -> int64_t {
+      if (i >= value.args_size()) return 0;
+      known &= Knows(value.args(i));
+      return known ? numbers_[value.args(i)] : 0;
+    };
+    int64_t number = 0;
+    switch (value.op()) {
+      case Value::OP_CONSTANT:
+        number = value.constant();
+        break;
+      case Value::OP_SIZE:
+      case Value::OP_STRIDE: {
+        const std::optional<int64_t> given = read(value);
+        number = given ? *given : take(Allocated(value));
+        break;
+      }
+      case Value::OP_SCALAR:
+      case Value::OP_SM_COUNT:
+        number = take(read(value));
+        break;
+      case Value::OP_SELECT:
+        // Plans spell `and` and `or` thus, and the side that is known often decides.
+        number = arg(arg(0) != 0 ? 1 : 2);
+        break;
+      default:
+        number = take(ApplyOp(value.op(), arg(0), arg(1), 0));
+    }
+    if (!known) unknown_.push_back(static_cast<uint32_t>(numbers_.size()));
+    numbers_.push_back(known ? number : 0);
+  }
+}
+
+bool PlanValues::IsUnknown(uint32_t index) const {
+  return std::ranges::binary_search(unknown_, index);
+}
+
+const v1::Guard* PlanValues::FailedGuard() const {
+  for (const v1::Guard& guard : plan_.guards()) {
+    if (Knows(guard.condition()) && numbers_[guard.condition()] == 0) return &guard;
+  }
+  return nullptr;
+}
+
+std::string PlanValues::Explain(const v1::Guard& guard) const {
+  std::vector<int64_t> args;
+  for (const uint32_t index : guard.message_args()) args.push_back(Find(index).value_or(0));
+  return Printable(FormatGuardMessage(guard.message(), args));
+}
+
+std::optional<int64_t> PlanValues::Allocated(const Value& value) const {
+  if (std::cmp_greater_equal(value.operand(), plan_.tensors_size())) return std::nullopt;
+  const v1::TensorOperand& output = plan_.tensors(static_cast<int>(value.operand()));
+  const auto& indices = value.op() == Value::OP_SIZE ? output.sizes() : output.strides();
+  if (std::cmp_greater_equal(value.dim(), indices.size())) return std::nullopt;
+  return Find(indices[static_cast<int>(value.dim())]);
 }
 
 }  // namespace kcd

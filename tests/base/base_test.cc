@@ -47,6 +47,12 @@ TEST_CASE("Quoted text cannot drive a terminal or start a line") {
   CHECK(Quoted(std::string(1000, 'x')).size() < 100);
 }
 
+TEST_CASE("Long text is cut between characters") {
+  std::string text = "a";
+  for (int i = 0; i < 100; ++i) text += "\u05d0";
+  CHECK(Quoted(text) == "`" + text.substr(0, 81) + "...`");
+}
+
 TEST_CASE("Only a near name is suggested") {
   const std::vector<std::string> names = {"score", "slopes", "kv_idx"};
   CHECK(DidYouMean("socre", names) == "; did you mean `score`?");

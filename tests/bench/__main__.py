@@ -15,6 +15,7 @@ from tests.bench import (
     attention,
     calls,
     decode,
+    dropout,
     fused,
     latency,
     masks,
@@ -30,7 +31,7 @@ from tests.bench.measure import Report
 SOLITARY = (tuning, latency, masks, models, scale)
 SUITES = {
     name: suite
-    for suite in (attention, decode, fused, calls, *SOLITARY)
+    for suite in (attention, decode, dropout, fused, calls, *SOLITARY)
     for name in suite.WORKLOADS
 }
 # Or else max-autotune's tables would bury the figures.

@@ -25,6 +25,7 @@ def both_passes(names, peers, forward, backward=None):
 
 INDUCTOR = ("inductor",)
 FLEX = ("flex", "flex-tuned")
+DROPOUT = ("dropout-bert", "dropout-gpt2", "dropout-4k")
 FUSED = (
     *("swiglu", "bias-gelu", "add-transposed", "sin-cos-unaligned"),
     *("permuted-dot", "rmsnorm", "softmax", "column-sum"),
@@ -63,6 +64,7 @@ GROUPS = {
     "Attention beside libraries": [
         *both_passes(["dense", "causal"], ("cudnn",), 0.97, 0.95),
         *both_passes(["portable-dense", "portable-causal"], ("flash2",), 0.85),
+        *both_passes(DROPOUT, ("cudnn", "flash2", "efficient"), 1),
         *(Target(f"decode-{name}", ("sdpa",), 0.95) for name in ("16x16k", "1x128k")),
     ],
     "Pointwise and reductions": [

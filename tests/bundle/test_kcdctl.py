@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import random
+import shutil
 import struct
 
 import pytest
 
 from tests.client.user import finish
 from tests.support import manual
-from tests.support.daemon import SOURCE_DIR, example, kernel, source
+from tests.support.daemon import SOURCE_DIR, example, kernel, source, wait_for
 from tests.support.stock_client import refusal, served_from
 
 STORED = SOURCE_DIR / "tests/stored"
@@ -94,10 +96,97 @@ def test_a_later_import_replaces_an_earlier_ones_artifact(user, start_daemon, st
     artifact = schema.artifact(daemon.compile(kernel()))
     other = start_daemon("--cache-dir", user.folder / "other", *stand_in.flags)
     for version in ("1", "2", "3", "1"):
-        artifact.provenance.kcd_version = version
+        artifact.provenance.compiler.version = version
         user.kcdctl("bundle", "export", "x.kcdb", user.write_artifact("x.kcd", artifact))
         bundle(user, other, "import", "x.kcdb")
         assert schema.artifact(other.compile(kernel())) == artifact
+
+
+def mend_source(artifact):
+    artifact.modules[0].inputs.source.text += "// a fault that is mended since"
+
+
+def mend_plan(artifact):
+    artifact.plan.steps[0].launch.symbol = "older"
+    artifact.plan.steps.append(artifact.plan.steps[0])
+
+
+def mend_version(artifact):
+    artifact.provenance.kcd_version = "0.0.1"
+
+
+@pytest.mark.parametrize("make_older", [mend_source, mend_plan, mend_version])
+def test_another_kcds_artifact_serves_only_where_there_is_no_compiler(
+    make_older, user, start_daemon, stand_in, schema
+):
+    first = start_daemon()
+    # The stand-in knows only the first of these GPUs.
+    requests = [kernel(), kernel(target="sm_86")]
+    older = [schema.artifact(first.compile(request)) for request in requests]
+    for artifact in older:
+        make_older(artifact)
+    files = [user.write_artifact(f"{n}.kcd", artifact) for n, artifact in enumerate(older)]
+    user.kcdctl("bundle", "export", "old.kcdb", *files)
+    other = start_daemon("--cache-dir", user.folder / "other", *stand_in.flags)
+    bundle(user, other, "import", "old.kcdb")
+
+    assert served_from(other.compile(requests[0])) == "compiled"
+    response = other.compile(requests[1])
+    assert schema.artifact(response) == older[1]
+    assert "lacks any later fix" in response.warnings[0]
+
+    export = ("--address", other.address, "bundle", "export", "new.kcdb")
+    refused = user.refusal(*export, "--target", "sm_86", "--target", "sm_90a", "--target", "sm_89")
+    assert "the cache, for sm_89: the pointwise kernel `out = x * 2.5`" in refused
+    assert not (user.folder / "new.kcdb").exists()
+    user.kcdctl(*export)
+    assert targets_in(user, "new.kcdb") == ["sm_86", "sm_90a"]
+
+
+def noisy_source(number):
+    return source(
+        f"__global__ void f{number}() {{}} // {random.Random(number).randbytes(30_000).hex()}"
+    )
+
+
+@pytest.mark.parametrize(("count", "all_fit"), [(10, True), (40, False)])
+def test_an_export_has_every_kernel_that_is_cached(count, all_fit, user, start_daemon):
+    daemon = start_daemon("--cache-size=1M")
+    for number in range(count):
+        daemon.compile(noisy_source(number))
+    bundle(user, daemon, "export", "all.kcdb")
+    exported = len(artifacts_in(user, "all.kcdb"))
+    assert exported == len(daemon.module_files())
+    assert (exported == count) == all_fit
+
+    small = start_daemon("--cache-size=100K", "--cache-dir", user.folder / "small")
+    refused = user.refusal("--address", small.address, "bundle", "import", "all.kcdb")
+    assert "--cache-size" in refused
+
+
+def test_an_export_names_a_module_whose_request_is_lost(user, daemon):
+    daemon.compile(source('extern "C" __global__ void forgotten() {}'))
+    shutil.rmtree(daemon.cache_dir / "requests-v1")
+    daemon.compile(kernel())
+    refused = user.refusal("--address", daemon.address, "bundle", "export", "all.kcdb")
+    assert "forgotten has lost its request" in refused
+    assert "pass --partial" in refused
+    assert "1 artifact and" in bundle(user, daemon, "export", "all.kcdb", "--partial")
+
+    user.kcdctl("--address", daemon.address, "cache", "prune", "--max-size", 0)
+    assert not list(daemon.cache_dir.glob("requests-v1/*/*"))
+
+
+def test_a_compile_whose_caller_left_is_exported_too(user, start_daemon, stand_in):
+    daemon = start_daemon(*stand_in.flags)
+    stand_in.order("wait")
+    call = daemon.client.submit(kernel())
+    stand_in.wait_for_compile(1)
+    call.cancel()
+    wait_for(lambda: daemon.status().jobs[0].callers == 0)
+    stand_in.order("succeed")
+    wait_for(lambda: not daemon.status().jobs)
+    assert "1 artifact and" in bundle(user, daemon, "export", "all.kcdb")
 
 
 def test_only_an_operator_may_export_or_import(user, start_daemon):

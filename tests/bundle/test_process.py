@@ -170,6 +170,19 @@ def test_a_mistake_in_the_environment_is_named(user, variables, expected):
     assert user.own_daemons() == []
 
 
+def correct_the_environment():
+    import kcd
+
+    assert "set it to 1 or 0" in error_of(kcd.compile, scaling())
+    del os.environ["KCD_BUNDLE_ONLY"]
+    use_two_variants()
+
+
+def test_a_variable_that_a_program_corrects_counts_from_its_next_compile(user):
+    user.env["KCD_BUNDLE_ONLY"] = "yes"
+    python(user, correct_the_environment)
+
+
 PROGRAM = r"""
 #include <iostream>
 #include <kcd/kcd.hpp>

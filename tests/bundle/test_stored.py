@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 from tests.client.user import finish
-from tests.support.daemon import SOURCE_DIR
+from tests.support.stored import STORED
 from tests.tuning.support import REQUEST
-
-STORED = SOURCE_DIR / "tests/stored"
 
 
 def described(dtype, shape, *names):

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/file.h"
+#include "cache/disk_layout.h"
 #include "cache/disk_store.h"
 #include "cache/entry.h"
 #include "cache/memory_store.h"
@@ -41,13 +42,25 @@ fs::path FileOf(const ScratchFolder& folder, int number) {
   return folder / name.substr(0, 2) / name.substr(2);
 }
 
-uint64_t BytesUnder(const fs::path& folder) {
-  uint64_t bytes = 0;
-  for (const auto& file : fs::recursive_directory_iterator(folder)) {
-    std::error_code not_a_file;
-    if (const uint64_t size = file.file_size(not_a_file); !not_a_file) bytes += size;
-  }
-  return bytes;
+DiskThreads& Threads() {
+  static DiskThreads threads;
+  return threads;
+}
+
+// A store with a quota of its own.
+struct Disk {
+  Disk(const fs::path& folder, uint64_t capacity, DiskStore::OnHealthChange on_health = nullptr)
+      : quota(capacity, {folder}), store(folder, quota, Threads(), std::move(on_health)) {}
+
+  DiskQuota quota;
+  DiskStore store;
+};
+
+// What a small entry takes on this file system, with a folder of its own.
+uint64_t BytesOfEntry() {
+  const ScratchFolder folder;
+  Disk(folder.path(), kRoomy).store.Put(Key(0), Noise(0));
+  return BytesUnder(FileOf(folder, 0).parent_path());
 }
 
 TEST_CASE("An entry gives back its value, whatever its size") {
@@ -88,11 +101,11 @@ TEST_CASE("Memory forgets what was used least recently") {
 TEST_CASE("A value too large for a store pushes nothing out") {
   const ScratchFolder folder;
   MemoryStore memory(5000);
-  DiskStore disk(folder.path(), 5000);
-  for (Store* store : std::vector<Store*>{&memory, &disk}) {
+  Disk disk(folder.path(), 3 * BytesOfEntry());
+  for (Store* store : std::vector<Store*>{&memory, &disk.store}) {
     store->Put(Key(1), Noise(1));
-    store->Put(Key(2), Noise(2, 6000));
-    disk.Sweep();
+    store->Put(Key(2), Noise(2, 6000 + disk.quota.capacity_bytes()));
+    disk.quota.Sweep();
     CHECK(Holds(*store, 1));
     CHECK(store->Get(Key(2)) == nullptr);
   }
@@ -101,26 +114,27 @@ TEST_CASE("A value too large for a store pushes nothing out") {
 TEST_CASE("Storing a key again replaces its value and counts once") {
   const ScratchFolder folder;
   MemoryStore memory(kRoomy);
-  DiskStore disk(folder.path(), kRoomy);
-  for (Store* store : std::vector<Store*>{&memory, &disk}) {
-    store->Put(Key(1), Noise(7, 5000));
+  Disk disk(folder.path(), kRoomy);
+  for (Store* store : std::vector<Store*>{&memory, &disk.store}) {
+    store->Put(Key(1), Noise(7, 50000));
     store->Put(Key(1), Noise(1));
-    disk.Sweep();
+    disk.quota.Sweep();
     CHECK(Holds(*store, 1));
     CHECK(store->Stats().entries == 1);
-    CHECK(store->Stats().bytes < 2000);
   }
+  CHECK(memory.Stats().bytes < 2000);
+  CHECK(disk.store.Stats().bytes == BytesUnder(folder.path()));
 }
 
 TEST_CASE("The disk evicts by last use, across restarts") {
   const ScratchFolder folder;
   {
-    DiskStore store(folder.path(), kRoomy);
+    auto [quota, store] = Disk(folder.path(), kRoomy);
     for (int number = 0; number < 10; ++number) store.Put(Key(number), Noise(number));
     CHECK(Holds(store, 0));
   }
-  DiskStore smaller(folder.path(), 4 * fs::file_size(FileOf(folder, 0)));
-  smaller.Sweep();
+  auto [quota, smaller] = Disk(folder.path(), 4 * BytesOfEntry());
+  quota.Sweep();
   for (int number = 0; number < 10; ++number) {
     CHECK(Holds(smaller, number) == (number == 0 || number >= 8));
   }
@@ -128,10 +142,30 @@ TEST_CASE("The disk evicts by last use, across restarts") {
   CHECK(smaller.Stats().bytes == BytesUnder(folder.path()));
 }
 
-TEST_CASE("Stores that share a folder read whole values and bring it to size unasked") {
-  constexpr uint64_t kCapacity = 20000;
+TEST_CASE("Stores under one quota are evicted in one order, beside what it only counts") {
   const ScratchFolder folder;
-  DiskStore first(folder.path(), kCapacity), second(folder.path(), kCapacity);
+  fs::create_directory(folder / "kept");
+  Must(WriteFileAtomically(folder / "kept/file", *Noise(0, 10 * BytesOfEntry())));
+  DiskQuota quota(20 * BytesOfEntry(), {folder / "even", folder / "odd"}, {folder / "kept"});
+  DiskStore even(folder / "even", quota, Threads()), odd(folder / "odd", quota, Threads());
+  const auto store_of = [&](int number) -> Store& { return number % 2 == 0 ? even : odd; };
+  for (int number = 0; number < 40; ++number) store_of(number).Put(Key(number), Noise(number));
+  quota.Sweep();
+
+  const uint64_t kept = even.Stats().entries + odd.Stats().entries;
+  CHECK(kept >= 5);
+  for (int number = 0; number < 40; ++number) {
+    CHECK(Holds(store_of(number), number) == std::cmp_greater_equal(number, 40 - kept));
+  }
+  CHECK(fs::exists(folder / "kept/file"));
+  CHECK(BytesUnder(folder.path()) - StatFile(folder.path())->bytes <= quota.capacity_bytes());
+}
+
+TEST_CASE("Stores that share a folder read whole values and bring it to size unasked") {
+  const uint64_t capacity = 20 * BytesOfEntry();
+  const ScratchFolder folder;
+  Disk one(folder.path(), capacity), other(folder.path(), capacity);
+  DiskStore &first = one.store, &second = other.store;
   std::atomic<int> wrong = 0;
   {
     std::vector<std::jthread> threads;
@@ -148,16 +182,20 @@ TEST_CASE("Stores that share a folder read whole values and bring it to size una
   CHECK(wrong == 0);
   CHECK(first.Stats().hits + second.Stats().hits > 0);
   // Each may have written a tenth of the capacity since the other last looked.
-  constexpr uint64_t kBound = kCapacity + 2 * kCapacity / 10;
-  for (int i = 0; i < 6000 && BytesUnder(folder.path()) > kBound; ++i) {
+  const uint64_t bound = capacity + 2 * capacity / 10;
+  // A count that meets a sweep is cut short, so one is believed only when the next agrees.
+  uint64_t bytes = UINT64_MAX;
+  for (int i = 0; i < 6000; ++i) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    const uint64_t before = std::exchange(bytes, BytesUnder(folder.path()));
+    if (before == bytes && bytes <= bound) break;
   }
-  CHECK(BytesUnder(folder.path()) <= kBound);
+  CHECK(bytes <= bound);
 }
 
 TEST_CASE("Whatever stands in an entry's place is a miss, and then is replaced") {
   const ScratchFolder folder;
-  DiskStore store(folder.path(), kRoomy);
+  auto [quota, store] = Disk(folder.path(), kRoomy);
   store.Put(Key(1), Noise(1));
   store.Put(Key(2), Noise(2));
   const fs::path file = FileOf(folder, 1);
@@ -191,7 +229,7 @@ TEST_CASE("A sweep removes abandoned temporary files, and nothing that is not th
   }
   Must(WriteFileAtomically(folder / "ab/.tmp-fedcba9876543210", "text"));
 
-  DiskStore(folder.path(), 0).Sweep();
+  Disk(folder.path(), 0).quota.Sweep();
   CHECK_FALSE(fs::exists(folder / "ab/.tmp-0123456789abcdef"));
   for (const char* name :
        {"ab/.tmp-fedcba9876543210", "ab/notes.txt", "photos/.tmp-0123456789abcdef", "notes.txt"}) {
@@ -203,8 +241,8 @@ TEST_CASE("A disk that fails is reported once, and storing resumes by itself") {
   const ScratchFolder folder;
   Must(WriteFileAtomically(folder / "blocked", ""));
   std::vector<bool> health;
-  DiskStore store(folder / "blocked/cache", kRoomy,
-                  [&](const absl::Status& status) { health.push_back(status.ok()); });
+  auto [quota, store] = Disk(folder / "blocked/cache", kRoomy,
+                             [&](const absl::Status& status) { health.push_back(status.ok()); });
   store.Put(Key(1), Noise(1));
   store.Put(Key(2), Noise(2));
   CHECK_THAT(store.Stats().problem, Has("blocked/cache"));

@@ -59,16 +59,20 @@ TEST_CASE("A URL reads as Redis's own tools read it") {
   CHECK(read("redis://cache") == "redis://cache:6379 ");
   CHECK(read(" VALKEYS://a.b-c:1/12\n") == "rediss://a.b-c:1/12 ");
   CHECK(read("redis://[::1]:7000/") == "redis://[::1]:7000 ");
+  CHECK(read("redis://10.0.0.1") == "redis://10.0.0.1:6379 ");
+  CHECK(read("redis://10.0.0.1.nodes_a.example:1") == "redis://10.0.0.1.nodes_a.example:1 ");
+  CHECK(read("redis://me:a+b #?%41@h") == "redis://me:...@h:6379 a+b #?A");
   CHECK(read("redis://secret@h") == "redis://h:6379 secret");
   CHECK(read("redis://:secret@h") == "redis://h:6379 secret");
   CHECK(read("redis://me:a/b@c:d%25%2f@h/0") == "redis://me:...@h:6379 a/b@c:d%/");
 }
 
 TEST_CASE("A wrong URL is refused in words that repeat none of it") {
-  for (const char* url : {"zebra", "http://zebra", "redis://", "redis://:zebra", "redis://me:zebra",
-                          "redis://zebra@", "redis://h:65536", "redis://h/zebra",
-                          "redis://h?password=zebra", "redis://zebra%4@h", "redis://zebra%zz@h",
-                          "redis://[::1", "redis://[::1]x1", "redis://zebra,b", "redis://::1"}) {
+  for (const char* url :
+       {"zebra", "http://zebra", "redis://", "redis://:zebra", "redis://me:zebra", "redis://zebra@",
+        "redis://h:65536", "redis://h/zebra", "redis://h?password=zebra", "redis://zebra%4@h",
+        "redis://zebra%@h", "redis://zebra%zz@h", "redis://[::1", "redis://[::1]x1",
+        "redis://zebra,b", "redis://::1"}) {
     INFO(url);
     CHECK_THAT(Failure(ParseRedisUrl(url)), !Has("zebra"));
   }

@@ -1,4 +1,4 @@
-#include "client/cpp/binder.h"
+#include "client/cpp/runtime/binder.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,7 +6,7 @@
 #include <random>
 #include <set>
 
-#include "client/cpp/plan_check.h"
+#include "client/cpp/runtime/plan_check.h"
 #include "tests/client/artifacts.h"
 
 namespace kcd::client {

@@ -1,4 +1,4 @@
-// Holds client/cpp/driver.h against NVIDIA's own header. Compiling it is the test.
+// Holds client/cpp/runtime/driver.h against NVIDIA's own header. Compiling it is the test.
 
 #include <cuda.h>
 
@@ -6,7 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "client/cpp/driver.h"
+#include "client/cpp/runtime/driver.h"
 
 namespace kcd::client::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <thread>
 
-#include "client/cpp/kernel.h"
+#include "client/cpp/runtime/kernel.h"
 #include "kcd/kcd.hpp"
 #include "proto/support/artifact_file.h"
 #include "tests/client/artifacts.h"

@@ -15,7 +15,7 @@
 #include <sstream>
 #include <utility>
 
-#include "client/cpp/driver.h"
+#include "client/cpp/runtime/driver.h"
 
 namespace kcd::test::stand_in {
 namespace {
@@ -34,9 +34,9 @@ enum Error : Result {
   kInvalidHandle = 400,
   kNotFound = 500,
   kCaptureUnsupported = 900,
+  kInvalidClusterSize = 912,
 };
 
-constexpr int kMaxSharedBytes = 227 * 1024;
 constexpr int kStaticSharedBytes = 1024;
 
 struct Context {
@@ -65,6 +65,11 @@ std::atomic<bool> capturing = false;
 // The clock that events read, which only launches move.
 std::atomic<double> milliseconds = 0;
 std::atomic<double (*)(const char*)> cost_of_launch = nullptr;
+// The shared memory is that of both GPUs, and the rest is the first's.
+std::atomic<int> capability = 90;
+std::atomic<int> max_shared_bytes = 227 * 1024;
+std::atomic<int> largest_cluster = 16;
+std::atomic<int> cluster_queries = 0;
 thread_local std::vector<Context*> context_stack;
 thread_local int capture_mode = 0;
 thread_local std::vector<std::string> last_parameters;
@@ -176,6 +181,16 @@ void StandInSetCapturing(int value) { SetCapturing(value != 0); }
 // `cost` gives the milliseconds that a launch takes, from its line in the log. By default, 1.
 void StandInSetCost(double (*cost)(const char*)) { cost_of_launch = cost; }
 
+// Makes the first GPU another kind. kcd reads this once, so call it before anything else.
+void StandInSetGpu(int sm, int shared_bytes) {
+  capability = sm;
+  max_shared_bytes = shared_bytes;
+}
+
+// As on a MIG slice.
+void StandInSetLargestCluster(int blocks) { largest_cluster = blocks; }
+int StandInClusterQueries() { return cluster_queries; }
+
 Result cuInit(unsigned flags) { return flags == 0 ? Result{0} : kInvalidValue; }
 Result cuDriverGetVersion(int* version) { return *version = 13090, 0; }
 Result cuGetErrorName(Result, const char** name) { return *name = "CUDA_ERROR_STAND_IN", 0; }
@@ -191,13 +206,13 @@ Result cuDeviceGetName(char* name, int length, int device) {
 Result cuDeviceGetAttribute(int* value, int attribute, int device) {
   switch (attribute) {
     case cuda::kDeviceMajor:
-      return *value = device == 0 ? 9 : 8, 0;
+      return *value = device == 0 ? capability / 10 : 8, 0;
     case cuda::kDeviceMinor:
-      return *value = 0, 0;
+      return *value = device == 0 ? capability % 10 : 0, 0;
     case cuda::kDeviceSmCount:
       return *value = device == 0 ? 132 : 108, 0;
     case cuda::kDeviceMaxSharedBytes:
-      return *value = kMaxSharedBytes, 0;
+      return *value = max_shared_bytes, 0;
     default:
       return kInvalidValue;
   }
@@ -299,7 +314,7 @@ Result cuFuncSetAttribute(Handle handle, int attribute, int value) {
   auto& function = *static_cast<Function*>(handle);
   if (attribute == cuda::kFunctionAllowLargeClusters && function.context->device == 0) return 0;
   if (attribute != cuda::kFunctionMaxDynamicSharedBytes ||
-      value + kStaticSharedBytes > kMaxSharedBytes) {
+      value + kStaticSharedBytes > max_shared_bytes) {
     return kInvalidValue;
   }
   return function.max_dynamic_shared_bytes = value, 0;
@@ -309,6 +324,12 @@ Result cuFuncGetParamInfo(Handle handle, size_t index, size_t* offset, size_t* b
   const auto& sizes = static_cast<Function*>(handle)->parameter_bytes;
   if (index >= sizes.size()) return kInvalidValue;
   return *offset = 0, *bytes = sizes[index], 0;
+}
+
+Result cuOccupancyMaxPotentialClusterSize(int* blocks, Handle handle, const LaunchConfig*) {
+  if (static_cast<Function*>(handle)->context != Current()) return kInvalidContext;
+  ++cluster_queries;
+  return *blocks = largest_cluster, 0;
 }
 
 Result cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** parameters, void**) {
@@ -323,6 +344,8 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** parame
   for (const auto& [id, value] : std::span(config->attributes, config->attribute_count)) {
     if (Current()->device != 0) return kInvalidValue;
     if (id == cuda::kLaunchCluster) {
+      if (std::cmp_greater(value[0] * value[1] * value[2], largest_cluster.load()))
+        return kInvalidClusterSize;
       line += fmt::format(" cluster={},{},{}", value[0], value[1], value[2]);
     } else if (id == cuda::kLaunchStartEarly && value[0] == 1) {
       line += " early";

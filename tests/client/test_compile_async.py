@@ -1,7 +1,9 @@
 """Compiles that take a while. Each check runs in an interpreter of its own."""
 
 import os
+import resource
 import signal
+import threading
 import warnings
 from pathlib import Path
 
@@ -67,6 +69,40 @@ def test_a_forked_child_does_not_wait_for_its_parents_futures(user, stand_in, sl
     client.stdout.readline()
     stand_in.order("succeed")
     finish(client)
+
+
+def short_of_threads(compiles):
+    futures = [kcd.compile_async(kernel())]
+    wait_for(Path(compiles).read_text)
+    # No stack is this large, so Python's threads do not start, while the library's still do.
+    threading.stack_size(1 << 60)
+    futures += [kcd.compile_async(kernel(number)) for number in range(100, 105)]
+    assert threading.active_count() == 2
+    print(flush=True)
+    assert len({future.result(60).artifact for future in futures}) == 6
+
+
+def test_compiles_go_on_with_the_threads_that_there_are(user, stand_in, slow):
+    client = user.start_python(short_of_threads, slow)
+    client.stdout.readline()
+    stand_in.order("succeed")
+    finish(client)
+
+
+def without_threads():
+    _, hard = resource.getrlimit(resource.RLIMIT_NPROC)
+    resource.setrlimit(resource.RLIMIT_NPROC, (1, hard))
+    request = kernel()
+    if os.getuid() == 0:
+        # The limit does not bind root.
+        os.setuid(65534)
+    error = kcd.compile_async(request).exception(0)
+    assert error.code == "RESOURCE_EXHAUSTED"
+    assert "`ulimit -u`, which is 1," in str(error)
+
+
+def test_with_no_thread_at_all_the_future_fails_and_names_the_limit(user):
+    user.python(without_threads)
 
 
 def impatient():

@@ -16,6 +16,13 @@ set(CMAKE_NO_SYSTEM_FROM_IMPORTED ON)
 add_compile_options(-Wall -Wextra -Wpedantic -Werror)
 add_executable(outside main.cc version.c)
 target_link_libraries(outside kcd::kcd)
+
+# The program has code of its own for kcd's schema, with the system's protobuf.
+find_package(Protobuf REQUIRED)
+target_sources(outside PRIVATE kcd/v1/plan.pb.cc)
+target_include_directories(outside PRIVATE .)
+set_source_files_properties(kcd/v1/plan.pb.cc PROPERTIES COMPILE_OPTIONS -w)
+target_link_libraries(outside protobuf::libprotobuf)
 """
 
 VERSION = """
@@ -42,12 +49,13 @@ int main() {
 """
 
 
-def test_a_program_builds_against_the_installed_package(user, schema):
+def test_a_program_builds_against_the_installed_package_and_its_schema(user, schema):
     prefix = user.folder / "prefix"
     finish(user.start("cmake", "--install", BUILD_DIR / "client", "--prefix", prefix))
     assert (prefix / "include/kcd/v1/service.proto").exists()
     for name, text in {"CMakeLists.txt": PROJECT, "version.c": VERSION, "main.cc": MAIN}.items():
         (user.folder / name).write_text(text)
+    finish(user.start("protoc", f"-I{prefix}/include", "--cpp_out=.", "kcd/v1/plan.proto"))
     finish(user.start("cmake", "-S.", "-Bbuild", f"-DCMAKE_PREFIX_PATH={prefix}"))
     finish(user.start("cmake", "--build", "build"))
 

@@ -1,7 +1,6 @@
 """CUDA source from files, and its launches on the stand-in driver."""
 
 import json
-import os
 import shutil
 
 import kcd
@@ -11,6 +10,7 @@ import pytest
 from tests.client.arrays import CuPyArray, install_cupy, take_log
 from tests.client.user import finish
 from tests.support.daemon import BUILD_DIR, SOURCE_DIR, WITHOUT_LANDLOCK, example, source
+from tests.support.users import needs_root
 
 PROJECT = {
     "src/main.cu": """#include "a/one.h"
@@ -52,8 +52,9 @@ def test_a_files_includes_are_gathered_as_a_compiler_would_find_them(user):
     assert "k<50> is _Z1kILi50EEvPi" in user.kcdctl("inspect", "k.kcd", "--dump", "dump")
     assert "123456" in (user.folder / "dump/source.ptx").read_text()
     assert not (user.folder / "dump/source.include/unused.h").exists()
-    for encoding in ("utf-16", "utf-8-sig", "latin-1"):
+    for encoding in ("utf-16", "utf-8-sig"):
         assert compile_project(user, encoding, encoding, "\r\n") == first
+    assert compile_project(user, "mac", "utf-8", "\r") == first
     assert user.status()["compiles"] == 1
 
 
@@ -63,12 +64,16 @@ def test_a_request_file_gets_the_files_that_its_code_includes(user):
     (user.folder / "saxpy.cu").write_text(request["source"]["code"])
     request["source"]["code"] = '#include "../saxpy.cu"'
     assert user.kcdctl("run", user.write("in/k.json", request)).startswith("y: float32 [100000]")
+    (user.folder / "in/kernel.cu").write_text('#include "../saxpy.cu"')
+    request["source"]["code"] = '#include "kernel.cu"'
+    request["source"].pop("name", None)
+    assert user.kcdctl("run", user.write("in/k.json", request)).startswith("y: float32 [100000]")
     assert "give its request a `source.launch`" in user.refusal("run", "saxpy.cu")
     swiglu = SOURCE_DIR / "examples/swiglu.json"
     assert "only for CUDA source" in user.refusal("compile", swiglu, "--ptx")
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
+@needs_root
 def test_another_user_may_neither_prune_nor_without_landlock_send_source(user, start_daemon):
     daemon = start_daemon("--shared", launcher=WITHOUT_LANDLOCK)
     user.folder.chmod(0o755)

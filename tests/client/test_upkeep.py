@@ -128,7 +128,7 @@ def test_the_cache_is_listed_verified_and_pruned(user, watched, stand_in):
     listed = cache("list", "--limit=4")
     assert [entry["key"] for entry in listed["entries"]] == keys[:0:-1]
     assert listed["entries"][0]["kernels"] == ["k"]
-    assert listed["total_bytes"] == sum(file.stat().st_size for file in files)
+    assert listed["total_bytes"] == 512 * sum(file.stat().st_blocks for file in files)
     assert "5 entries" in user.kcdctl("cache", "list")
 
     files[2].write_bytes(files[2].read_bytes()[:-1])
@@ -138,7 +138,7 @@ def test_the_cache_is_listed_verified_and_pruned(user, watched, stand_in):
 
     # Neither listing nor verifying has counted as a use.
     assert cache("prune", "--unused-for=1h")["removed_entries"] == 1
-    cache("prune", f"--max-size={files[3].stat().st_size + files[4].stat().st_size}")
+    cache("prune", f"--max-size={512 * (files[3].stat().st_blocks + files[4].stat().st_blocks)}")
     assert watched.module_files() == sorted(files[3:])
     assert watched.status().disk_cache.entries == 2
     assert "is not a size" in user.refusal("cache", "prune", "--max-size=lots")

@@ -69,11 +69,11 @@ def test_an_installed_package_compiles_with_the_nvrtc_that_pytorch_brought(user,
     for library in (nvrtc, *nvrtc.parent.glob("libnvrtc-builtins.so.*")):
         shutil.copy(library, folder)
 
-    program = ANOTHER_PROTOBUF + PROGRAM if source is from_a_wheel else PROGRAM
-    maps = finish(user.start(venv / "bin/python", "-c", program))
+    finish(user.start(venv / "bin/python", "-c", PROGRAM + ANOTHER_PROTOBUF))
+    maps = finish(user.start(venv / "bin/python", "-c", ANOTHER_PROTOBUF + PROGRAM))
     status = json.loads(finish(user.start(venv / "bin/kcdctl", "status", "--json")))
     assert status["compiles"] == 1
     assert str(folder) in Path(f"/proc/{status['workers'][0]['pid']}/maps").read_text()
     if source is from_a_wheel:
-        borrowed = [line for line in maps.splitlines() if "libgrpc" in line or "libproto" in line]
+        borrowed = [line for line in maps.splitlines() if "libabsl" in line or "-proto" in line]
         assert borrowed and all(str(packages) in line for line in borrowed)

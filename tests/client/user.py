@@ -58,9 +58,9 @@ class User:
 
     def start_python(self, function, *arguments):
         """Calls a test module's function in a new interpreter, where warnings are errors."""
-        module = Path(function.__code__.co_filename).stem
+        module = ".".join(Path(function.__code__.co_filename).with_suffix("").parts[-3:])
         name = function.__name__
-        code = f"from tests.client.{module} import {name}; {name}(*{arguments!r})"
+        code = f"from {module} import {name}; {name}(*{arguments!r})"
         return self.start(sys.executable, "-W", "error", "-c", code)
 
     def kcdctl(self, *arguments):

@@ -10,12 +10,12 @@
 #include "base/file.h"
 #include "base/units.h"
 #include "cache/memory_store.h"
-#include "daemon/host.h"
-#include "daemon/popular.h"
-#include "daemon/request_check.h"
-#include "daemon/settings.h"
-#include "daemon/timeline.h"
-#include "daemon/toolchain.h"
+#include "daemon/monitor/timeline.h"
+#include "daemon/request/request_check.h"
+#include "daemon/runtime/machine.h"
+#include "daemon/settings/settings.h"
+#include "daemon/store/popular.h"
+#include "daemon/toolchain/toolchain.h"
 #include "daemon/worker/protocol.h"
 #include "daemon/worker/ptxas_log.h"
 #include "tests/support/scratch.h"
@@ -111,7 +111,8 @@ TEST_CASE("No mistake in a setting shows the remote cache's password") {
     CHECK_THAT(Failure(Parse({"--config", config.c_str()})), Has("kcd.conf:1") && !Has("zebra"));
   }
   CHECK_THAT(Failure(Parse({"--remote-cash", url.c_str()})), Has("host") && !Has("zebra"));
-  for (const auto& [name, value] : Must(Parse({"--remote-cache", url.c_str()})).shown) {
+  for (const auto& [name, value] :
+       Must(Parse({"--remote-cache", url.c_str(), "--remote-trust-writers"})).shown) {
     CHECK_THAT(value, !Has("zebra"));
   }
 }
@@ -258,6 +259,13 @@ TEST_CASE("Any change to a template, an option, the target or the compiler chang
       [](auto& inputs) { inputs.add_name_expressions("-G"); },
       [](auto& inputs) { inputs.set_toolkit_headers("-G"); },
       [](auto& inputs) { inputs.set_ptx(true); },
+      [](auto& inputs) { inputs.mutable_tree()->set_latin1_code(true); },
+      [](auto& inputs) { inputs.mutable_tree()->add_include_folders("-G"); },
+      [](auto& inputs) { inputs.mutable_tree()->add_files(); },
+      [](auto& inputs) { inputs.mutable_tree()->add_files()->set_path("a"); },
+      [](auto& inputs) { inputs.mutable_tree()->add_files()->set_text("a"); },
+      [](auto& inputs) { inputs.mutable_tree()->add_files()->set_link("a"); },
+      [](auto& inputs) { inputs.mutable_tree()->add_files()->set_latin1(true); },
       [](auto& inputs) {
         inputs.mutable_headers(0)->set_name("a");
         inputs.mutable_headers(0)->set_text("bc");
@@ -275,7 +283,9 @@ TEST_CASE("Any change to a template, an option, the target or the compiler chang
   }
   CHECK(keys.size() == 3 + edits.size());
   // A new field must go into the key too.
-  CHECK(v1::ModuleInputs::descriptor()->field_count() == 6);
+  CHECK(v1::ModuleInputs::descriptor()->field_count() == 7);
+  CHECK(v1::SourceTree::descriptor()->field_count() == 3);
+  CHECK(v1::TreeFile::descriptor()->field_count() == 4);
   CHECK(v1::SourceFile::descriptor()->field_count() == 2);
 }
 

@@ -1,4 +1,4 @@
-#include "daemon/scheduler.h"
+#include "daemon/schedule/scheduler.h"
 
 #include <rapidcheck.h>
 

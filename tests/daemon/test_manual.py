@@ -1,4 +1,4 @@
-"""The examples of docs/daemon.md and docs/monitoring.md."""
+"""The examples of docs/daemon.md."""
 
 import os
 import re
@@ -45,4 +45,4 @@ def test_top_shows_its_jobs_as_the_manual_does(user, start_daemon, stand_in):  #
     calls.append(daemon.client.submit(kernel(target="sm_80", call={"background": True})))
     wait_for(lambda: sum(job.callers for job in daemon.status().jobs) >= len(calls))
     jobs = user.kcdctl("top").partition("\n\n")[2]
-    assert steady(jobs) == steady(manual.output("monitoring.md", "PHASE"))
+    assert steady(jobs) == steady(manual.output("daemon.md", "PHASE"))

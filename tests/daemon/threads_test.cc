@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "base/file.h"
-#include "daemon/builder.h"
-#include "daemon/cache_upkeep.h"
+#include "daemon/request/builder.h"
+#include "daemon/store/cache_upkeep.h"
 #include "tests/support/scratch.h"
 #include "tests/support/test.h"
 
@@ -73,8 +73,9 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
   EventLoop loop;
   ThreadPool threads(4);
   MemoryStore memory(settings.memory_cache_size);
-  DiskStore disk(folder / "cache", 8 << 10);
-  Catalog catalog(folder / "requests", disk);
+  CacheFolder disk(folder / "cache", 64 << 10);
+  ModuleCache modules(memory, disk.modules, settings.remote.Trust());
+  Catalog catalog(disk);
   RemoteCache remote(loop, settings);
   std::optional<Toolchain> toolchain;
   HostToolchain host_toolchain("", memory);
@@ -86,11 +87,22 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
     if (!toolchain) toolchain = Must(Toolchain::Identify(hello, memory));
     return true;
   };
-  Dispatcher dispatcher(loop, settings, {memory, disk, remote, threads}, timeline, metrics,
+  Dispatcher dispatcher(loop, settings, {modules, remote, threads}, timeline, metrics,
                         {.on_hello = on_hello, .on_broken = [](auto& why) { Must(why); }});
   loop.RunUntil([&] { return toolchain.has_value(); });
-  Builder builder({settings, loop, threads, threads, memory, disk, catalog, *toolchain,
-                   host_toolchain, headers, dispatcher, popular, timeline, metrics});
+  PlanningThreads planning(threads, threads);
+  QueuedBytes queued_bytes(settings.max_queue);
+  Builder builder({loop,
+                   planning,
+                   ResponseMemo(memory),
+                   {settings, *toolchain, host_toolchain, headers},
+                   modules,
+                   catalog,
+                   queued_bytes,
+                   dispatcher,
+                   popular,
+                   timeline,
+                   metrics});
 
   std::atomic<int> wrong = 0;
   int finished = 0;

@@ -25,6 +25,8 @@ def request(mods, dim=128, dtype="bfloat16", queries=8192, target="sm_90a", **op
     lengths = {"query": queries, "key": 8192, "value": 8192}
     tensors = {name: (dtype, [4, 16, length, dim]) for name, length in lengths.items()}
     tensors |= {name: table for name, table in TABLES.items() if name in str(MODS[mods])}
+    if "dropout" in options:
+        tensors["dropout_seed"] = ("int64", [1])
     return {
         "target": target,
         "tensors": [{"name": name, "dtype": d, "shape": s} for name, (d, s) in tensors.items()],
@@ -44,6 +46,11 @@ def test_hoppers_kernels_neither_spill_nor_serialise(daemon, schema, backward):
     requests = [request(mods, backward=backward) for mods in MODS]
     requests += [request("causal", dim, "float16", backward=backward) for dim in (64, 128, 256)]
     requests += [request("dense", 64, backward=backward), request("causal", queries=1)]
+    requests += [
+        request(mods, dim, backward=backward, dropout=0.1)
+        for mods in ("dense", "causal")
+        for dim in (64, 128)
+    ]
     for each, modules in zip(requests, compile_all(daemon, schema, requests), strict=True):
         for module in modules:
             assert b"Performance Loss" not in module.log and b"warning" not in module.log, each
@@ -89,6 +96,7 @@ def test_the_examples_compile_for_every_gpu(daemon, schema, target):
     names = ["sliding_window.json", "mesh.json", "softcap_backward.json"]
     requests = [example(name, target=target) for name in names]
     requests += [request("window", queries=1, target=target)]
+    requests += [request("causal", 64, target=target, backward=True, dropout=0.1)]
     requests += [
         {"target": target, "build_block_mask": {"mask_mod": CAUSAL, "shape": [1, 1, 9, 9]}}
     ]

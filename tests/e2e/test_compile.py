@@ -161,4 +161,29 @@ def test_a_driver_or_a_target_that_the_compiler_cannot_serve_is_refused_even_whe
     details = refusal("FAILED_PRECONDITION", daemon.compile, kernel(call={"driver_version": 12080}))
     assert "CUDA 13.0 or later, but yours is for CUDA 12.8" in details
     details = refusal("FAILED_PRECONDITION", daemon.compile, kernel(target="sm_86"))
-    assert "cannot compile for sm_86, only for sm_80, sm_90a" in details
+    assert "cannot compile for sm_86, only for sm_80, sm_90a, sm_107" in details
+
+
+def test_a_gpu_that_only_the_compiler_knows_is_served(start_daemon, stand_in, schema):
+    daemon = start_daemon(*stand_in.flags)
+    assert list(daemon.status().targets) == ["sm_80", "sm_90a", "sm_107"]
+    for name in ("swiglu.json", "rmsnorm.json", "causal.json", "softcap_backward.json"):
+        artifact = schema.artifact(daemon.compile(example(name, target="10.7")))
+        assert artifact.target == "sm_107"
+        assert all(b"--gpu-architecture=sm_107" in module.image for module in artifact.modules)
+
+
+@pytest.mark.parametrize(
+    ("typo", "code"),
+    [
+        ("sm_170", "FAILED_PRECONDITION"),
+        ("sm_1o7", "INVALID_ARGUMENT"),
+        ("h100", "INVALID_ARGUMENT"),
+        ("sm_70", "INVALID_ARGUMENT"),
+    ],
+)
+def test_a_wrong_target_is_refused_with_those_that_the_compiler_knows(
+    start_daemon, stand_in, typo, code
+):
+    details = refusal(code, start_daemon(*stand_in.flags).compile, kernel(target=typo))
+    assert typo in details and "sm_80, sm_90a, sm_107" in details

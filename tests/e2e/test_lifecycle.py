@@ -109,7 +109,7 @@ def test_a_socket_path_may_fill_its_limit_and_past_it_the_limit_is_stated(start_
     assert start_daemon(socket=longest).client.is_healthy()
     daemon = start_daemon(socket=longest + "s", wait=False)
     assert daemon.exit_code() == 2
-    assert "has 108 bytes, but a unix socket's holds at most 107" in daemon.log
+    assert "has 108 bytes, and for a unix socket the limit is 107" in daemon.log
 
 
 def test_the_default_socket_avoids_a_folder_that_is_too_deep(start_daemon, short_dir):

@@ -16,7 +16,7 @@ NOT_RUN = {
     "README.md": ["scripts/test"],
     "performance.md": ["scripts/gpu test"],
     # They need root. tests/e2e/under_systemd runs them.
-    "systemd.md": ["scripts/package", "[Service]", "openssl rand"],
+    "daemon.md": ["scripts/package", "[Service]", "openssl rand"],
 }
 NOT_COMPARED = {
     # A formula and two diagrams.

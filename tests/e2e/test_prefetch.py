@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.daemon import kernel, wait_for
+from tests.support.daemon import kernel, source, wait_for
 from tests.support.stock_client import served_from
 
 
@@ -97,3 +97,15 @@ def test_the_most_used_requests_are_rebuilt_after_an_upgrade(
     assert daemon.wait_for_prefetch().done == 1
     assert served_from(daemon.compile(kernel(1))) == "memory"
     assert served_from(daemon.compile(kernel(2))) == "compiled"
+
+
+def test_remembered_source_may_be_anyones_and_so_shares_no_worker(start_daemon, stand_in):
+    daemon = start_daemon(*stand_in.flags)
+    for number in (1, 1, 2, 2):
+        daemon.compile(source(f"kernel {number}"))
+    daemon.stop()
+    stand_in.upgrade()
+    daemon = start_daemon(*stand_in.flags, "--workers=1", "--allow-unconfined-source")
+    assert daemon.wait_for_prefetch().done == 2
+    daemon.compile(kernel())
+    assert len(set(stand_in.compiles()[-3:])) == 3

@@ -1,10 +1,13 @@
 """Users' own CUDA source, with the real NVRTC."""
 
+import json
+import os
 import re
 import time
 
 import pytest
 
+from tests.support import manual
 from tests.support.daemon import WITHOUT_LANDLOCK, example, kernel, source
 from tests.support.stock_client import failure_kind, refusal, served_from
 
@@ -21,6 +24,10 @@ def confined(daemon):
 def ptx_of(daemon, code, **fields):
     (module,) = daemon.schema.artifact(daemon.compile(source(code, ptx=True, **fields))).modules
     return module.image.decode()
+
+
+def with_files(*files):
+    return source(STORE, tree={"files": files})
 
 
 def launching(parameters, *arguments, code="", **launch):
@@ -68,13 +75,18 @@ def test_every_input_reaches_the_compiler_and_the_key(daemon, schema):
     assert daemon.status().compiles == 5
 
 
-def test_the_bytes_depend_on_no_worker_or_folder(start_daemon):
+@pytest.mark.parametrize("version", ["newest", "oldest"])
+def test_the_bytes_depend_on_no_worker_folder_or_time(start_daemon, request, version):
+    flags = ("--nvrtc", request.getfixturevalue("old_nvrtc")) if version == "oldest" else ()
     request = source(
-        "namespace { __global__ void hidden() {} }",
+        "namespace { __global__ void hidden() {} }  // __TIME__",
         name_expressions=["hidden"],
         options=["-lineinfo"],
     ) | {"call": {"no_cache": True}}
-    first, second = (start_daemon("--workers=1").compile(request) for _ in range(2))
+    first = start_daemon(*flags, "--workers=1").compile(request)
+    time.sleep(1)
+    second = start_daemon(*flags, "--workers=1").compile(request)
+    assert first.artifact
     assert served_from(first) == "compiled"
     assert first.artifact == second.artifact
 
@@ -162,12 +174,47 @@ def test_without_landlock_source_is_only_for_the_daemons_own_user(start_daemon, 
     assert served_from(by_tcp(daemon).compile(request)) == "disk"
 
 
-def test_without_landlock_what_includes_a_file_of_the_host_is_not_cached(start_daemon, tmp_path):
-    daemon = start_daemon(launcher=WITHOUT_LANDLOCK)
+@pytest.mark.parametrize("launcher", [[], WITHOUT_LANDLOCK], ids=["landlock", "none"])
+def test_no_file_outside_the_header_folders_exists_for_source(start_daemon, tmp_path, launcher):
+    toolkit, secret = tmp_path / "toolkit", tmp_path / "secret.h"
+    toolkit.mkdir()
+    secret.touch()
+    daemon = start_daemon("--cuda-headers", toolkit, launcher=launcher)
+    for name in (secret, secret.relative_to("/"), "../secret.h", toolkit / "../secret.h"):
+        response = daemon.compile(
+            source(f'#if __has_include("{name}")\n#error found\n#endif\n#include "{name}"')
+        )
+        assert "cannot open source file" in response.failure.message
+        assert b"found" not in response.SerializeToString()
+
+
+def test_where_the_toolkit_lies_changes_no_byte(start_daemon, tmp_path):
+    request = source("#include <k.h>", options=["-lineinfo"]) | {"call": {"no_cache": True}}
+    artifacts = set()
+    for age, folder in enumerate((tmp_path / "here", tmp_path / "there")):
+        folder.mkdir()
+        (folder / "k.h").write_text("__global__ void k(const char** x) { *x = __FILE__; }")
+        os.utime(folder / "k.h", (age, age))
+        response = start_daemon("--cuda-headers", folder).compile(request)
+        assert served_from(response) == "compiled"
+        artifacts.add(response.artifact)
+    assert len(artifacts) == 1
+
+
+def test_a_tree_is_searched_as_a_disk_and_is_in_the_key(daemon, schema):
+    code = '#include <a.h>\n#include "alias/a.h"\n' + STORE
     for value in ("11111", "22222"):
-        (tmp_path / "v.h").write_text(f"#define VALUE {value}")
-        for folder in (tmp_path, tmp_path.relative_to("/")):
-            assert value in ptx_of(daemon, f'#include "{folder}/v.h"\n{STORE}')
+        files = [
+            {"path": "lib/a.h", "text": '#pragma once\n#include "../v.h"\nstruct Once {};'},
+            {"path": "alias", "link": "lib"},
+            {"path": "v.h", "text": f"#define VALUE {value}"},
+        ]
+        for order in (files, files[::-1]):
+            tree = {"files": order, "include_folders": ["lib"]}
+            (module,) = schema.artifact(daemon.compile(source(code, tree=tree, ptx=True))).modules
+            assert value in module.image.decode()
+            assert not module.inputs.toolkit_headers
+    assert daemon.status().compiles == 2
 
 
 def test_a_header_is_in_the_key_however_it_is_included(start_daemon, tmp_path):
@@ -186,8 +233,13 @@ def test_wrong_source_requests_are_refused_with_the_place_and_the_cure(start_dae
         (source(STORE) | {"target": "host"}, "name a GPU"),
         (source(" \n"), "source.code: it is empty"),
         (source("int a;\0 int b;"), "line 1, column 7"),
-        (source("// __TIME__\nauto t = __TIME__;"), "line 2, column 10"),
-        (source(STORE, options=["-DW=__TIME__"]), "__TIME__ would differ"),
+        (with_files({"path": "a/./b.h"}), "files[0]: `a/./b.h` must be a path such as"),
+        (with_files({"path": "a"}, {"path": "a"}), "files[1]: the path `a` is used twice"),
+        (with_files({"path": "a"}, {"path": "a/b"}), "is also the folder of another file"),
+        (with_files({"path": "a", "text": "b", "link": "c"}), "both a `link` and a `text`"),
+        (with_files({"path": "a", "text": "\u0100", "latin1": True}), "leave out `latin1`"),
+        (source("\u0100", tree={"latin1_code": True}), "leave out `latin1_code`"),
+        (source(STORE, tree={"include_folders": [""]}), "include_folders[0]: it is empty"),
         (source(STORE, name="../k.cu"), "plain file name"),
         (source(STORE, headers=[header, header]), "headers[1]: the name `a.h` is used twice"),
         (source(STORE, name_expressions=["k\n#include </x>"]), "must be one line"),
@@ -255,3 +307,9 @@ def test_the_two_kinds_of_16_bit_float_are_told_apart(daemon):
     assert served_from(daemon.compile(launching("__nv_bfloat16*", "h", code=code))) == "compiled"
     response = daemon.compile(launching("__half*", "h", code=code))
     assert "is a tensor of bfloat16" in response.failure.message
+
+
+def test_the_manuals_tree_is_searched_as_it_says(daemon):
+    fields = json.loads("{" + manual.example("cuda-source.md", "include_folders") + "}")
+    code = '#include <tile.h>\n#include "alias/tile.h"\nstatic_assert(TILE == 64);'
+    assert served_from(daemon.compile(source(code, **fields))) == "compiled"

@@ -71,6 +71,8 @@ def test_the_packaged_config_file_shows_only_settings_that_work(start_daemon, sh
     (short_dir / "kcd.conf").write_text("\n".join(lines))
     # Flags take the place of the paths.
     flags = ["--prefetch", short_dir / "none", "--nvrtc", short_dir / "none"]
+    (short_dir / "key").write_text("k" * 32)
+    flags += ["--remote-signing-key-file", short_dir / "key"]
     daemon = start_daemon("--config", short_dir / "kcd.conf", *flags, wait=False)
     assert daemon.exit_code() == 1
     assert "there is no NVRTC at" in daemon.log

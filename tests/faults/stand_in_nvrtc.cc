@@ -1,4 +1,5 @@
 // Passes for NVRTC 13.0, and misbehaves to order. It answers for NVML too, with one A100.
+// It knows sm_80, sm_90 and sm_107, of which kcd has no facts.
 //
 // Each compile but the warm-up adds its process id to the file `compiles` beside the library. Then
 // it does what `order-PID` there says, which it empties, or failing that what `order` says:
@@ -12,6 +13,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -21,6 +23,9 @@
 #include <vector>
 
 namespace {
+
+// A worker answers NVRTC's calls of getpid with a constant.
+std::string ProcessId() { return std::to_string(syscall(SYS_getpid)); }
 
 constexpr int kCompilationError = 6;
 
@@ -40,8 +45,8 @@ std::filesystem::path Folder() {
 struct Files {
   int compiles = open((Folder() / "compiles").c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
   int order = open((Folder() / "order").c_str(), O_RDONLY | O_CLOEXEC);
-  int own_order = open((Folder() / ("order-" + std::to_string(getpid()))).c_str(),
-                       O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  int own_order =
+      open((Folder() / ("order-" + ProcessId())).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
 };
 
 const Files& OpenFiles() {
@@ -95,8 +100,10 @@ int nvrtcVersion(int* major, int* minor) {
   return Give(major, 13) + Give(minor, 0);
 }
 const char* nvrtcGetErrorString(int) { return "error"; }
-int nvrtcGetNumSupportedArchs(int* count) { return Give(count, 2); }
-int nvrtcGetSupportedArchs(int* list) { return Give(list, 80) + Give(list + 1, 90); }
+int nvrtcGetNumSupportedArchs(int* count) { return Give(count, 3); }
+int nvrtcGetSupportedArchs(int* list) {
+  return Give(list, 80) + Give(list + 1, 90) + Give(list + 2, 107);
+}
 
 int nvrtcCreateProgram(Program** program, const char* source, const char* name, int,
                        const char* const*, const char* const*) {
@@ -111,7 +118,7 @@ int nvrtcDestroyProgram(Program** program) {
 int nvrtcCompileProgram(Program* program, int count, const char* const* options) {
   if (program->name == "warm_up.cu") return 0;
   for (int i = 0; i < count; ++i) program->image += options[i];
-  const std::string line = std::to_string(getpid()) + '\n';
+  const std::string line = ProcessId() + '\n';
   if (write(OpenFiles().compiles, line.data(), line.size()) < 0) return kCompilationError;
 
   const std::string order = AwaitOrder();

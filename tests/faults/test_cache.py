@@ -88,15 +88,15 @@ def test_without_a_home_folder_compiles_go_on(start_daemon):
 
 
 def test_both_caches_keep_to_their_size(start_daemon, stand_in):
-    daemon = start_daemon(*stand_in.flags, "--cache-size=8K", "--memory-cache-size=200K")
+    daemon = start_daemon(*stand_in.flags, "--cache-size=256K", "--memory-cache-size=200K")
     for number in range(60):
         daemon.compile(kernel(number))
-    wait_for(lambda: 0 < daemon.status().disk_cache.bytes <= 8 * 1024)
+    wait_for(lambda: 0 < daemon.status().disk_cache.bytes <= 256 * 1024)
     assert 0 < daemon.status().memory_cache.bytes <= 200 * 1024
     assert served_from(daemon.compile(kernel(59))) == "memory"
     assert served_from(daemon.compile(kernel(0))) == "compiled"
     daemon.stop()
-    assert len(daemon.module_files()) < 30
+    assert 0 < len(daemon.module_files()) < 30
 
 
 @pytest.mark.parametrize("file", ["library", "builtins"])

@@ -1,7 +1,8 @@
-"""Real file systems that fill up, turn read-only and fail, each in a mount namespace of its own."""
+"""Real file systems that fill up, turn read-only, hang and fail, each in a mount namespace."""
 
 import errno
 import fcntl
+import itertools
 import os
 import struct
 import subprocess
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import kernel
+from tests.support.daemon import kernel, wait_for
 from tests.support.stock_client import served_from
 
 EXT4_IOC_SHUTDOWN = 0x8004587D
 WITHOUT_FLUSHING = 2
+FIFREEZE, FITHAW = 0xC0045877, 0xC0045878
 
 
 class Disk:
@@ -83,20 +85,40 @@ def test_a_read_only_disk_still_serves_what_it_holds_and_storing_resumes(disk, s
     assert_stores_again(daemon, start)
 
 
-def test_on_a_disk_that_fails_every_request_is_answered(disk, start, short_dir):
+@pytest.fixture
+def ext4(disk, short_dir):
+    """Mounts a small ext4 on the disk, and gives what sends it an ioctl."""
     image = short_dir / "image"
     image.write_bytes(bytes(8 << 20))
     subprocess.run(["mkfs.ext4", "-q", image], check=True)
     disk.mount("-o", "loop", image)
+    folder = os.open(disk.view, os.O_RDONLY)
+    # Which leaves no doubt about whose file system is stopped.
+    assert os.fstat(folder).st_dev != short_dir.stat().st_dev
+    yield lambda request, argument=0: fcntl.ioctl(folder, request, struct.pack("I", argument))
+    os.close(folder)
+
+
+def test_on_a_disk_that_hangs_every_request_is_answered_and_storing_resumes(ext4, start):
+    daemon = start()
+    daemon.compile(kernel(0))
+    ext4(FIFREEZE)
+    try:
+        assert_answers_all(daemon, "a disk that does not answer")
+    finally:
+        ext4(FITHAW)
+    numbers = itertools.count(200)
+    wait_for(
+        lambda: daemon.compile(kernel(next(numbers))) and not daemon.status().disk_cache.problem
+    )
+    assert_stores_again(daemon, start)
+
+
+def test_on_a_disk_that_fails_every_request_is_answered(ext4, start):
     first = start()
     first.compile(kernel(1))
     first.stop()
     daemon = start()
-
-    folder = os.open(disk.view, os.O_RDONLY)
-    # Which leaves no doubt about whose file system is stopped.
-    assert os.fstat(folder).st_dev != short_dir.stat().st_dev
-    fcntl.ioctl(folder, EXT4_IOC_SHUTDOWN, struct.pack("I", WITHOUT_FLUSHING))
-    os.close(folder)
+    ext4(EXT4_IOC_SHUTDOWN, WITHOUT_FLUSHING)
     assert_answers_all(daemon, os.strerror(errno.EIO))
     daemon.stop()

@@ -10,22 +10,6 @@ from tests.support.daemon import is_running, kernel, wait_for
 from tests.support.stock_client import failure_kind
 
 
-@pytest.fixture
-def start_with(start_daemon, stand_in, short_dir):
-    """Starts a daemon whose C++ compiler runs these lines of bash before each compile."""
-
-    def start(lines, *flags):
-        compiler = short_dir / "toolchain/bin/c++"
-        compiler.parent.mkdir(parents=True)
-        compiler.write_text(
-            f'#!/bin/bash\nif [[ $* == *" -o "* ]]; then\n{lines}\nfi\nexec /usr/bin/c++ "$@"\n'
-        )
-        compiler.chmod(0o755)
-        return start_daemon(*stand_in.flags, "--workers=1", "--cxx", compiler, *flags)
-
-    return start
-
-
 def sleeper_of(daemon):
     """The `sleep` that the worker's compiler has started."""
     pattern = rf"\d+ \(sleep\) . \d+ {wait_for(lambda: daemon.status().jobs)[0].worker_pid} "

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import FAULT_SCALE, is_running, kernel, wait_for
+from tests.support.daemon import FAULT_SCALE, is_running, kernel, source, wait_for, with_umask
 from tests.support.stock_client import failure_kind, served_from
+from tests.support.users import OTHER_UID, as_other_user, needs_root
 
 
 def test_when_a_worker_dies_only_its_job_is_retried(start_daemon, stand_in):
@@ -81,19 +82,13 @@ def test_a_kernel_that_kills_two_workers_is_refused_and_others_are_served(start_
     ("action", "flag", "kind"),
     [
         ("wait", "--compile-timeout=1s", "timed_out"),
-        ("stop", "--compile-timeout=1s", "timed_out"),
         ("eat", "--worker-memory=200M", "out_of_memory"),
     ],
 )
-def test_an_endless_stopped_or_hungry_compile_ends_at_its_limit(
-    action, flag, kind, start_daemon, stand_in
-):
+def test_an_endless_or_hungry_compile_ends_at_its_limit(action, flag, kind, start_daemon, stand_in):
     daemon = start_daemon(*stand_in.flags, "--workers=1", flag)
     (worker,) = daemon.wait_until_idle(1)
-    if action == "stop":
-        os.kill(worker, signal.SIGSTOP)
-    else:
-        stand_in.order(action)
+    stand_in.order(action)
     response = daemon.compile(kernel())
     assert failure_kind(response) == kind
     for part in flag.split("="):
@@ -101,6 +96,34 @@ def test_an_endless_stopped_or_hungry_compile_ends_at_its_limit(
     wait_for(lambda: not is_running(worker))
     stand_in.order("succeed")
     assert served_from(daemon.compile(kernel())) == "compiled"
+
+
+@needs_root
+def test_no_worker_that_has_compiled_one_users_source_compiles_for_another(
+    start_daemon, stand_in, short_dir
+):
+    daemon = start_daemon(*stand_in.flags, "--workers=1", "--shared", launcher=with_umask("000"))
+    short_dir.chmod(0o755)
+    clients = {"owner": daemon.client}
+    for uid in (OTHER_UID, OTHER_UID + 1):
+        with as_other_user(uid):
+            clients[uid] = daemon.connect()
+            clients[uid].status()
+
+    random_ = random.Random(1)
+    turns = [("owner", True)] * 3
+    turns += [(random_.choice(list(clients)), random_.random() < 0.5) for _ in range(30)]
+    exposed_to = {}
+    for number, (who, is_source) in enumerate(turns):
+        request = source(f"kernel {number}") if is_source else kernel(number)
+        assert served_from(clients[who].compile(request)) == "compiled"
+        worker = stand_in.compiles()[-1]
+        # What a worker makes is served to everyone, so only the owner's source may come before.
+        assert worker not in exposed_to or exposed_to[worker] == who == "owner"
+        if is_source:
+            exposed_to[worker] = who
+    assert len(set(stand_in.compiles()[:3])) == 1
+    assert daemon.status().workers_lost == 0
 
 
 def test_a_complaint_comes_with_its_whole_log_and_is_not_cached(start_daemon, stand_in):

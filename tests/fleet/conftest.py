@@ -24,9 +24,10 @@ def start_host(start_daemon, short_dir, stand_in):
     """Starts a daemon that has a disk of its own, and is patient with a busy machine's Redis."""
     numbers = itertools.count()
 
-    def start(url, *flags, real=False):
+    def start(url, *flags, real=False, trusting=True):
         disk = short_dir / f"disk-{next(numbers)}"
         settings = {"KCD_REMOTE_CACHE": url, "KCD_REMOTE_TIMEOUT": "30s", "KCD_CACHE_DIR": disk}
+        settings["KCD_REMOTE_TRUST_WRITERS"] = int(trusting)
         daemon = start_daemon(*(() if real else stand_in.flags), *flags, env=settings)
         daemon.cache_dir = disk
         return daemon

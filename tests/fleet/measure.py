@@ -18,6 +18,8 @@ from tests.support.stock_client import served_from
 DAEMONS = 7
 MISSES = 8
 
+TRUSTING = "--remote-trust-writers"
+
 
 class Fleet(Bench):
     def __init__(self, folder):
@@ -119,7 +121,7 @@ def behind_a_burst(fleet):
         times = []
         for _ in range(DAEMONS):
             with Redis(fleet.folder) as redis, BadNetwork(redis) as network:
-                flags = ("--remote-cache", network.url) if delay else ()
+                flags = ("--remote-cache", network.url, TRUSTING) if delay else ()
                 with fleet.host(*fleet.stand_in.flags, *flags) as host:
                     network.delay = delay or 0
                     *many, one = fleet.new_kernels(401)
@@ -153,7 +155,7 @@ def bursts(fleet):
     times = {name: [] for name in cases}
     for _, (name, fault) in itertools.product(range(DAEMONS), cases.items()):
         with Redis(fleet.folder) as redis, BadNetwork(redis) as network:
-            flags = () if fault is None else ("--remote-cache", network.url)
+            flags = () if fault is None else ("--remote-cache", network.url, TRUSTING)
             with fleet.host(*flags) as host:
                 vars(network).update(fault or {})
                 before = compile_seconds(host)
@@ -163,7 +165,9 @@ def bursts(fleet):
         print(f"{name:36} {milliseconds(samples)}")
 
     with Redis(fleet.folder) as redis, contextlib.ExitStack() as stack:
-        hosts = [stack.enter_context(fleet.host("--remote-cache", redis.url)) for _ in range(5)]
+        hosts = [
+            stack.enter_context(fleet.host("--remote-cache", redis.url, TRUSTING)) for _ in range(5)
+        ]
         requests = fleet.new_kernels(50)
         for name, some in (("four cold hosts", hosts[:4]), ("a fifth", hosts[4:])):
             commands = redis.counter("total_commands_processed")
@@ -191,7 +195,7 @@ def redis_micros(redis, key, count=50_000):
 def costs(fleet):
     print("\nWhat one kernel costs")
     with Redis(fleet.folder) as redis:
-        flags = ("--remote-cache", redis.url)
+        flags = ("--remote-cache", redis.url, TRUSTING)
         for name in ("swiglu.json", "causal.json"):
             request = fleet.encode(example(name))
             known = set(redis.keys("entry"))

@@ -200,9 +200,9 @@ def test_a_client_with_a_certificate_gets_native_code_but_is_no_operator(start_m
     daemon = start_member(launcher=WITHOUT_LANDLOCK)
     join(user, pki, f"//{daemon.tcp}")
     assert "out: float32" in user.kcdctl("run", user.write("host.json", kernel(target="host")))
-    assert "may not stop" in user.refusal("stop")
-    assert "may not stop" in user.refusal("cache", "prune", "--max-size=0")
-    assert "may not stop" in user.refusal("cache", "verify")
+    assert "only the daemon's own user" in user.refusal("stop")
+    assert "only the daemon's own user" in user.refusal("cache", "prune", "--max-size=0")
+    assert "only the daemon's own user" in user.refusal("cache", "verify")
     own_source = user.write("source.json", source("__global__ void k() {}"))
     assert "no Landlock" in user.refusal("compile", own_source)
     assert served_from(daemon.compile(source("__global__ void k() {}"))) == "compiled"

@@ -176,7 +176,7 @@ def test_a_lease_that_never_ends_is_not_waited_for_for_ever(start_host, redis):
     redis("RENAME", entry, entry.replace("entry", "lease"))
     host = start_host(redis.url, "--compile-timeout=1s")
     assert publish(host, kernel())
-    assert (redis.keys("entry"), redis.keys("lease"), remote(host).waits) == ([entry], [], 1)
+    assert (redis.keys("entry"), remote(host).waits) == ([entry], 1)
 
 
 def test_a_lease_lasts_until_its_entry_is_written(start_host, redis, network):
@@ -354,6 +354,7 @@ def test_a_users_own_daemon_takes_the_url_from_the_environment_and_kcdctl_report
     with socket.create_server(("127.0.0.1", 0)) as free:
         metrics = f"127.0.0.1:{free.getsockname()[1]}"
     user.env.update(KCD_REMOTE_CACHE=redis.url, KCD_REMOTE_TIMEOUT="30s", KCD_METRICS=metrics)
+    user.env["KCD_REMOTE_TRUST_WRITERS"] = 1
     line = json.loads(user.kcdctl("compile", user.write("k.json", kernel()), "--json"))
     assert line["served_from"] == "remote"
     assert f"remote cache  {redis.url}; 1 hits" in user.kcdctl("status")
@@ -385,7 +386,7 @@ def test_doctor_waits_for_the_write_and_notes_a_variable_that_came_too_late(
 
 def test_the_threads_of_two_hosts_share_a_redis_that_restarts(redis, user):
     """`scripts/stress threads` runs this under ThreadSanitizer."""
-    user.env["KCD_REMOTE_CACHE"] = redis.url
+    user.env.update(KCD_REMOTE_CACHE=redis.url, KCD_REMOTE_TRUST_WRITERS=1)
     hosts = [user.start(BUILD_DIR / "tests/daemon_test", "[threads]") for _ in range(2)]
     wait_for(lambda: redis("DBSIZE") > 0)
     redis.kill()

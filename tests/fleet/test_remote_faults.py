@@ -179,7 +179,7 @@ def test_published_tuning_reaches_other_hosts_and_an_outage_loses_none(
 
 
 def sound_entry(name, value):
-    """An unsigned entry, as docs/cache.md gives the format, of a value of under 256 bytes."""
+    """An unsigned entry, as cache/remote_entry.h has it, of a value of under 256 bytes."""
     frame = b"\x28\xb5\x2f\xfd\x20" + bytes([len(value)])
     frame += (len(value) << 3 | 1).to_bytes(3, "little") + value
     checked = bytes.fromhex(name[-64:]) + struct.pack("<Q", len(value)) + frame

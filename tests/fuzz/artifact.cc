@@ -1,7 +1,7 @@
 // Any bytes are refused, or are an artifact that binds and patches within its own memory.
 
-#include "client/cpp/binder.h"
-#include "client/cpp/plan_check.h"
+#include "client/cpp/runtime/binder.h"
+#include "client/cpp/runtime/plan_check.h"
 #include "proto/support/artifact_file.h"
 #include "tests/fuzz/fuzz.h"
 

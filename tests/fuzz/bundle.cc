@@ -1,8 +1,8 @@
 // Any bytes are refused, or are a bundle that gives only checked artifacts and can be written
 // again.
 
-#include "client/cpp/bundle/shelf.h"
-#include "client/cpp/plan_check.h"
+#include "client/cpp/bundle/bundle_set.h"
+#include "client/cpp/runtime/plan_check.h"
 #include "proto/support/bundle_file.h"
 #include "proto/support/envelope.h"
 #include "proto/support/request_digest.h"
@@ -26,10 +26,10 @@ void Try(std::string_view input) {
   }
   Require(DecodeBundle(*writer.Encode()).ok(), "what is written can be read");
 
-  client::Shelf shelf;
-  shelf.Add("fuzz", *bundle);
+  client::BundleSet bundles;
+  bundles.Add("fuzz", *bundle);
   for (const v1::BundleEntry& entry : bundle->entries()) {
-    const auto found = shelf.Find(entry.artifact().provenance().request());
+    const auto found = bundles.Find(entry.artifact().provenance().request());
     Require(!found.ok() || client::DecodeAndCheck(*found).ok(), "what is served passes the checks");
   }
 }

@@ -10,6 +10,8 @@ from functools import cached_property
 import kcd
 import torch
 
+from tests.gpu import dropout
+
 LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 FUNCTIONS = ("tanh", "exp", "exp2", "log", "sin", "sqrt", "abs", "where", "clamp", "sigmoid")
 
@@ -186,7 +188,11 @@ class Case:
         scores = scores.masked_fill(~keep, -math.inf)
         dead = (scores == -math.inf).all(-1, keepdim=True)
         alive = scores.masked_fill(dead, 0)
-        out = alive.softmax(-1).masked_fill(dead, 0).to(dtype) @ v.repeat_interleave(group, 1)
+        weights = alive.softmax(-1).masked_fill(dead, 0)
+        if probability := self.options.get("dropout"):
+            seed = self.captured["dropout_seed"].item()
+            weights = weights * dropout.factors(seed, probability, shape, "cuda").to(wide)
+        out = weights.to(dtype) @ v.repeat_interleave(group, 1)
         lse = alive.logsumexp(-1).masked_fill(dead[..., 0], -math.inf)
         if gradients is None:
             padded = torch.nn.functional.pad(scores, (0, 1), value=-math.inf)

@@ -197,6 +197,14 @@ def test_captured_tensors_get_their_gradients(torch, case, dim, options):
     ).check()  # fmt: skip
 
 
+def test_a_float32_table_is_accurate_though_each_element_takes_many_scores(torch, case):
+    captured = {"table": torch.randn(13, device="cuda"), "t": torch.tensor(0.7, device="cuda")}
+    case(
+        1500, 1500, 16, torch.float32, heads=4, captured=captured, learned=tuple(captured),
+        score_mod="score * t + table[(q_idx - kv_idx) % 13]",
+    ).check()  # fmt: skip
+
+
 def test_a_learned_tensor_may_index_itself(torch, case):
     table = (torch.rand(2 * 64, device="cuda") * 64)[::2]
     problem = case(70, 64, captured={"t": table}, learned=("t",))
@@ -397,3 +405,20 @@ assert counts[3] == counts[99] > 0, counts
         subprocess.run([sys.executable, "-c", program], env=environment, check=True)
     finally:
         subprocess.run([BUILD_DIR / "bin/kcdctl", "stop"], env=environment, capture_output=True)
+
+
+@pytest.mark.parametrize("queries", [1, 150])
+def test_mods_that_are_too_long_to_be_in_line_match_the_reference(case, queries):
+    """The first terms of each are many, and the later ones are one long chain."""
+    score_mod = "score" + "".join(f" + (kv_idx % {i} == 0) * 0.125" for i in range(2, 42))
+    score_mod += "".join(f" + score * {i} / 65536" for i in range(2, 110))
+    mask_mod = "(q_idx + 140 >= kv_idx)" + "".join(
+        f" & (q_idx + {i} != kv_idx // {i})" for i in range(2, 122)
+    )
+    case(queries, 300, score_mod=score_mod, mask_mod=mask_mod).check()
+
+
+def test_a_score_mod_that_only_the_backward_pass_calls_matches_the_reference(case):
+    """Its 180 operations are in line in the forward pass, whose `lse` the backward pass reads."""
+    score_mod = "score" + "".join(f" + score * {i} / 65536" for i in range(2, 62))
+    case(150, 300, score_mod=score_mod, mask_mod=CAUSAL).check()

@@ -1,4 +1,5 @@
-"""Seeded random attention problems, forward and backward. $KCD_TEST_CASES says how many."""
+"""Seeded random attention problems, forward and backward. $KCD_TEST_CASES says how many, and a
+quarter as many again have dropout."""
 
 import os
 import random
@@ -29,7 +30,10 @@ def draw_length(draw):
     return draw.choice([edge, draw.randint(1, 16), draw.randint(17, 1100), draw.randint(17, 1100)])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KCD_TEST_CASES", 500))))
+CASES = int(os.environ.get("KCD_TEST_CASES", 500))
+
+
+@pytest.mark.parametrize("seed", range(CASES + CASES // 4))
 def test_a_random_problem_matches_the_reference(torch, kcd, seed):
     from tests.gpu.attention_case import Blocks, Case
 
@@ -54,6 +58,9 @@ def test_a_random_problem_matches_the_reference(torch, kcd, seed):
         "doc": torch.randint(150, (max(queries, keys),), device="cuda").eq(0).cumsum(0),
     }
     captured = {name: x for name, x in tables.items() if name in score_mod + mask_mod}
+    if seed >= CASES:
+        options["dropout"] = draw.choice([0.1, 0.1, 0.5])
+        captured["dropout_seed"] = torch.tensor([draw.getrandbits(64) - 2**63], device="cuda")
     blocks = None
     if block_size:
         counts = (-(-queries // block_size[0]), -(-keys // block_size[1]))

@@ -303,6 +303,16 @@ def test_random_numbers_products_and_cond_run_in_pytorch_in_order():
     assert {"aten.mm.default", "cond"} <= left(kcd.torch.explain(fast, x))
 
 
+def test_a_checkpoint_repeats_its_random_numbers():
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(F.dropout, x.exp(), use_reentrant=False)
+
+    x = randn(9, 40, grad=True)
+    out = compiled(function)(x)
+    assert out.any() and not out.all()
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], out)
+
+
 def test_autocast_and_checkpointing_are_followed():
     def function(x, weight):
         with torch.autocast(DEVICE, torch.bfloat16):

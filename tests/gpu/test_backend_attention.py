@@ -47,6 +47,23 @@ def test_both_passes_run_on_kcds_attention(requests):
     assert left(kcd.torch.explain(fast, q, k, v)) == set()
 
 
+@pytest.mark.parametrize("attention", [pytorch.flex_attention, kcd.torch.flex_attention])
+def test_max_autotune_asks_for_tuning_and_changes_no_other_option(attention, monkeypatch):
+    asked, real = [], Kernels.__init__
+
+    def untuned(self, traced, options):
+        asked.append(options)
+        real(self, traced, options._replace(tune=False))
+
+    monkeypatch.setattr(Kernels, "__init__", untuned)
+    for mode in (None, "max-autotune"):
+        torch.compiler.reset()
+        fast = torch.compile(lambda *qkv: attention(*qkv, scale=0.5), backend="kcd", mode=mode)
+        fast(*inputs(grad=False))
+    assert not asked[0].tune
+    assert asked[-1] == asked[0]._replace(tune=True)
+
+
 def test_it_needs_no_mask_and_lengths_may_change(requests):
     fast = compiled(pytorch.flex_attention)
     for length in (40, 90, 130):

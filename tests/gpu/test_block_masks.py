@@ -30,7 +30,7 @@ def random_blocks(torch, support, size, queries, keys, batch=1, heads=1):
     return support.Blocks(size, kind == 1, kind == 2)
 
 
-@pytest.mark.parametrize("size", [(128, 128), (16, 16), (256, 48)])
+@pytest.mark.parametrize("size", [(128, 128), (16, 16), (256, 48), (512, 272), (1024, 8192)])
 @pytest.mark.parametrize("mask", MASKS)
 def test_built_lists_equal_pytorchs(torch, kcd, support, mask, size):
     from torch.nn.attention.flex_attention import create_block_mask
@@ -55,7 +55,11 @@ def test_built_lists_equal_pytorchs(torch, kcd, support, mask, size):
 
 
 @pytest.mark.parametrize("options", [{}, {"portable": True}, {"deterministic": True}], ids=str)
-@pytest.mark.parametrize("size", [(16, 16), (64, 64), (128, 128), (256, 128), (48, 80)], ids=str)
+@pytest.mark.parametrize(
+    "size",
+    [(16, 16), (64, 64), (128, 128), (256, 128), (48, 80), (512, 1024), (8192, 272)],
+    ids=str,
+)
 def test_the_lists_decide_what_is_attended_to(torch, support, size, options):
     for queries, keys, batch, heads in [
         (700, 900, 1, 1),

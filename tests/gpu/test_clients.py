@@ -1,13 +1,15 @@
 """The clients on a real GPU: streams, graphs, threads, faults, CuPy, DLPack and kcdctl."""
 
 import json
+import os
 import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 
-from tests.support.daemon import BUILD_DIR, PATIENCE, example
+from tests.support.daemon import BUILD_DIR, PATIENCE, SOURCE_DIR, example
 
 AFFINE = {
     "tensors": [{"name": "x", "dtype": "float32", "shape": [64, 64]}],
@@ -198,6 +200,33 @@ def test_kcdctl_runs_a_request_or_an_artifact_on_npy_files(kcd, tmp_path):
         result = kcdctl("run", file, *files, "--scalar", f"b={b}")
         assert result.returncode == 0, result.stderr
         np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), 2 * x + b)
+
+
+def end_after_a_fault():
+    import kcd
+    import torch
+
+    table = torch.arange(10.0, device="cuda")
+    where_from = torch.tensor([1, 10, 3, -11], device="cuda")
+    print(kcd.compile(LOOK_UP)(table=table, where_from=where_from).cpu().tolist())
+
+
+def test_a_fault_that_nobody_collected_leaves_nan_and_is_reported_at_exit(kcd):
+    code = "from tests.gpu.test_clients import end_after_a_fault; end_after_a_fault()"
+    paths = [SOURCE_DIR / "client/python", SOURCE_DIR, os.environ.get("PYTHONPATH", "")]
+    ended = subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | {"PYTHONPATH": ":".join(map(str, paths))},
+        capture_output=True,
+        text=True,
+        timeout=3 * PATIENCE,
+    )
+    assert (ended.returncode, ended.stdout) == (0, "[1.0, nan, 3.0, nan]\n"), ended.stderr
+    (report,) = [line for line in ended.stderr.splitlines() if line.startswith("kcd: error: ")]
+    assert report == (
+        "kcd: error: an earlier launch on cuda:0 gave a wrong result: "
+        "pointwise.code, line 1, column 7: an index is out of range for dimension 0 of `table`"
+    )
 
 
 def test_kcdctl_runs_on_random_inputs_and_reports_a_fault(kcd, tmp_path):

@@ -60,6 +60,15 @@ def test_alibi(run, mask_on_device):
     assert_attends(names["out"], q, k, v, names["alibi"])
 
 
+def test_sdpa_and_flash_attention(run, seeds):
+    q, k, v = randn(3, 1, 2, 300, 64, dtype=torch.bfloat16)
+    names = run(manual.example("pytorch.md", "flash_attn_func("), query=q, key=k, value=v)
+    exact = reference(q, k, v, None, causal, dropout=(seeds[0], 0.1))[0]
+    assert_close(names["dropped"].double(), exact, rtol=0, atol=0.04)
+    exact = reference(q, k, v, None, lambda b, h, i, j: (i >= j) & (i - j <= 255) & (j % 4 != 3))[0]
+    assert_close(names["local"].transpose(1, 2).double(), exact, rtol=0, atol=0.04)
+
+
 def test_a_mod_that_branches_is_refused_as_shown(package):
     import kcd.torch
 

@@ -249,3 +249,18 @@ def test_a_call_just_like_the_last_is_told_from_one_that_differs_in_anything(tor
         kernel(**usual)
         with pytest.raises(kcd.Error, match=reason):
             kernel(**usual | {"x": bad})
+
+
+def test_a_very_long_expression_keeps_its_values_from_start_to_end(torch, runner):
+    """Each of the first half's values is used again in the second, and so is a long constant."""
+    steps = range(1, 800)
+    code = "s = a\n" + "".join(f"s = (s ^ {i}) + a\n" for i in steps) + "t0 = x\n"
+    code += "".join(f"t{i} = (t{i - 1} ^ {i}) + y\n" for i in steps) + "out = t0 + s\n"
+    code += "".join(f"out = (out ^ t{i}) - x\n" for i in reversed(steps))
+    torch.manual_seed(0)
+    tensors = dict(zip("xy", torch.randint(-99, 99, (2, 7, 45), dtype=torch.int32), strict=True))
+    names = tensors | {"a": 3}
+    exec(code, names)
+    placed = {name: runner.place(tensor) for name, tensor in tensors.items()}
+    kernel = runner.compile(code, placed, scalars=[{"name": "a", "dtype": "int32"}])
+    assert torch.equal(kernel(**placed, a=3).cpu(), names["out"])

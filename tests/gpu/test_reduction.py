@@ -328,3 +328,17 @@ def test_random_code_gives_what_eager_does(torch, runner, seed):
     dims = rng.sample(range(3), rng.randint(1, 2)) if seed % 2 else None
     expressions = [f"x + {expression(3)}" for _ in range(3)]
     check_exactly(torch, runner, expressions, dims, x=x, y=y)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((5, 300), 1), ((3, 40003), 1), ((700, 6), 0)])
+def test_a_very_long_expression_may_come_before_and_after_a_fold(torch, runner, shape, dim):
+    def steps(name):
+        return "".join(f"{name} = ({name} ^ {i}) + x\n" for i in range(1, 1100))
+
+    code = f"t = x\n{steps('t')}out = t - amax(t)\n{steps('out')}"
+    torch.manual_seed(0)
+    x = torch.randint(-99, 99, shape, dtype=torch.int32)
+    names = {"x": x, "amax": lambda t: t.amax(dim, True)}
+    exec(code, names)
+    placed = {"x": runner.place(x)}
+    assert torch.equal(runner.compile(code, placed, dims=[dim])(**placed).cpu(), names["out"])

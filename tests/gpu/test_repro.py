@@ -25,7 +25,10 @@ def kcdctl(*arguments, **variables):
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("seed", range(0, 100, 6))
+WITH_DROPOUT = range(test_attention_random.CASES, test_attention_random.CASES + 10)
+
+
+@pytest.mark.parametrize("seed", [*range(0, 100, 6), *WITH_DROPOUT])
 def test_right_attention_raises_no_alarm(torch, kcd, repros, seed):
     test_attention_random.test_a_random_problem_matches_the_reference(torch, kcd, seed)
     assert len(list(repros.glob("before-launch-*"))) >= 2

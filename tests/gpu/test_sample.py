@@ -20,6 +20,7 @@ PROBLEMS = {
     "deterministic": (333, 128, CAUSAL | {"options": {"deterministic": True}}),
     "portable": (333, 128, CAUSAL | {"options": {"portable": True}}),
     "unaligned": (150, 27, TABLE | {"layout": "offset"}),
+    "dropout": (333, 64, CAUSAL | {"options": {"dropout": 0.1}}),
     "decode": (3, 96, TABLE | {"key_heads": 1}),
 }
 
@@ -36,6 +37,8 @@ def test_attention(torch, kcd, name):
         "doc": torch.arange(keys, device="cuda") // 200,
     }
     captured = {name: x for name, x in tables.items() if name in str(fields)}
+    if name == "dropout":
+        captured["dropout_seed"] = torch.tensor([5], device="cuda")
     Case.random(queries, keys, dim, batch=1, captured=captured, **fields).check()
 
 

@@ -297,12 +297,12 @@ def test_pytorchs_one_giant_block_is_no_mask():
     assert_right(flex_attention(q, k, v, None, pytorch._create_empty_block_mask(q, k)), q, k, v)
 
 
-@pytest.mark.parametrize("size", [8, 100, 512])
+@pytest.mark.parametrize("size", [8, 100, 8208])
 def test_other_block_sizes_are_refused(size):
-    with pytest.raises(kcd.Error, match="multiples of 16 from 16 to 256"):
+    with pytest.raises(kcd.Error, match="multiples of 16 from 16 to 8192"):
         mask_for(causal, 150, BLOCK_SIZE=size)
     theirs = pytorch.create_block_mask(causal, None, None, 150, 150, DEVICE, size)
-    with pytest.raises(kcd.Error, match="multiples of 16 from 16 to 256"):
+    with pytest.raises(kcd.Error, match="multiples of 16 from 16 to 8192"):
         flex_attention(*inputs(), block_mask=theirs)
 
 

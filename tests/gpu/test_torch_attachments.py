@@ -255,7 +255,7 @@ def test_attention_refuses_a_transform():
         return flex_attention(q, k, v).sum()
 
     for transformed in (lambda q: torch.vmap(attend)(q[None]), torch.func.grad(attend)):
-        with pytest.raises(kcd.Error, match="flex_attention cannot run under vmap, grad"):
+        with pytest.raises(kcd.Error, match="attention cannot run under vmap, grad"):
             transformed(q)
 
 

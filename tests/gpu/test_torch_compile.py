@@ -6,17 +6,10 @@ import torch
 from kcd.torch import AuxRequest, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from tests.gpu.torch_support import DEVICE, assert_right, causal, inputs, needs_gpu, randn
+from tests.gpu.torch_support import DEVICE, assert_right, causal, compiled, inputs, needs_gpu, randn
 
 pytest_plugins = ["tests.gpu.torch_support"]
 pytestmark = pytest.mark.usefixtures("requests")
-
-
-def compiled(function, **options):
-    torch.compiler.reset()
-    # On a CPU, Inductor would spend most of a minute in the C++ compiler.
-    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
-    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def test_views_of_one_tensor_train_through_lse_and_a_captured_tensor():

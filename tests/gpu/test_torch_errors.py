@@ -83,7 +83,7 @@ def test_bad_arguments_are_value_errors_as_in_pytorch():
 
 
 def test_attention_on_the_cpu_is_refused_and_a_mask_for_it_is_pytorchs(monkeypatch):
-    monkeypatch.setattr(kcd.torch._flex, "runs_kernels", lambda tensor: tensor.is_cuda)
+    monkeypatch.setattr(kcd.torch._dispatch, "runs_kernels", lambda tensor: tensor.is_cuda)
     with pytest.raises(kcd.Error, match=r'query is on the CPU; move it with .to\("cuda"\)'):
         flex_attention(*torch.ones(3, 1, 1, 8, 16))
     assert create_block_mask(causal, 1, 1, 256, 256, "cpu").to_dense().tolist() == [

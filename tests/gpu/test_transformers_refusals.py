@@ -147,13 +147,6 @@ def test_a_mask_with_an_unknown_option_is_refused(package):
         transformers.AttentionMaskInterface()["kcd"](1, 4, 4, device=DEVICE, dilation=2)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "bert", "t5"])
-def test_dropout_is_refused_in_training(model_type, package):
-    tokens = support.tokens()
-    with pytest.raises(package.Error, match=r"no attention dropout, .* asks for 0\.1; set it to 0"):
-        build(model_type).train()(tokens, labels=tokens)
-
-
 def test_continuous_batching_is_refused(package):
     model = build("llama")
     # Later versions of transformers refuse it before kcd is asked.

@@ -204,3 +204,14 @@ def test_max_autotune_tunes_both_passes_once_for_all_processes(torch, apart):
     listed = subprocess.check_output([BUILD_DIR / "bin/kcdctl", "tune", "--list"], **options)
     for kernel in ("attention", "attention backward"):
         assert f"{kernel}: query float16[2, 4, 1024, 128]" in listed
+
+
+@pytest.mark.parametrize("length", [12001, 30000, 70000])
+def test_a_row_has_the_same_bits_with_and_without_a_cluster(torch, kcd, length):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("this GPU has no clusters")
+    x = torch.randn(5, length, device="cuda")
+    reduction = {"code": SOFTMAX, "dims": [1], "outputs": ["out"]}
+    request = {"tensors": described({"x": x}), "reduction": reduction}
+    kernels = [kcd.compile(request | {"configuration": f"clusters={n}"}) for n in (1, 0)]
+    assert torch.equal(kernels[0](x=x), kernels[1](x=x))

@@ -8,6 +8,8 @@ import math
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
+from tests.gpu.dropout import factors
+
 LISTS = [
     f"{full}{side}_{what}"
     for side in ("kv", "q")
@@ -52,7 +54,12 @@ def attention(fields, operands):
     scores = scores.masked_fill(~keep, -math.inf)
     dead = (scores == -math.inf).all(-1, keepdim=True)
     alive = scores.masked_fill(dead, 0)
-    results = {"out": (alive.softmax(-1).masked_fill(dead, 0) @ v).to(operands["query"].dtype)}
+    weights = alive.softmax(-1).masked_fill(dead, 0)
+    assert ("dropout_seed" in operands) == bool(fields.get("dropout"))
+    if probability := fields.get("dropout"):
+        seed = operands["dropout_seed"].item()
+        weights = weights * factors(seed, probability, shape, "cpu").float()
+    results = {"out": (weights @ v).to(operands["query"].dtype)}
     if fields["return_lse"]:
         results["lse"] = alive.logsumexp(-1).masked_fill(dead[..., 0], -math.inf)
     if fields.get("return_max_scores"):

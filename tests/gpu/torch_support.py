@@ -10,6 +10,7 @@ import torch
 
 from tests.gpu import torch_stand_in
 from tests.gpu.conftest import has_gpu
+from tests.gpu.dropout import factors
 
 DEVICE = "cuda" if has_gpu() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="there is no GPU")
@@ -21,7 +22,7 @@ if DEVICE == "cpu":
 def requests(package, monkeypatch):
     """Readies kcd.torch as if newly imported, and lists what it asks to have compiled."""
     from kcd._tracing import fusion, program
-    from kcd.torch import _flex
+    from kcd.torch import _dispatch
 
     asked, real = [], program.compiler_for
 
@@ -32,7 +33,7 @@ def requests(package, monkeypatch):
         return lambda: torch_stand_in.kernel_for(fields)
 
     if DEVICE == "cpu":
-        monkeypatch.setattr(_flex, "runs_kernels", lambda tensor: True)
+        monkeypatch.setattr(_dispatch, "runs_kernels", lambda tensor: True)
     monkeypatch.setattr(program, "compiler_for", compiler_for)
     monkeypatch.setattr(program, "_programs", {})
     monkeypatch.setattr(fusion, "_plans", {})
@@ -40,6 +41,29 @@ def requests(package, monkeypatch):
 
     yield asked
     package.check()
+
+
+@pytest.fixture
+def seeds(monkeypatch):
+    """Lists the seed that each forward kernel with dropout is given."""
+    from kcd.torch._attention import Kernels
+
+    found, real = [], Kernels.forward
+
+    def forward(kernels, inputs, **outputs):
+        if kernels.options.dropout:
+            found.append(inputs[-1].clone())
+        return real(kernels, inputs, **outputs)
+
+    monkeypatch.setattr(Kernels, "forward", forward)
+    return found
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    # On a CPU, Inductor would spend most of a minute in the C++ compiler.
+    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
+    return torch.compile(function, **{"fullgraph": True, "backend": backend} | options)
 
 
 def randn(*shape, dtype=torch.float32, grad=False):
@@ -77,8 +101,13 @@ def on_grid(mod, shape, *scores):
         return mod(*scores, *(torch.arange(size, device=DEVICE) for size in shape))
 
 
-def reference(q, k, v, score_mod=None, mask_mod=None, scale=None, dtype=torch.float64):
-    """Gives out and lse from the whole matrix of scores, with products in `dtype`."""
+def reference(
+    q, k, v, score_mod=None, mask_mod=None, scale=None, dtype=torch.float64, dropout=None
+):
+    """Gives out and lse from the whole matrix of scores, with products in `dtype`.
+
+    `dropout` is a seed and a probability.
+    """
     k, v = (x.to(dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     wide = torch.promote_types(dtype, torch.float32)
     scores = (q.to(dtype) @ k.mT).to(wide) * (q.shape[3] ** -0.5 if scale is None else scale)
@@ -88,7 +117,10 @@ def reference(q, k, v, score_mod=None, mask_mod=None, scale=None, dtype=torch.fl
         scores = scores.masked_fill(~on_grid(mask_mod, scores.shape), -math.inf)
     dead = (scores == -math.inf).all(-1, keepdim=True)
     alive = scores.masked_fill(dead, 0)
-    out = alive.softmax(-1).masked_fill(dead, 0).to(dtype) @ v
+    weights = alive.softmax(-1).masked_fill(dead, 0)
+    if dropout:
+        weights = weights * factors(int(dropout[0]), dropout[1], scores.shape, DEVICE).to(wide)
+    out = weights.to(dtype) @ v
     return out, alive.logsumexp(-1).masked_fill(dead[..., 0], -math.inf)
 
 
@@ -106,7 +138,9 @@ def with_gradients(results, leaves):
     return [*results, *(torch.autograd.grad(loss, leaves, **options) if leaves else ())]
 
 
-def assert_right(results, q, k, v, score_mod=None, mask_mod=None, scale=None, learned=()):
+def assert_right(
+    results, q, k, v, score_mod=None, mask_mod=None, scale=None, learned=(), dropout=None
+):
     """Holds out, perhaps lse, and their gradients to three times plain PyTorch's own error."""
     from tests.gpu.attention_case import assert_as_accurate, largest
 
@@ -115,7 +149,7 @@ def assert_right(results, q, k, v, score_mod=None, mask_mod=None, scale=None, le
     actual = with_gradients(results, leaves)
     exact, plain = (
         with_gradients(
-            reference(q, k, v, score_mod, mask_mod, scale, dtype)[: len(results)], leaves
+            reference(q, k, v, score_mod, mask_mod, scale, dtype, dropout)[: len(results)], leaves
         )
         for dtype in (torch.float64, q.dtype)
     )

@@ -6,11 +6,11 @@
 #include <map>
 #include <set>
 
-#include "client/cpp/binder.h"
-#include "client/cpp/plan_check.h"
+#include "client/cpp/runtime/binder.h"
+#include "client/cpp/runtime/plan_check.h"
 #include "kernels/attention/mods/interval.cuh"
+#include "kernels/candidates.h"
 #include "kernels/expr/interpreter.h"
-#include "kernels/plan/candidates.h"
 #include "kernels/planner.h"
 #include "proto/support/request_file.h"
 #include "tests/support/test.h"
@@ -109,7 +109,7 @@ TEST_CASE("A wrong attention request gets one message with the cure") {
       {"scale: inf", "attention.scale is inf"},
       {"captured_gradients: 'x'", "set `backward`"},
       {"backward: true captured_gradients: 'key'", "`key` is not a float tensor for the mods"},
-      {"block_mask { block_size: 100 }", "multiples of 16, from 16 to 256"},
+      {"block_mask { block_size: 100 }", "multiples of 16, from 16 to 8192"},
       {"block_mask { block_size: [16, 16, 16] }", "has 3 numbers"},
       {"block_mask { lengths: [128, 256] }",
        "built for 128 queries and 256 keys, but there are 500"},

@@ -52,7 +52,7 @@ class Lab {
     scope.scalars = {{"n", 0, kInt32}, {"eps", 1, kFloat32}};
   }
 
-  absl::StatusOr<Value> Compile(const std::string& code) {
+  absl::StatusOr<TypedNode> Compile(const std::string& code) {
     KCD_ASSIGN_OR_RETURN(const Program program, Parse({"code", code}));
     return compiler.CompileExpression(program);
   }
@@ -315,7 +315,7 @@ TEST_CASE("A mistake is told with its cure") {
       {"lambda b, h: b", "its colon"},
       {"table[1:2]", "no slices"},
       {"table[0] = 1", "plain name"},
-      {"x \u2212 1", "Unicode minus"},
+      {"x \u2212 1", "use ASCII alone"},
       {"1.0f", "no suffix"},
       {"010", "start with 0"},
       {"0x", "not a number"},
@@ -373,7 +373,7 @@ TEST_CASE("Every function takes any dtypes or refuses them with a message") {
   for (const std::string& name : FunctionNames()) {
     int accepted = 0;
     const auto attempt = [&](const std::string& args) {
-      const absl::StatusOr<Value> value = lab.Compile(fmt::format("{}({})", name, args));
+      const absl::StatusOr<TypedNode> value = lab.Compile(fmt::format("{}({})", name, args));
       if (!value.ok()) return;
       ++accepted;
       if (lab.graph[value->node].dtype != ComputeType(value->dtype)) FAIL(name << ": " << args);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "client/cli/device_memory.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/kernel.h"
+#include "client/cli/support/device_memory.h"
+#include "client/cpp/connection/connection.h"
+#include "client/cpp/runtime/kernel.h"
 
 namespace kcd::test {
 namespace {
@@ -27,8 +27,7 @@ absl::StatusOr<HostTensors> RunOnGpu(v1::CompileKernelRequest request, HostTenso
   KCD_RETURN_IF_ERROR(context.status());
   cli::DeviceMemory memory(*device);
 
-  static const auto kConnection =
-      client::Connection::Create(client::ConnectionOptions::FromEnvironment());
+  static const auto kConnection = client::Connection::Create(client::Options::FromEnvironment());
   KCD_RETURN_IF_ERROR(kConnection.status());
   KCD_ASSIGN_OR_RETURN(const auto kernel,
                        client::Kernel::Compile(std::move(request), CompilerOn(*kConnection), {}));

@@ -14,7 +14,7 @@
 #include <numeric>
 
 #include "base/file.h"
-#include "client/cpp/binder.h"
+#include "client/cpp/runtime/binder.h"
 #include "daemon/worker/host_compiler.h"
 #include "kernels/expr/interpreter.h"
 #include "kernels/planner.h"

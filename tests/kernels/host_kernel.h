@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "client/cpp/host_program.h"
+#include "client/cpp/runtime/host_program.h"
 #include "kcd/v1/artifact.pb.h"
 #include "kernels/expr/ops.h"
 

@@ -20,7 +20,6 @@ using enum DType;
 using expr::Fold;
 using expr::NodeId;
 using expr::Number;
-using expr::Op;
 
 // Every operation is rounded exactly, and no float is summed, so there is one right result. Those
 // on floats that end a host kernel's loop (fmod, % and //) are among them.
@@ -146,7 +145,7 @@ class Oracle {
     const auto fold = [this](Fold kind, NodeId input) {
       folds_.emplace_back(kind, input);
       return graph_.Variable(kY + static_cast<int>(folds_.size()),
-                             kind >= Fold::kArgMax ? kInt64 : graph_[input].dtype);
+                             expr::Info(kind).gives_position ? kInt64 : graph_[input].dtype);
     };
     scope_.reducer = {.fold = fold,
                       .require_elements = [] {},
@@ -156,7 +155,7 @@ class Oracle {
     const auto assigned =
         Must(expr::Compiler(graph_, scope_).CompileAssignments(program, given.outputs));
     for (const std::string& name : given.outputs) {
-      const expr::Value& value = assigned.at(name);
+      const expr::TypedNode& value = assigned.at(name);
       outputs_.push_back(graph_.Cast(value.dtype, value.node));
     }
   }
@@ -203,18 +202,16 @@ class Oracle {
   }
 
   Number FoldRow(const Sizes& head, Fold kind, NodeId input) const {
-    constexpr std::array kOps = {Op::kAdd, Op::kMul, Op::kOr,  Op::kAnd,
-                                 Op::kMax, Op::kMin, Op::kMax, Op::kMin};
     std::map<int64_t, Number> values;
     ForRow(head, [&](const Sizes& at, int64_t position) {
       values[position] = Interpret({&input, 1}, at)[0];
     });
     Number total = values[0];
     for (int64_t position = 1; position < std::ssize(values); ++position) {
-      total = expr::Evaluate(kOps[static_cast<int>(kind)], graph_[input].dtype,
+      total = expr::Evaluate(expr::Info(kind).combine, graph_[input].dtype,
                              std::array{total, values[position]});
     }
-    if (kind < Fold::kArgMax) return total;
+    if (!expr::Info(kind).gives_position) return total;
     int64_t first = 0;
     while (values.at(first).i != total.i || values.at(first).f != total.f) ++first;
     return {.i = first};

@@ -26,10 +26,14 @@ using test::Must;
 constexpr std::array kComputed = {kBool, kUint8, kInt8, kInt16, kInt32, kInt64, kFloat32, kFloat64};
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
+bool IsMinOrMax(Op op) {
+  return op == Op::kMin || op == Op::kMax || op == Op::kClampMin || op == Op::kClampMax;
+}
+
 std::vector<Op> OpsOn(DType dtype) {
   std::vector<Op> ops;
   for (const OpInfo& info : AllOps()) {
-    if (info.op > Op::kSelect && (info.domain & DomainOf(dtype)) != 0) ops.push_back(info.op);
+    if (!info.is_structural && (info.domain & DomainOf(dtype)) != 0) ops.push_back(info.op);
   }
   return ops;
 }
@@ -153,8 +157,8 @@ TEST_CASE("Each device operation gives what the interpreter does, in each exact 
   for (const NodeId id : nodes) {
     const Op op = graph[id].op;
     const DType dtype = graph[graph[id].arg[0]].dtype;
-    const bool rounded_exactly = !IsFloat(graph[id].dtype) || (op != Op::kPow && op != Op::kAtan2 &&
-                                                               op != Op::kHypot && op <= Op::kSqrt);
+    const bool rounded_exactly = !IsFloat(graph[id].dtype) || !IsLong(op) || Info(op).divides ||
+                                 op == Op::kDiv || op == Op::kSqrt;
     const std::vector<Number> samples = Samples(dtype);
     std::string wrong;
     for (const Number a : samples) {
@@ -162,7 +166,7 @@ TEST_CASE("Each device operation gives what the interpreter does, in each exact 
         const Number want = Evaluate(op, dtype, std::array{a, b});
         const Number got = device(id, a, b);
         // Of two zeros, either may be the larger.
-        if (op >= Op::kMin && op <= Op::kClampMax && IsFloat(dtype) && got.f == want.f) continue;
+        if (IsMinOrMax(op) && IsFloat(dtype) && got.f == want.f) continue;
         // exp(-x) overflows while the true result is still subnormal.
         if (op == Op::kSigmoid && got.f == 0 && want.f < (dtype == kFloat32 ? 0x1p-127 : 0x1p-1023))
           continue;
@@ -254,7 +258,7 @@ TEST_CASE("Every operation and cast compiles for the oldest GPU without a warnin
 
 TEST_CASE("Each operation compiles alone, with only the headers that are named for it") {
   for (const OpInfo& info : AllOps()) {
-    if (info.op <= Op::kSelect) continue;
+    if (info.is_structural) continue;
     CAPTURE(info.name);
     Graph graph;
     std::vector<NodeId> nodes;
@@ -332,7 +336,7 @@ struct RandomGraph {
     // The sign of a NaN, or of the larger of two zeros, is not defined.
     std::erase_if(ops, [&](Op op) {
       return IsFloat(dtype) &&
-             (op > Op::kDiv || op == Op::kSignbit || (op >= Op::kMin && op <= Op::kPow));
+             ((Info(op).domain == kFloats && op != Op::kDiv) || IsMinOrMax(op) || op == Op::kPow);
     });
     ops.push_back(Op::kSelect);
     const Op op = Pick(ops);

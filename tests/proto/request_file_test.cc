@@ -74,13 +74,13 @@ TEST_CASE("A wrong field is named with its line, column and cure") {
 TEST_CASE("The usual slips in JSON are named") {
   CHECK(Refusal("32]", "32,]") == "line 2, column 66: JSON allows no comma before `]`; remove it");
   CHECK_THAT(Refusal(R"(["out"]})", R"(["out"]},)"), Has("line 4") && Has("no comma before `}`"));
-  CHECK_THAT(Refusal(R"("x",)", "“x”,"), Has("line 2, column 24: this is a typographic quote"));
+  CHECK_THAT(Refusal(R"("x",)", "“x”,"), Has("line 2, column 24: a character outside quotes"));
   CHECK_THAT(Refusal(R"("x",)", "'x',"), Has("not single ones"));
   CHECK_THAT(Refusal(R"("x",)", R"("x")"), Has("a comma or a closing bracket is missing"));
   CHECK_THAT(Refusal(R"("name")", "name"), Has("`name` is not JSON"));
   CHECK_THAT(Refusal("  \"pointwise", "  // why\n  \"pointwise"),
              Has("line 3, column 3: JSON has no comments"));
-  CHECK_THAT(Refusal("  \"pointwise", "\u00a0 \"pointwise"), Has("no-break"));
+  CHECK_THAT(Refusal("  \"pointwise", "\u00a0 \"pointwise"), Has("not ASCII"));
   CHECK_THAT(Refusal("[64, 32]", "(64, 32)"), Has("square brackets"));
   CHECK_THAT(Refusal("out = x", "y = x\nout = y"), Has("write a line break as \\n"));
   CHECK_THAT(Failure(ParseRequest(R"({"clamp_indices": True})")), Has("true, false and null"));

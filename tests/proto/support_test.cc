@@ -27,9 +27,16 @@ TEST_CASE("Targets take their usual spellings") {
     CHECK(Must(ParseTarget(text)).Name() == "sm_90a");
   }
   CHECK(Must(ParseTarget("12.0")).Name() == "sm_120");
-  for (const char* text : {"sm_91", "sm_80a", "h100", "9", "sm_90 -G"}) {
+  for (const char* text : {"sm_9000", "sm_-90", "sm_80a", "h100", "9", "sm_90 -G"}) {
     CHECK_THAT(Failure(ParseTarget(text)), Has("sm_90a"));
   }
+}
+
+TEST_CASE("A GPU that is newer than kcd is a target, and one that is too old is not") {
+  for (const int sm : {107, 130, 215}) {
+    CHECK(Must(ParseTarget(TargetForDevice(sm).Name())) == Target{.sm = sm});
+  }
+  CHECK_THAT(Failure(ParseTarget("sm_70")), Has("sm_75 or later"));
 }
 
 TEST_CASE("A cubin runs on later minor versions unless its target is exact") {

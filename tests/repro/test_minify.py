@@ -159,3 +159,12 @@ def test_level_2_adds_a_smaller_repro_to_the_error(user):
     assert code_in(whole) == long_source("oops;")
     assert len(code_in(small).splitlines()) <= 5
     assert "it fails as it was recorded" in user.refusal("replay", small)
+
+
+def test_included_files_go_unless_the_failure_needs_them(user):
+    (user.folder / "big.cu").write_text('#include "a.h"\n#include "b.h"\n')
+    (user.folder / "a.h").write_text("struct A {};\n")
+    (user.folder / "b.h").write_text("struct B;\n#error it is bad\n")
+    user.kcdctl("minify", "big.cu", "--target=sm_80", "-o", "small.json")
+    small = json.loads((user.folder / "small.json").read_text())["source"]
+    assert small["tree"] == {"files": [{"path": "b.h", "text": "#error it is bad\n"}]}

@@ -117,6 +117,8 @@ def judge_attention(dtype):
         names = ["out", "lse"]
         if kernel is not forward:
             names += ["grad_out", "grad_query", "grad_key", "grad_value"]
+        if kernel is learner:
+            names += ["grad_bias"]
         operands = inputs | {name: (results | {"grad_out": grad_out})[name] for name in names}
         kernel(**{name: Foreign(np.ascontiguousarray(x)) for name, x in operands.items()})
 
@@ -129,9 +131,8 @@ def judge_attention(dtype):
     with pytest.raises(kcd.Error, match="`out` differs"):
         spoilt = {"value": padded[:, :, :60], "out": right["out"] * np.nan, "lse": right["lse"]}
         forward(**{name: Foreign(x) for name, x in (inputs | spoilt).items()})
-    # The plan itself clears a captured gradient.
     with pytest.raises(kcd.Error, match=r"grad_bias\[0\] is 0, and should be") as caught:
-        run(learner, right)
+        run(learner, right | {"grad_bias": np.zeros(60, np.float32)})
     low, high = map(float, re.search(r"from (\S+) to (\S+)", str(caught.value)).groups())
     assert low < right.pop("grad_bias")[0] < high < low + 0.03 * abs(low)
     for mistake in ({"window": 41}, {"cap": 6}, {"groups": (0, 1, 0, 1)}, {"slope_error": 0.1}):

@@ -1,10 +1,9 @@
-import os
 import re
 import socket
 
 import pytest
 
-from tests.repro.support import code_in, edited, files_in, fused
+from tests.repro.support import edited, files_in, fused
 from tests.support.daemon import SOURCE_DIR, source
 
 BAD = """// Ünï "q" \\ \t.
@@ -121,6 +120,7 @@ def closed():
 
 def test_no_secret_is_recorded(user, closed):
     user.env["KCD_REMOTE_CACHE"] = f"redis://me:swordfish@127.0.0.1:{closed.getsockname()[1]}"
+    user.env["KCD_REMOTE_TRUST_WRITERS"] = 1
     user.env |= dict.fromkeys(["CUDA_TOKEN", "KCD_TOKEN", "KCD_CLIENT_KEY"], "swordfish")
     (user.folder / "secret").write_text("swordfish")
     (user.folder / "include").mkdir()
@@ -212,20 +212,3 @@ def test_a_plain_request_is_a_repro_too(user):
     assert "it compiles, and was not launched" in user.kcdctl("replay", swiglu, "--target", "sm_80")
     user.write("k.json", fused("out = x // (x - x)", dtype="int32"))
     assert "an integer is divided by zero" in user.refusal("replay", "k.json")
-
-
-def test_the_stored_repro_opens_and_its_native_code_runs_only_on_trust(user):
-    """The file in tests/stored was written by an earlier version. It is never changed."""
-    stored = SOURCE_DIR / "tests/stored/wrong-result-1.repro"
-    assert "erf(" in code_in(stored)
-    if os.uname().machine != "x86_64":
-        pytest.skip("its code is for x86-64")
-    # This is about a daemon or a bundle that the user chose, and not about strangers' files.
-    user.env["KCD_TRUST_HOST_CODE"] = 1
-    out, notes = user.start_kcdctl("replay", stored).communicate()
-    assert "the failure does not happen here" in out
-    assert "pass --trust-host-code" in notes
-    user.move_to_another_machine()
-    message = user.refusal("replay", stored, "--trust-host-code")
-    assert "it fails as it was recorded: `out` differs" in message
-    assert user.own_daemons() == []

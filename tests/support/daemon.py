@@ -33,6 +33,11 @@ os.execv(sys.argv[1], sys.argv[1:])
 ]
 
 
+def with_umask(mask):
+    """Goes before a command."""
+    return ["sh", "-c", f'umask {mask}; exec "$@"', "sh"]
+
+
 def wait_for(condition):
     """Returns the first true result of `condition`."""
     deadline = time.monotonic() + PATIENCE

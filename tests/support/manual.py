@@ -21,6 +21,15 @@ def outputs(page):
     return [text for language, text in _blocks(page) if not language]
 
 
+def table(page, first_heading):
+    """The rows of the table whose first column has this heading, as dicts."""
+    text = re.search(rf"^\| {first_heading} \|.*\n(\|.*\n)+", PAGES[page].read_text(), re.M)[0]
+    headings, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()
+    )
+    return [dict(zip(headings, row, strict=True)) for row in rows]
+
+
 def example(page, words):
     """The one example on that page that has these words.
 

@@ -26,7 +26,6 @@ class Schema:
         # A packed build has them, for machines without grpcio-tools.
         if not (output := BUILD_DIR / "kcd.descriptors").exists():
             output = scratch / output.name
-            # In this process, its protobuf would share state with the older one that libkcd loads.
             protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{SOURCE_DIR / 'proto'}"]
             sources = sorted(SOURCE_DIR.glob("proto/kcd/v1/*.proto"))
             subprocess.run([*protoc, "--include_imports", f"-o{output}", *sources], check=True)

@@ -246,7 +246,8 @@ def test_an_older_daemon_is_asked_for_records_once_and_sent_no_new_field(tuner, 
 
     with go_between(daemon, tuner.folder, as_released) as (tuner.env["KCD_ADDRESS"], methods):
         tuner.run(compile_twice_and_then_tune)
-        assert methods[:4] == ["CompileKernel", "ListTuningRecords", *["CompileKernel"] * 2]
+        calls = [method for method in methods if method != "GetStatus"]
+        assert calls[:4] == ["CompileKernel", "ListTuningRecords", *["CompileKernel"] * 2]
         assert "older than tuning" in tuner.refusal("tune", tuner.write("a.json", REQUEST))
 
 

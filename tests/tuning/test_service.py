@@ -1,16 +1,17 @@
 """TuningService through a stock client, and the records that earlier versions wrote."""
 
+import fcntl
 import hashlib
 import json
 import os
 import shutil
 
-import pytest
 from google.protobuf import json_format
 
 from tests.support import manual
 from tests.support.daemon import SOURCE_DIR, kernel, wait_for
 from tests.support.stock_client import refusal
+from tests.support.users import as_other_user, needs_root
 from tests.tuning.support import call
 
 
@@ -109,22 +110,29 @@ def test_a_caller_who_is_not_known_reads_what_is_published_and_stores_nothing(
     assert "unix socket" in refusal("PERMISSION_DENIED", stranger.store, record("a"))
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as another user")
+@needs_root
 def test_a_user_has_records_of_their_own_and_cannot_publish(daemon, short_dir):
     short_dir.chmod(0o711)
     daemon.socket.chmod(0o666)
-    os.seteuid(54321)
-    try:
+    with as_other_user():
         user = Service(daemon.connect())
         user.store(record("theirs"))
-    finally:
-        os.seteuid(0)
     assert "only the daemon's own user" in refusal(
         "PERMISSION_DENIED", lambda: user.store(record("a"), publish=True)
     )
     owner = Service(daemon.client)
     owner.store(record("own"))
     assert (user.listed(), owner.listed()) == ([("theirs", False)], [("own", False)])
+
+
+def test_a_daemon_that_keeps_the_tables_locked_is_not_waited_for_for_ever(daemon):
+    service = Service(daemon.client)
+    service.store(record("a"))
+    with (daemon.cache_dir / "tuning-v1/lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "may be suspended" in refusal("FAILED_PRECONDITION", service.store, record("b"))
+        assert service.listed() == [("a", False)]
+    service.store(record("b"))
 
 
 def test_a_damaged_table_is_logged_and_counts_as_empty(daemon):

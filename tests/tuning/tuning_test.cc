@@ -1,10 +1,10 @@
 #include <random>
 #include <set>
 
-#include "client/cpp/tuning/contest.h"
 #include "client/cpp/tuning/key.h"
 #include "client/cpp/tuning/records.h"
-#include "kernels/plan/candidates.h"
+#include "client/cpp/tuning/selection.h"
+#include "kernels/candidates.h"
 #include "kernels/planner.h"
 #include "proto/support/request_file.h"
 #include "tests/support/test.h"
@@ -14,23 +14,23 @@ namespace {
 
 using Sizes = std::vector<int64_t>;
 
-// Each turn takes its entrant's cost, by a clock that slows by `drift` a turn, give or take
+// Each turn takes its candidate's cost, by a clock that slows by `drift` a turn, give or take
 // `noise`.
 size_t WinnerOf(const std::vector<double>& costs, double drift, double noise, unsigned seed) {
   std::mt19937 random(seed);
   double clock = 1;
-  const Round round = [&](std::span<const size_t> order) {
+  const TimeRound round = [&](std::span<const size_t> order) {
     std::vector<double> seconds;
-    for (const size_t entrant : order) {
+    for (const size_t candidate : order) {
       const double luck = 1 + noise * std::uniform_real_distribution(-1.0, 1.0)(random);
-      seconds.push_back(costs[entrant] * (clock *= 1 + drift) * luck);
+      seconds.push_back(costs[candidate] * (clock *= 1 + drift) * luck);
     }
     return seconds;
   };
-  return HoldContest(costs.size(), round)->winner;
+  return SelectFastest(costs.size(), round)->winner;
 }
 
-TEST_CASE("The fastest entrant wins although the clock drifts either way") {
+TEST_CASE("The fastest candidate wins although the clock drifts either way") {
   for (unsigned seed = 0; seed < 100; ++seed) {
     for (const double drift : {-0.01, 0.0, 0.01}) {
       CHECK(WinnerOf({1, 1.3, 1, 2, 0.97, 1.05, 0.9, 1}, drift, 0.02, seed) == 6);
@@ -38,7 +38,7 @@ TEST_CASE("The fastest entrant wins although the clock drifts either way") {
   }
 }
 
-TEST_CASE("In a full and close field the fastest wins, and few run every heat") {
+TEST_CASE("Among many close candidates the fastest wins, and few run every round") {
   std::vector<double> costs(kMaxCandidates);
   for (size_t i = 0; i < costs.size(); ++i) costs[i] = 1 + 0.001 * static_cast<double>(i);
   for (unsigned seed = 0; seed < 100; ++seed) {
@@ -48,17 +48,17 @@ TEST_CASE("In a full and close field the fastest wins, and few run every heat") 
     CHECK(WinnerOf(field, seed % 2 ? 0.003 : -0.003, 0.02, seed) == fastest);
   }
   size_t turns = 0;
-  const Round round = [&](std::span<const size_t> order) {
+  const TimeRound round = [&](std::span<const size_t> order) {
     turns += order.size();
     std::vector<double> seconds;
-    for (const size_t entrant : order) seconds.push_back(costs[entrant]);
+    for (const size_t candidate : order) seconds.push_back(costs[candidate]);
     return seconds;
   };
-  CHECK(HoldContest(costs.size(), round)->winner == 0);
+  CHECK(SelectFastest(costs.size(), round)->winner == 0);
   CHECK(turns < 3 * costs.size());
 }
 
-TEST_CASE("Neither drift nor luck lets a slower entrant or a slight gain displace the default") {
+TEST_CASE("Neither drift nor luck lets a slower candidate or a slight gain displace the default") {
   std::vector<double> costs(kMaxCandidates, 1.01);
   costs[0] = 1;
   for (unsigned seed = 0; seed < 100; ++seed) {

@@ -1,6 +1,6 @@
 #include "client/cli/bundle/commands.h"
 
-#include "client/cli/declare.h"
+#include "client/cli/support/declare.h"
 
 namespace kcd::cli {
 
@@ -20,6 +20,7 @@ void DeclareBundles(CLI::App& app, Actions& actions) {
   out.add_option("INPUT", exporting->inputs, "Requests, artifacts or bundles. Default: the cache");
   out.add_option("--target", exporting->targets, "Compile for this instead; repeatable")
       ->allow_extra_args(false);
+  out.add_flag("--partial", exporting->partial, "Write it even if some kernels are left out");
 
   const auto importing = std::make_shared<ImportOptions>();
   CLI::App& in = *bundle.add_subcommand("import", "Add a bundle to the daemon's cache");

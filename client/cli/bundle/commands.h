@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "client/cli/commands.h"
+#include "client/cli/support/command.h"
 #include "kcd/v1/bundle.pb.h"
 
 namespace kcd::cli {
@@ -15,6 +15,7 @@ struct ExportOptions {
   // Requests, artifacts and bundles. With none, the daemon's cache.
   std::vector<std::string> inputs;
   std::vector<std::string> targets;
+  bool partial = false;
 };
 
 struct ImportOptions {
@@ -29,5 +30,7 @@ absl::Status InspectBundle(const v1::Bundle& bundle, const InspectOptions& optio
 
 // "3 artifacts and 1 tuning record".
 std::string Contents(size_t artifacts, size_t tuning_records);
+
+void DeclareBundles(CLI::App& app, Actions& actions);
 
 }  // namespace kcd::cli

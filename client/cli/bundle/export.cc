@@ -4,16 +4,19 @@
 #include <map>
 #include <mutex>
 #include <ranges>
+#include <set>
 #include <thread>
 
 #include "base/file.h"
 #include "base/text.h"
 #include "client/cli/bundle/commands.h"
-#include "client/cli/output.h"
-#include "client/cpp/kernel.h"
-#include "client/cpp/plan_check.h"
+#include "client/cli/support/output.h"
+#include "client/cpp/bundle/bundle_set.h"
+#include "client/cpp/runtime/kernel.h"
+#include "client/cpp/runtime/plan_check.h"
 #include "proto/support/artifact_file.h"
 #include "proto/support/bundle_file.h"
+#include "proto/support/kind.h"
 #include "proto/support/request_file.h"
 #include "proto/support/target.h"
 
@@ -30,7 +33,7 @@ struct Job {
   Request request;
   // For messages.
   std::string place;
-  // If not, it is left out with a warning when it does not compile. A cache may hold what only an
+  // If not, --partial can leave it out when it does not compile. A cache may hold what only an
   // earlier compiler could make, and a later kcd may refuse a configuration.
   bool required = true;
 };
@@ -49,6 +52,9 @@ class Exporter {
     for (const Request& request : cached.requests()) {
       const Job job = {request, "the cache", /*required=*/false};
       if (!Rebuild(job)) Queue(job);
+    }
+    for (const std::string& module : cached.modules_without_request()) {
+      left_out_.insert(fmt::format("the cache: module {} has lost its request", Printable(module)));
     }
     return absl::OkStatus();
   }
@@ -86,6 +92,9 @@ class Exporter {
     return &writer_;
   }
 
+  // After Finish: each kernel that the bundle lacks, and why.
+  const std::set<std::string>& left_out() const { return left_out_; }
+
  private:
   absl::Status AddBundle(std::string_view bytes, const std::string& place) {
     KCD_ASSIGN_OR_RETURN(const v1::Bundle bundle, DecodeBundle(bytes));
@@ -112,7 +121,7 @@ class Exporter {
       }
       Queue(job);
     }
-    const bool has_host_form = job.request.has_pointwise() || job.request.has_reduction();
+    const bool has_host_form = TraitsOf(job.request).runs_on_host;
     const bool only_hosts = std::ranges::all_of(targets_, &Target::IsHost);
     for (const Target& target : targets_) {
       // If no target suits, the daemon says why.
@@ -164,7 +173,8 @@ class Exporter {
     } else if (job.required) {
       failure_.Update(At(place, status));
     } else if (!status.ok()) {
-      Warn(place, fmt::format("left out a kernel: {}", Message(status)));
+      left_out_.insert(
+          fmt::format("{}: {}: {}", place, client::DescribeKernel(job.request), Message(status)));
     }
     return failure_.ok();
   }
@@ -176,6 +186,7 @@ class Exporter {
 
   std::mutex mutex_;
   BundleWriter writer_;
+  std::set<std::string> left_out_;
   absl::Status failure_;
 };
 
@@ -206,6 +217,13 @@ absl::Status ExportBundle(client::Connection& connection, const ExportOptions& o
   if (options.inputs.empty()) KCD_RETURN_IF_ERROR(exporter.AddCache());
   for (const std::string& input : options.inputs) KCD_RETURN_IF_ERROR(exporter.AddFile(input));
   KCD_ASSIGN_OR_RETURN(const BundleWriter* writer, exporter.Finish());
+  for (const std::string& kernel : exporter.left_out()) Complain(absl::NotFoundError(kernel));
+  if (const size_t count = exporter.left_out().size(); count > 0 && !options.partial) {
+    return FailedPrecondition(
+        "{} would lack {} of the kernels, and was not written; pass --partial to "
+        "do without them, or run `kcdctl cache prune --max-size 0` and compile again",
+        Printable(options.file), count);
+  }
   if (writer->artifacts() + writer->tuning_records() == 0) {
     return FailedPrecondition(
         "there is no kernel to export; compile some first, or name request files after the bundle");

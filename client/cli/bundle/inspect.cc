@@ -3,8 +3,8 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "client/cli/bundle/commands.h"
-#include "client/cli/output.h"
-#include "client/cpp/bundle/shelf.h"
+#include "client/cli/support/output.h"
+#include "client/cpp/bundle/bundle_set.h"
 #include "proto/support/artifact_file.h"
 #include "proto/support/bundle_file.h"
 

@@ -1,6 +1,7 @@
 // Passes that take expressions as graphs of operations, and write them out again.
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 #include <utility>
@@ -8,6 +9,8 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/repro/passes.h"
 #include "kernels/expr/syntax.h"
+#include "kernels/tools/tools.h"
+#include "proto/support/kind.h"
 
 namespace kcd::cli {
 namespace {
@@ -55,16 +58,11 @@ class Code {
       }
     }
     if (program->ends_in_expression) roots_.emplace_back("", node_of.back());
-    for (const std::string& name : Outputs(request)) {
+    for (const std::string& name : OutputNames(request)) {
       in_place_ |= program->Reads(name);
       taken_.insert(name);
       if (assigned.contains(name)) roots_.emplace_back(name, assigned[name]);
     }
-  }
-
-  static const google::protobuf::RepeatedPtrField<std::string>& Outputs(
-      const v1::CompileKernelRequest& request) {
-    return request.has_reduction() ? request.reduction().outputs() : request.pointwise().outputs();
   }
 
   const Node& operator[](int id) const { return nodes_[id]; }
@@ -177,10 +175,10 @@ class Code {
 };
 
 std::vector<Code> ReadCode(const Repro& repro) {
-  v1::CompileKernelRequest request = repro.record.request();
+  const v1::CompileKernelRequest& request = repro.record.request();
   std::vector<Code> all;
   if (request.has_source()) return all;
-  for (const std::string* text : CodeFields(request)) all.emplace_back(*text, request);
+  for (const std::string& text : CodeOf(request)) all.emplace_back(text, request);
   return all;
 }
 
@@ -198,8 +196,9 @@ Edits Offer(const Repro& repro, std::vector<Code> codes, std::vector<Swap> swaps
     for (size_t i = begin; i < end; ++i)
       by_field[swaps[i].field][swaps[i].node] = swaps[i].replacement;
     Repro candidate = repro;
-    const std::vector<std::string*> fields = CodeFields(*candidate.record.mutable_request());
-    for (const auto& [field, own] : by_field) *fields[field] = codes[field].Write(own);
+    std::vector<std::string> fields = CodeOf(repro.record.request());
+    for (const auto& [field, own] : by_field) fields[field] = codes[field].Write(own);
+    SetCode(fields, *candidate.record.mutable_request());
     return candidate;
   };
   return {count, make, combine};
@@ -256,10 +255,11 @@ Edits ReplaceOperations(const Repro& repro) {
 
 Edits BakeOperations(const Repro& repro, std::function<absl::StatusOr<Repro>(Repro)> compute) {
   const v1::CompileKernelRequest& request = repro.record.request();
-  if (!request.has_pointwise() && !request.has_reduction()) return {};
+  const std::optional<v1::CompileKernelRequest> form = tools::ToolsFor(request).Probe(request);
+  if (!form) return {};
   const Code original = ReadCode(repro)[0];
   const std::vector<int> operations = original.Operations();
-  const auto make = [&repro, original, operations, compute = std::move(compute)](
+  const auto make = [&repro, form = *form, original, operations, compute = std::move(compute)](
                         size_t index, size_t) -> std::optional<Repro> {
     Code code = original;
     const std::string name = code.FreshName("baked");
@@ -267,18 +267,15 @@ Edits BakeOperations(const Repro& repro, std::function<absl::StatusOr<Repro>(Rep
     part.SetOnlyOutput(name, operations[index]);
     Repro probe = repro;
     v1::CompileKernelRequest& asked = *probe.record.mutable_request();
-    *CodeFields(asked)[0] = part.Write({});
-    if (asked.has_reduction()) asked.mutable_reduction()->set_keepdim(true);
-    auto& outputs = *(asked.has_reduction() ? asked.mutable_reduction()->mutable_outputs()
-                                            : asked.mutable_pointwise()->mutable_outputs());
+    asked = form;
+    SetCode(std::array{part.Write({})}, asked);
+    SetOutputNames({&name, 1}, asked);
     // An output that was passed would now be taken for an input.
     for (int i = asked.tensors_size(); i-- > 0;) {
       if (!repro.Find(client::repro::InputName(asked.tensors(i).name()))) {
         asked.mutable_tensors()->DeleteSubrange(i, 1);
       }
     }
-    outputs.Clear();
-    outputs.Add(std::string(name));
     Tidy(probe);
     absl::StatusOr<Repro> computed = compute(std::move(probe));
     if (!computed.ok()) return std::nullopt;
@@ -289,7 +286,7 @@ Edits BakeOperations(const Repro& repro, std::function<absl::StatusOr<Repro>(Rep
     candidate.attachments[client::repro::InputName(name)] =
         computed->attachments[client::repro::ResultName(name)];
     const int input = code.Add(Kind::kName, name);
-    *CodeFields(changed)[0] = code.Write({{operations[index], input}});
+    SetCode(std::array{code.Write({{operations[index], input}})}, changed);
     return candidate;
   };
   return {operations.size(), make};

@@ -1,6 +1,6 @@
 #include "client/cli/repro/commands.h"
 
-#include "client/cli/declare.h"
+#include "client/cli/support/declare.h"
 #include "client/cpp/repro/helper.h"
 
 namespace kcd::cli {

@@ -6,7 +6,8 @@
 #include <string>
 
 #include "base/status.h"
-#include "client/cpp/connection.h"
+#include "client/cli/support/command.h"
+#include "client/cpp/connection/connection.h"
 
 namespace kcd::cli {
 
@@ -29,5 +30,7 @@ absl::Status Minify(const std::shared_ptr<client::Connection>& connection,
 
 // The other end of client::repro::AskHelper, on standard input and output.
 absl::Status ServeHelper();
+
+void DeclareRepros(CLI::App& app, Actions& actions);
 
 }  // namespace kcd::cli

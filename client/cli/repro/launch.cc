@@ -7,12 +7,13 @@
 #include <bit>
 
 #include "base/text.h"
-#include "client/cli/device_memory.h"
-#include "client/cli/elements.h"
-#include "client/cli/repro/reference.h"
-#include "client/cpp/launcher.h"
-#include "client/cpp/plan_check.h"
+#include "client/cli/support/device_memory.h"
+#include "client/cli/support/elements.h"
+#include "client/cpp/runtime/host_threads.h"
+#include "client/cpp/runtime/launcher.h"
+#include "client/cpp/runtime/plan_check.h"
 #include "kernels/expr/interpreter.h"
+#include "kernels/tools/tools.h"
 
 namespace kcd::cli {
 namespace {
@@ -138,14 +139,14 @@ bool Serves(const v1::Artifact& artifact, const Repro& repro) {
 }
 
 absl::Status MakeUpInputs(const v1::LaunchPlan& plan, Repro& repro) {
+  const v1::CompileKernelRequest& request = repro.record.request();
   int64_t total = 0;
   for (const v1::TensorOperand& operand : plan.tensors()) {
     const std::string& name = operand.name();
     if (client::IsAllocatable(operand)) continue;
-    const v1::Tensor* tensor = FindTensor(repro.record.request(), name);
+    const v1::Tensor* tensor = FindTensor(request, name);
     const std::string* kept = repro.Find(InputName(name));
-    if (!tensor || (!kept && repro.record.request().attention().has_block_mask() &&
-                    (name.ends_with("kv_num_blocks") || name.ends_with("kv_indices")))) {
+    if (!tensor || (!kept && !tools::ToolsFor(request).MayBeRandom(request, name))) {
       return FailedPrecondition("there are no values for `{}`, and random ones would not do", name);
     }
     KCD_ASSIGN_OR_RETURN(const client::Layout layout, LayoutOf(*tensor));
@@ -207,12 +208,14 @@ absl::StatusOr<std::optional<Failure>> CheckAttachedResults(const Repro& repro) 
   KCD_ASSIGN_OR_RETURN(const client::Operands operands, OperandsOf(plan, repro.record));
   // No tensor's layout depends on the GPU's size.
   KCD_ASSIGN_OR_RETURN(const client::BoundPlan bound, client::Bind(plan, operands, 1));
-  Evidence evidence{.request = repro.record.request(),
-                    .ignore_non_float = repro.record.launch().ignore_non_float(),
-                    .check_all = repro.record.launch().check_all()};
+  reference::Evidence evidence{.request = repro.record.request(),
+                               .ignore_non_float = repro.record.launch().ignore_non_float(),
+                               .check_all = repro.record.launch().check_all(),
+                               .in_parallel = client::ForEachInParallel};
   for (int i = 0; i < plan.tensors_size(); ++i) {
     const v1::TensorOperand& operand = plan.tensors(i);
-    View view{*ParseDType(operand.dtype()), bound.tensors[i].layout};
+    const client::Layout& layout = bound.tensors[i].layout;
+    reference::View view{*ParseDType(operand.dtype()), layout.sizes, layout.strides};
     if (!client::IsAllocatable(operand)) {
       KCD_ASSIGN_OR_RETURN(view.memory,
                            MemoryOf(repro, InputName(operand.name()), bound.tensors[i]));
@@ -231,7 +234,11 @@ absl::StatusOr<std::optional<Failure>> CheckAttachedResults(const Repro& repro) 
         IsFloat(dtype) ? expr::Convert({.f = std::bit_cast<double>(word)}, DType::kFloat64, dtype)
                        : expr::Number{.i = static_cast<int64_t>(word)};
   }
-  return CheckResults(evidence);
+  reference::Tally tally(evidence);
+  KCD_RETURN_IF_ERROR(tools::ToolsFor(evidence.request).Check(evidence, tally));
+  const std::optional<std::string> wrong = tally.Verdict();
+  if (!wrong) return std::nullopt;
+  return MakeFailure(Failure::KIND_WRONG_RESULT, *wrong);
 }
 
 }  // namespace kcd::cli

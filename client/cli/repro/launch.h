@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "client/cpp/layout.h"
 #include "client/cpp/repro/file.h"
+#include "client/cpp/runtime/layout.h"
 
 namespace kcd::cli {
 

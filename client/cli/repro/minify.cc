@@ -16,10 +16,10 @@
 #include "base/locations.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "client/cli/output.h"
 #include "client/cli/repro/commands.h"
 #include "client/cli/repro/passes.h"
 #include "client/cli/repro/shrinker.h"
+#include "client/cli/support/output.h"
 #include "proto/support/request_file.h"
 
 namespace kcd::cli {
@@ -57,7 +57,7 @@ absl::StatusOr<fs::path> Save(fs::path path, const Repro& repro) {
     if (extension == ".cu") path += ".repro";
     text = Encode(repro);
   }
-  KCD_RETURN_IF_ERROR(WriteFileAtomically(path, text));
+  KCD_RETURN_IF_ERROR(WriteFileAtomically(path, text, /*mode=*/0600));
   return path;
 }
 

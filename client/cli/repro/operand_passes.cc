@@ -5,8 +5,10 @@
 #include <numeric>
 #include <set>
 
-#include "client/cli/elements.h"
 #include "client/cli/repro/passes.h"
+#include "client/cli/support/elements.h"
+#include "kernels/tools/tools.h"
+#include "proto/support/kind.h"
 
 namespace kcd::cli {
 namespace {
@@ -36,11 +38,11 @@ void EraseIf(Items& items, const Test& test) {
 void DropOperand(Repro& repro, const std::string& name) {
   v1::CompileKernelRequest& request = *repro.record.mutable_request();
   const auto named = [&](const auto& operand) { return operand.name() == name; };
-  const auto equal = [&](const std::string& output) { return output == name; };
   EraseIf(*request.mutable_tensors(), named);
   EraseIf(*request.mutable_scalars(), named);
-  if (request.has_pointwise()) EraseIf(*request.mutable_pointwise()->mutable_outputs(), equal);
-  if (request.has_reduction()) EraseIf(*request.mutable_reduction()->mutable_outputs(), equal);
+  std::vector<std::string> outputs = OutputNames(request);
+  std::erase(outputs, name);
+  SetOutputNames(outputs, request);
 }
 
 // Lays a tensor out anew, as the part of its old memory that `view` sees from `start` on.
@@ -87,18 +89,6 @@ std::vector<int64_t> StridesLike(const Layout& old, const std::vector<int64_t>& 
 // Dimensions that have one size and may have to keep it, each as a tensor's index and its own.
 using Axis = std::set<std::pair<int, int>>;
 
-// What a dimension stands for, as far as its place and its tensor's name tell.
-std::string RoleOf(const v1::CompileKernelRequest& request, const v1::Tensor& tensor, int dim) {
-  if (!request.has_attention()) return std::to_string(tensor.shape_size() - dim);
-  std::string_view name = tensor.name();
-  if (name.starts_with("grad_")) name.remove_prefix(5);
-  const bool of_keys = name == "key" || name == "value";
-  if (!of_keys && name != "query" && name != "out" && name != "lse" && name != "max_scores") {
-    return fmt::format("{} {}", name, dim);
-  }
-  return dim == 2 && of_keys ? "keys" : std::to_string(dim);
-}
-
 // Those with the same size come first, and then those that also have the same role.
 std::vector<std::pair<int64_t, Axis>> AxesOf(const v1::CompileKernelRequest& request) {
   std::map<std::pair<int64_t, std::string>, Axis> groups;
@@ -108,7 +98,7 @@ std::vector<std::pair<int64_t, Axis>> AxesOf(const v1::CompileKernelRequest& req
     for (int dim = 0; dim < tensor.shape_size(); ++dim) {
       if (tensor.shape(dim) <= 1) continue;
       groups[{-tensor.shape(dim), ""}].emplace(i, dim);
-      groups[{-tensor.shape(dim), RoleOf(request, tensor, dim)}].emplace(i, dim);
+      groups[{-tensor.shape(dim), tools::ToolsFor(request).RoleOf(tensor, dim)}].emplace(i, dim);
     }
   }
   std::vector<std::pair<int64_t, Axis>> axes;
@@ -128,22 +118,6 @@ void Slice(Repro& repro, const Axis& axis, int64_t first, int64_t length) {
   }
 }
 
-// Those that are in front and have size 1.
-void DropFirstDimension(Repro& repro) {
-  v1::CompileKernelRequest& request = *repro.record.mutable_request();
-  int rank = 0;
-  for (const v1::Tensor& tensor : request.tensors()) rank = std::max(rank, tensor.shape_size());
-  const auto stays = [&](const v1::Tensor& t) { return t.shape_size() == rank && t.shape(0) != 1; };
-  if (rank < 2 || std::ranges::any_of(request.tensors(), stays)) return;
-  for (v1::Tensor& tensor : *request.mutable_tensors()) {
-    if (tensor.shape_size() != rank) continue;
-    tensor.mutable_shape()->erase(tensor.shape().begin());
-    if (!tensor.strides().empty()) tensor.mutable_strides()->erase(tensor.strides().begin());
-  }
-  if (!request.has_reduction()) return;
-  for (int& dim : *request.mutable_reduction()->mutable_dims()) dim -= dim > 0;
-}
-
 // Every field that is set, but for those that other passes see to. `path` leads to `message`.
 void AddOptions(const pb::Message& message, const std::vector<const pb::FieldDescriptor*>& path,
                 std::vector<Change>& changes) {
@@ -155,6 +129,12 @@ void AddOptions(const pb::Message& message, const std::vector<const pb::FieldDes
     if (kSpared.contains(std::string(field->name()))) continue;
     if (field->real_containing_oneof() && field->message_type()) {
       AddOptions(message.GetReflection()->GetMessage(message, field), {field}, changes);
+      continue;
+    }
+    // A tree goes whole only once its files have gone one by one.
+    const auto* source = dynamic_cast<const v1::Source*>(&message);
+    if (source && field->name() == "tree" && !source->tree().files().empty()) {
+      AddOptions(source->tree(), {path[0], field}, changes);
       continue;
     }
     const int count = field->is_repeated() ? message.GetReflection()->FieldSize(message, field) : 1;
@@ -173,20 +153,6 @@ void AddOptions(const pb::Message& message, const std::vector<const pb::FieldDes
   }
 }
 
-// Whether attention's options, as they now are, leave a tensor without a use.
-bool IsOrphan(const v1::CompileKernelRequest& request, const std::string& name) {
-  const v1::Attention& attention = request.attention();
-  if (name.ends_with("kv_num_blocks") || name.ends_with("kv_indices"))
-    return !attention.has_block_mask();
-  if (name == "lse") return !attention.return_lse() && !attention.backward();
-  if (name == "max_scores") return !attention.return_max_scores();
-  if (name == "grad_lse") return !attention.return_lse() || !attention.backward();
-  const std::string of = name.starts_with("grad_") ? name.substr(5) : "";
-  if (of == "query" || of == "key" || of == "value" || of == "out") return !attention.backward();
-  return !of.empty() && FindTensor(request, of) &&
-         std::ranges::count(attention.captured_gradients(), of) == 0;
-}
-
 }  // namespace
 
 Edits DropOperands(const Repro& repro) {
@@ -194,8 +160,7 @@ Edits DropOperands(const Repro& repro) {
   std::vector<std::string> names;
   for (const v1::Tensor& tensor : request.tensors()) names.push_back(tensor.name());
   for (const v1::Scalar& scalar : request.scalars()) names.push_back(scalar.name());
-  for (const std::string& name : request.pointwise().outputs()) names.push_back(name);
-  for (const std::string& name : request.reduction().outputs()) names.push_back(name);
+  for (const std::string& name : OutputNames(request)) names.push_back(name);
   std::vector<Change> changes;
   changes.reserve(names.size());
   for (const std::string& name : names) {
@@ -229,13 +194,9 @@ Edits ShrinkShapes(const Repro& repro) {
       });
     }
   }
-  for (int dim = 0; dim < request.build_block_mask().shape_size(); ++dim) {
-    changes.emplace_back([dim](Repro& candidate) {
-      v1::BuildBlockMask& builder = *candidate.record.mutable_request()->mutable_build_block_mask();
-      builder.set_shape(dim, builder.shape(dim) - builder.shape(dim) / 2);
-    });
+  for (const auto& edit : tools::ToolsFor(request).ShapeEdits(request)) {
+    changes.emplace_back([edit](Repro& candidate) { edit(*candidate.record.mutable_request()); });
   }
-  if (request.has_pointwise() || request.has_reduction()) changes.emplace_back(DropFirstDimension);
   return Offer(repro, std::move(changes), false);
 }
 
@@ -261,21 +222,22 @@ Edits PlainLayouts(const Repro& repro) {
 
 void Tidy(Repro& repro) {
   v1::CompileKernelRequest& request = *repro.record.mutable_request();
-  if (request.has_attention()) {
-    const v1::CompileKernelRequest before = request;
-    EraseIf(*request.mutable_tensors(),
-            [&](const v1::Tensor& t) { return IsOrphan(before, t.name()); });
-    // The forward pass makes them again.
-    for (const char* name : {"out", "lse"}) repro.attachments.erase(InputName(name));
-  }
+  const tools::KindTools& kind = tools::ToolsFor(request);
+  const v1::CompileKernelRequest before = request;
+  EraseIf(*request.mutable_tensors(),
+          [&](const v1::Tensor& tensor) { return kind.IsUnused(before, tensor.name()); });
+  // The forward pass makes them again.
+  for (const std::string& name : kind.SavedResults()) repro.attachments.erase(InputName(name));
   std::erase_if(repro.attachments, [&](const auto& attachment) {
     return std::ranges::none_of(request.tensors(), [&](const v1::Tensor& tensor) {
       return InputName(tensor.name()) == attachment.first;
     });
   });
-  if (!repro.record.has_launch() || request.has_build_block_mask()) return;
+  if (!repro.record.has_launch()) return;
+  const std::map<std::string, double> implied = ImpliedScalars(request);
   EraseIf(*repro.record.mutable_launch()->mutable_scalars(), [&](const auto& scalar) {
-    return std::ranges::count(request.scalars(), scalar.name(), &v1::Scalar::name) == 0;
+    return !implied.contains(scalar.name()) &&
+           std::ranges::count(request.scalars(), scalar.name(), &v1::Scalar::name) == 0;
   });
 }
 

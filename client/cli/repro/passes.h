@@ -24,9 +24,6 @@ struct Edits {
 // Its argument outlives what it returns.
 using Pass = std::function<Edits(const Repro&)>;
 
-// Every field that holds code: the expressions, or the source and its headers.
-std::vector<std::string*> CodeFields(v1::CompileKernelRequest& request);
-
 // text_passes.cc. These work on any code.
 Edits DropLines(const Repro& repro);
 Edits DropBlocks(const Repro& repro);

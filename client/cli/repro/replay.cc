@@ -8,11 +8,12 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "client/cli/output.h"
 #include "client/cli/repro/commands.h"
 #include "client/cli/repro/sameness.h"
 #include "client/cli/repro/shrinker.h"
+#include "client/cli/support/output.h"
 #include "client/cpp/repro/helper.h"
+#include "proto/support/kind.h"
 
 namespace kcd::cli {
 namespace {
@@ -55,9 +56,8 @@ std::string Finding(const Outcome& outcome, Runner::Depth depth) {
   if (!outcome.not_launched.ok()) {
     return fmt::format("it compiles, and was not launched: {}", Message(outcome.not_launched));
   }
-  return request.has_source() || request.has_build_block_mask()
-             ? "it runs, and has no reference to be checked against"
-             : "it runs, and its results match the reference";
+  return TraitsOf(request).has_reference ? "it runs, and its results match the reference"
+                                         : "it runs, and has no reference to be checked against";
 }
 
 }  // namespace

@@ -8,13 +8,17 @@
 #include <thread>
 
 #include "absl/strings/ascii.h"
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "client/cpp/kernel.h"
-#include "client/cpp/own_daemon.h"
-#include "client/cpp/plan_check.h"
+#include "base/unix_socket.h"
+#include "client/cpp/connection/own_daemon.h"
 #include "client/cpp/repro/helper.h"
+#include "client/cpp/repro/variables.h"
+#include "client/cpp/runtime/kernel.h"
+#include "client/cpp/runtime/plan_check.h"
+#include "kernels/tools/tools.h"
 #include "proto/support/request_file.h"
 #include "proto/support/target.h"
 
@@ -38,8 +42,7 @@ bool IsHost(const std::string& target) { return ParseTarget(target).value_or(Tar
 void TakeEnvironment(const v1::Repro& record, const Say& say) {
   for (const auto& [name, replayed] : client::repro::RecordedVariables()) {
     const std::string value = ValueOf(record.environment(), name);
-    const char* own = std::getenv(name);
-    if (!replayed || value == (own ? own : "")) continue;
+    if (!replayed || value == VariableOrEmpty(name)) continue;
     if (value.empty()) {
       unsetenv(name);
     } else if (value.size() <= 8 && std::ranges::all_of(value, absl::ascii_isalnum)) {
@@ -109,7 +112,7 @@ absl::StatusOr<Repro> OpenRepro(const std::string& path, const std::string& targ
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(
     std::shared_ptr<client::Connection> connection, const v1::Repro& record, Say say) {
-  KCD_ASSIGN_OR_RETURN(auto settings, client::repro::Settings::FromEnvironment());
+  KCD_ASSIGN_OR_RETURN(auto settings, connection->options().repros);
   auto runner =
       std::make_unique<Runner>(std::move(connection), std::move(settings), std::move(say));
   if (!record.has_origin()) return runner;
@@ -150,8 +153,7 @@ absl::Status Runner::TakeLimits(const v1::Repro& record) {
 }
 
 absl::Status Runner::StartDaemon(const std::vector<std::string>& flags) {
-  KCD_ASSIGN_OR_RETURN(const auto own,
-                       client::OwnDaemon::Find(connection_->options().nvrtc_fallback));
+  KCD_ASSIGN_OR_RETURN(const auto own, client::OwnDaemon::Find(connection_->options()));
   socket_ = own.socket.parent_path() / fmt::format("replay-{}.sock", getpid());
   const std::string address = "unix:" + socket_.string();
   // Should this process be killed, the daemon soon goes by itself.
@@ -160,13 +162,15 @@ absl::Status Runner::StartDaemon(const std::vector<std::string>& flags) {
   command.insert(command.end(), flags.begin(), flags.end());
   KCD_ASSIGN_OR_RETURN(client::Child child, client::Child::Spawn(command, {-1, -1, -1}));
   daemon_.emplace(std::move(child));
-  while (!client::ProbeSocket(socket_).ok()) {
-    if (daemon_->HasExited()) {
-      return absl::UnavailableError("a daemon with the repro's limits exited as it started");
+  for (AwakeClock clock; !ConnectUnix(socket_).ok();) {
+    if (daemon_->HasExited() || clock.Read() > std::chrono::minutes(1)) {
+      return absl::UnavailableError("a daemon with the repro's limits does not start");
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
-  KCD_ASSIGN_OR_RETURN(connection_, client::Connection::Create({.address = address}));
+  client::Options options = connection_->options();
+  options.address = address;
+  KCD_ASSIGN_OR_RETURN(connection_, client::Connection::Create(std::move(options)));
   return absl::OkStatus();
 }
 
@@ -180,7 +184,7 @@ Runner::~Runner() {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
   std::error_code gone;
-  for (const char* suffix : {"", ".lock"}) std::filesystem::remove(socket_.string() + suffix, gone);
+  for (const auto& file : {socket_, LockPathOf(socket_)}) std::filesystem::remove(file, gone);
 }
 
 size_t Runner::Workers() const {
@@ -226,36 +230,22 @@ absl::Status Runner::Compile(Repro& repro, bool no_cache, const client::Hooks& h
   return absl::OkStatus();
 }
 
-// Random `out` and `lse` would be those of no forward pass.
+// A backward pass reads results of its forward pass, for which random values would not do.
 absl::Status Runner::AddForwardPass(Repro& repro, const client::Hooks& hooks) const {
   v1::CompileKernelRequest& request = *repro.record.mutable_request();
+  const tools::KindTools& kind = tools::ToolsFor(request);
+  const std::vector<std::string> saved = kind.SavedResults();
+  const auto is_kept = [&](const std::string& name) { return repro.Find(InputName(name)); };
+  std::optional<v1::CompileKernelRequest> earlier = kind.ForwardPass(request);
+  if (!earlier || std::ranges::all_of(saved, is_kept)) return absl::OkStatus();
+
   Repro forward = repro;
   forward.attachments.erase(kArtifact);
-  forward.record.mutable_request()->clear_configuration();
-  v1::Attention& attention = *forward.record.mutable_request()->mutable_attention();
-  std::vector<std::string> dropped = {"grad_query", "grad_key", "grad_value", "grad_out",
-                                      "grad_lse"};
-  for (const std::string& name : attention.captured_gradients()) dropped.push_back("grad_" + name);
-  attention.set_backward(false);
-  attention.set_return_lse(true);
-  attention.clear_captured_gradients();
-  auto& tensors = *forward.record.mutable_request()->mutable_tensors();
-  const auto is_gradient = [&](const v1::Tensor& t) {
-    return std::ranges::count(dropped, t.name());
-  };
-  tensors.erase(std::remove_if(tensors.begin(), tensors.end(), is_gradient), tensors.end());
-
+  *forward.record.mutable_request() = *std::move(earlier);
   KCD_ASSIGN_OR_RETURN(forward, Compute(std::move(forward), hooks));
-  for (const std::string name : {"out", "lse"}) {
-    const v1::Tensor& made = *FindTensor(forward.record.request(), name);
+  for (const std::string& name : saved) {
     repro.attachments[InputName(name)] = forward.attachments[client::repro::ResultName(name)];
-    if (!FindTensor(request, name)) *request.add_tensors() = made;
-    if (!FindTensor(request, "grad_" + name) &&
-        (name == "out" || request.attention().return_lse())) {
-      v1::Tensor& gradient = *request.add_tensors() = made;
-      gradient.set_name("grad_" + name);
-      gradient.clear_strides();
-    }
+    kind.ListSavedResult(*FindTensor(forward.record.request(), name), request);
   }
   return absl::OkStatus();
 }
@@ -267,10 +257,7 @@ absl::Status Runner::MakeReady(Repro& repro, const client::Hooks& hooks) const {
   KCD_ASSIGN_OR_RETURN(const client::Device* device,
                        launcher.for_host() ? &client::HostDevice() : client::FindDevice(0));
   KCD_RETURN_IF_ERROR(launcher.CheckDevice(*device));
-  if (repro.record.request().attention().backward() &&
-      !(repro.Find(InputName("out")) && repro.Find(InputName("lse")))) {
-    KCD_RETURN_IF_ERROR(At("its forward pass", AddForwardPass(repro, hooks)));
-  }
+  KCD_RETURN_IF_ERROR(At("its forward pass", AddForwardPass(repro, hooks)));
   v1::Repro::Launch& launch = *repro.record.mutable_launch();
   if (settings_.ignore_non_float) launch.set_ignore_non_float(true);
   if (settings_.check_all) launch.set_check_all(true);

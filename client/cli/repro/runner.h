@@ -8,9 +8,9 @@
 #include <string>
 
 #include "client/cli/repro/launch.h"
-#include "client/cpp/child.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/repro/settings.h"
+#include "client/cpp/common/options.h"
+#include "client/cpp/connection/child.h"
+#include "client/cpp/connection/connection.h"
 
 namespace kcd::cli {
 

@@ -8,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "client/cli/repro/passes.h"
+#include "proto/support/kind.h"
 
 namespace kcd::cli {
 namespace {
@@ -35,13 +36,6 @@ struct Line {
   int opens = 0;
 };
 
-std::vector<std::string> Texts(const Repro& repro) {
-  v1::CompileKernelRequest request = repro.record.request();
-  std::vector<std::string> texts;
-  for (std::string* field : CodeFields(request)) texts.push_back(std::move(*field));
-  return texts;
-}
-
 // Roughly C++'s, without the white space and the comments that end with their line.
 std::vector<std::string_view> Tokens(std::string_view line) {
   std::vector<std::string_view> tokens;
@@ -60,7 +54,7 @@ std::vector<std::string_view> Tokens(std::string_view line) {
 
 std::vector<Line> Lines(const Repro& repro) {
   std::vector<Line> lines;
-  const std::vector<std::string> texts = Texts(repro);
+  const std::vector<std::string> texts = CodeOf(repro.record.request());
   for (size_t field = 0; field < texts.size(); ++field) {
     const std::string& text = texts[field];
     bool in_comment = false;
@@ -93,16 +87,17 @@ Edits Offer(const Repro& repro, std::vector<Edit> edits, bool combine) {
     std::set<Cut> cuts;
     for (size_t i = begin; i < end; ++i) cuts.insert(edits[i].begin(), edits[i].end());
     Repro candidate = repro;
-    const std::vector<std::string*> fields = CodeFields(*candidate.record.mutable_request());
+    std::vector<std::string> fields = CodeOf(repro.record.request());
     auto cut = cuts.begin();
     for (size_t field = 0; field < fields.size(); ++field) {
       std::string kept;
       size_t done = 0;
       for (; cut != cuts.end() && cut->field == field; done = (cut++)->end) {
-        kept.append(*fields[field], done, cut->begin - done).append(cut->replacement);
+        kept.append(fields[field], done, cut->begin - done).append(cut->replacement);
       }
-      *fields[field] = kept.append(*fields[field], done);
+      fields[field] = kept.append(fields[field], done);
     }
+    SetCode(fields, *candidate.record.mutable_request());
     return candidate;
   };
   return {count, make, combine};
@@ -120,23 +115,6 @@ Edit Whole(std::span<const Line> lines) {
 }
 
 }  // namespace
-
-std::vector<std::string*> CodeFields(v1::CompileKernelRequest& request) {
-  if (request.has_pointwise()) return {request.mutable_pointwise()->mutable_code()};
-  if (request.has_reduction()) return {request.mutable_reduction()->mutable_code()};
-  if (request.has_build_block_mask())
-    return {request.mutable_build_block_mask()->mutable_mask_mod()};
-  if (request.has_attention()) {
-    v1::Attention& attention = *request.mutable_attention();
-    return {attention.mutable_score_mod(), attention.mutable_mask_mod()};
-  }
-  if (!request.has_source()) return {};
-  std::vector fields = {request.mutable_source()->mutable_code()};
-  for (v1::Header& header : *request.mutable_source()->mutable_headers()) {
-    fields.push_back(header.mutable_text());
-  }
-  return fields;
-}
 
 size_t CountLines(const Repro& repro) { return Lines(repro).size(); }
 

@@ -1,4 +1,4 @@
-#include "client/cli/declare.h"
+#include "client/cli/support/declare.h"
 #include "client/cli/tuning/tune.h"
 
 namespace kcd::cli {

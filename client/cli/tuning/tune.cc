@@ -5,9 +5,9 @@
 
 #include "absl/strings/ascii.h"
 #include "base/text.h"
-#include "client/cli/output.h"
-#include "client/cli/trial.h"
-#include "client/cpp/compilers.h"
+#include "client/cli/support/output.h"
+#include "client/cli/support/trial.h"
+#include "client/cpp/client.h"
 #include "client/cpp/tuning/calls.h"
 #include "client/cpp/tuning/tuner.h"
 #include "proto/support/artifact_file.h"
@@ -54,7 +54,7 @@ void PrintReport(const client::TuneReport& report, const TuneFlags& flags) {
       entry["configuration"] = configuration;
       dropped.empty() ? entry["seconds"] = seconds : entry["dropped"] = Printable(dropped);
     }
-    fmt::print("{}\n", line.dump());
+    fmt::print("{}\n", line.dump(-1, ' ', /*ensure_ascii=*/true));
     return;
   }
   for (const auto& [configuration, dropped, seconds] : report.candidates) {
@@ -76,12 +76,11 @@ absl::Status TuneTrial(const std::shared_ptr<client::Connection>& connection, co
   for (const client::BoundPlan::Tensor& tensor : trial.binding.bound().tensors) {
     operands.layouts.push_back(tensor.passed ? std::optional(tensor.layout) : std::nullopt);
   }
-  KCD_ASSIGN_OR_RETURN(client::Compiler compiler, client::LayeredCompiler(connection));
-  KCD_ASSIGN_OR_RETURN(const auto kernel,
-                       client::Kernel::Load(EncodeArtifact(trial.artifact), std::move(compiler)));
-  KCD_ASSIGN_OR_RETURN(client::TuneReport report,
-                       client::Tune(connection, *kernel, trial.binding.device().ordinal, operands,
-                                    {.again = flags.again}, {}));
+  KCD_ASSIGN_OR_RETURN(const auto layers, client::Client::Create(connection));
+  KCD_ASSIGN_OR_RETURN(const auto kernel, layers.Load(EncodeArtifact(trial.artifact)));
+  KCD_ASSIGN_OR_RETURN(
+      client::TuneReport report,
+      layers.Tune(*kernel, trial.binding.device().ordinal, operands, {.again = flags.again}, {}));
   if (!report.skipped.empty()) {
     return FailedPrecondition("{} is not tuned, since {}", Printable(flags.run.file),
                               report.skipped);
@@ -99,7 +98,7 @@ void PrintRecords(const Records& records, bool json) {
   constexpr std::string_view kRow = "{:<12}  {:<8}  {:>6}  {} on {}\n{:32}{}\n";
   for (const v1::TuningRecord& record : records) {
     if (json) {
-      fmt::print("{}\n", ToJson(record).dump());
+      fmt::print("{}\n", ToJson(record).dump(-1, ' ', /*ensure_ascii=*/true));
       continue;
     }
     fmt::print(kRow, Printable(record.key().substr(0, 12)), record.published() ? "everyone" : "you",

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "client/cli/commands.h"
+#include "client/cli/support/command.h"
 
 namespace kcd::cli {
 
@@ -21,5 +21,7 @@ struct TuneFlags {
 };
 
 absl::Status Tune(const std::shared_ptr<client::Connection>& connection, const TuneFlags& flags);
+
+void DeclareTuning(CLI::App& app, Actions& actions);
 
 }  // namespace kcd::cli

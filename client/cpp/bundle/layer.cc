@@ -2,13 +2,11 @@
 
 #include <pthread.h>
 
-#include <cstdlib>
 #include <mutex>
 
-#include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "client/cpp/bundle/shelf.h"
+#include "client/cpp/bundle/bundle_set.h"
 #include "client/cpp/bundle/used_artifacts.h"
 #include "client/cpp/tuning/records.h"
 #include "proto/support/bundle_file.h"
@@ -21,21 +19,21 @@ using Request = v1::CompileKernelRequest;
 
 // Where the process's kernels come from.
 struct Sources {
-  Shelf shelf;
+  BundleSet bundles;
   bool only = false;
 };
 
-struct Process {
-  // Held only to copy or change the rest, since a fork waits for it.
+struct BundleState {
+  // A fork waits for this mutex, so it is held only to copy or change the other members.
   std::mutex mutex;
-  bool environment_read = false;
+  bool named_bundles_loaded = false;
   Sources sources;
   UsedArtifacts used;
 };
 
-Process& ThisProcess() {
-  static Process* const process = [] {
-    static auto* const made = new Process;
+BundleState& ProcessBundles() {
+  static BundleState* const process = [] {
+    static auto* const made = new BundleState;
     const auto unlock = [] { made->mutex.unlock(); };
     pthread_atfork([] { made->mutex.lock(); }, unlock, unlock);
     return made;
@@ -55,59 +53,52 @@ absl::StatusOr<NamedBundle> Read(const fs::path& path, bool trusted, std::string
   return NamedBundle{fs::absolute(path, ignored), std::move(bundle)};
 }
 
-void Shelve(std::vector<NamedBundle> bundles, bool only) {
+void AddToProcess(std::vector<NamedBundle> bundles, bool only) {
   for (const NamedBundle& each : bundles) {
     const auto& records = each.bundle.tuning_records();
     AddTuningRecords({records.begin(), records.end()}, Origin::kBundle);
   }
-  Process& process = ThisProcess();
+  BundleState& process = ProcessBundles();
   const std::scoped_lock lock(process.mutex);
   for (NamedBundle& each : bundles) {
-    process.sources.shelf.Add(std::move(each.name), std::move(each.bundle));
+    process.sources.bundles.Add(std::move(each.name), std::move(each.bundle));
   }
   process.sources.only |= only;
 }
 
-// Until it succeeds, each call tries again. Threads that race load the same bundles, harmlessly.
-absl::Status ReadEnvironment() {
-  Process& process = ThisProcess();
-  if (const std::scoped_lock lock(process.mutex); process.environment_read) return absl::OkStatus();
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return std::string(value ? value : "");
-  };
-  const std::string only = variable("KCD_BUNDLE_ONLY");
-  if (!only.empty() && only != "0" && only != "1") {
-    return InvalidArgument("KCD_BUNDLE_ONLY is {}; set it to 1 or 0", Quoted(only));
-  }
-  const std::vector<std::string> paths =
-      absl::StrSplit(variable("KCD_BUNDLE"), ':', absl::SkipEmpty());
+// Loads the options' bundles once for the process. After a failure the next call tries again.
+// Threads that race load the same bundles, harmlessly.
+absl::Status LoadNamedBundles(const Options& options) {
+  BundleState& process = ProcessBundles();
+  if (const std::scoped_lock lock(process.mutex); process.named_bundles_loaded)
+    return absl::OkStatus();
+  KCD_ASSIGN_OR_RETURN(const BundleOptions named, options.bundles);
   std::vector<NamedBundle> bundles;
-  for (const std::string& path : paths) {
-    absl::StatusOr<NamedBundle> bundle = Read(path, /*trusted=*/false, "");
+  for (const std::string& path : named.paths) {
+    absl::StatusOr<NamedBundle> bundle = Read(path, options.trust_host_code, "");
     KCD_RETURN_IF_ERROR(At("KCD_BUNDLE", bundle.status()));
     bundles.push_back(*std::move(bundle));
   }
-  Shelve(std::move(bundles), only == "1");
+  AddToProcess(std::move(bundles), named.only);
   const std::scoped_lock lock(process.mutex);
-  process.environment_read = true;
+  process.named_bundles_loaded = true;
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> Fetch(const Compiler& daemon, const Request& request,
-                                  const Hooks& hooks) {
-  KCD_RETURN_IF_ERROR(ReadEnvironment());
-  std::unique_lock lock(ThisProcess().mutex);
-  const auto [shelf, only] = ThisProcess().sources;
+absl::StatusOr<std::string> Fetch(const Compiler& daemon, const Options& options,
+                                  const Request& request, const Hooks& hooks) {
+  KCD_RETURN_IF_ERROR(LoadNamedBundles(options));
+  std::unique_lock lock(ProcessBundles().mutex);
+  const auto [bundles, only] = ProcessBundles().sources;
   lock.unlock();
-  if (shelf.empty() && only) {
+  if (bundles.empty() && only) {
     return absl::NotFoundError(
         "KCD_BUNDLE_ONLY is 1, but no bundle is loaded; name one in KCD_BUNDLE");
   }
-  // With no daemon to turn to, a bundle is no cache.
-  if (shelf.empty() || (request.call().no_cache() && !only)) return daemon(request, hooks);
+  // `no_cache` bypasses the bundles, unless they are all that the process may use.
+  if (bundles.empty() || (request.call().no_cache() && !only)) return daemon(request, hooks);
 
-  absl::StatusOr<std::string> found = shelf.Find(request);
+  absl::StatusOr<std::string> found = bundles.Find(request);
   if (!absl::IsNotFound(found.status())) return found;
   std::string why = "this process runs from its bundles alone";
   if (!only) {
@@ -123,20 +114,20 @@ absl::StatusOr<std::string> Fetch(const Compiler& daemon, const Request& request
 
 }  // namespace
 
-absl::StatusOr<Compiler> WithBundles(Compiler inner, const std::shared_ptr<Connection>&) {
-  auto fetch = std::make_shared<const Compiler>(std::bind_front(Fetch, std::move(inner)));
+Compiler WithBundles(Compiler inner, const Options& options) {
+  auto fetch = std::make_shared<const Compiler>(std::bind_front(Fetch, std::move(inner), options));
   return [fetch](const Request& request, const Hooks& hooks) -> absl::StatusOr<std::string> {
     KCD_ASSIGN_OR_RETURN(std::string artifact, (*fetch)(request, hooks));
-    const std::scoped_lock lock(ThisProcess().mutex);
-    ThisProcess().used.Note(request, artifact, fetch);
+    const std::scoped_lock lock(ProcessBundles().mutex);
+    ProcessBundles().used.Note(request, artifact, fetch);
     return artifact;
   };
 }
 
-absl::StatusOr<bool> RunsFromBundlesAlone() {
-  KCD_RETURN_IF_ERROR(ReadEnvironment());
-  const std::scoped_lock lock(ThisProcess().mutex);
-  return ThisProcess().sources.only;
+absl::StatusOr<bool> RunsFromBundlesAlone(const Options& options) {
+  KCD_RETURN_IF_ERROR(LoadNamedBundles(options));
+  const std::scoped_lock lock(ProcessBundles().mutex);
+  return ProcessBundles().sources.only;
 }
 
 absl::StatusOr<size_t> LoadArtifacts(const fs::path& path, const LoadOptions& options) {
@@ -144,13 +135,13 @@ absl::StatusOr<size_t> LoadArtifacts(const fs::path& path, const LoadOptions& op
   KCD_ASSIGN_OR_RETURN(bundles.emplace_back(),
                        Read(path, options.trust_host_code, "load it with `trust_host_code`"));
   const size_t artifacts = bundles[0].bundle.entries_size();
-  Shelve(std::move(bundles), options.only);
+  AddToProcess(std::move(bundles), options.only);
   return artifacts;
 }
 
 absl::StatusOr<size_t> SaveArtifacts(const fs::path& path, const Hooks& hooks) {
-  std::unique_lock lock(ThisProcess().mutex);
-  const UsedArtifacts used = ThisProcess().used;
+  std::unique_lock lock(ProcessBundles().mutex);
+  const UsedArtifacts used = ProcessBundles().used;
   lock.unlock();
 
   BundleWriter writer;
@@ -163,7 +154,7 @@ absl::StatusOr<size_t> SaveArtifacts(const fs::path& path, const Hooks& hooks) {
   }
   KCD_ASSIGN_OR_RETURN(const std::string bytes, writer.Encode());
   const absl::Status written = WriteFileAtomically(path, bytes);
-  // NOT_FOUND is for a kernel.
+  // To callers NOT_FOUND means a missing kernel, so a missing folder gets another code.
   if (absl::IsNotFound(written)) return absl::InvalidArgumentError(written.message());
   KCD_RETURN_IF_ERROR(written);
   return writer.artifacts();

@@ -4,17 +4,18 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
 
-#include "client/cpp/connection.h"
+#include "client/cpp/common/compiler.h"
+#include "client/cpp/common/options.h"
 
 namespace kcd::client {
 
-// The process's first compile loads the bundles of KCD_BUNDLE, and reads KCD_BUNDLE_ONLY.
-absl::StatusOr<Compiler> WithBundles(Compiler inner, const std::shared_ptr<Connection>& connection);
+// The process's first compile loads the bundles that its client's options name, for every client.
+Compiler WithBundles(Compiler inner, const Options& options);
 
-// Whether no daemon may be asked. It reads the environment as a compile does.
-absl::StatusOr<bool> RunsFromBundlesAlone();
+// Whether no daemon may be asked. Like a compile, it first loads the options' bundles, and so their
+// tuning records.
+absl::StatusOr<bool> RunsFromBundlesAlone(const Options& options);
 
 struct LoadOptions {
   bool only = false;

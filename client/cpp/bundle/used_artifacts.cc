@@ -1,6 +1,6 @@
 #include "client/cpp/bundle/used_artifacts.h"
 
-#include "client/cpp/plan_check.h"
+#include "client/cpp/runtime/plan_check.h"
 
 namespace kcd::client {
 

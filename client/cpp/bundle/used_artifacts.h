@@ -6,7 +6,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "client/cpp/compiler.h"
+#include "client/cpp/common/compiler.h"
 #include "kcd/v1/artifact.pb.h"
 
 namespace kcd::client {
@@ -15,7 +15,7 @@ namespace kcd::client {
 // artifacts, and then only their requests. Copies are cheap. One thread at a time may use each.
 class UsedArtifacts {
  public:
-  // For each of the two.
+  // The bytes that artifacts may take, and that requests may take besides.
   static constexpr size_t kDefaultLimit = size_t{64} << 20;
 
   explicit UsedArtifacts(size_t limit = kDefaultLimit) : limit_(limit) {}
@@ -24,7 +24,7 @@ class UsedArtifacts {
   void Note(const v1::CompileKernelRequest& request, const std::string& artifact,
             const std::shared_ptr<const Compiler>& source);
 
-  // Gives each artifact.
+  // Calls `take` with each artifact, and fetches again those of which only the request was kept.
   absl::Status ForEach(const Hooks& hooks,
                        const std::function<absl::Status(v1::Artifact)>& take) const;
 
@@ -39,7 +39,7 @@ class UsedArtifacts {
   size_t artifact_bytes_ = 0;
   size_t request_bytes_ = 0;
   bool overflowed_ = false;
-  // By their `bytes`.
+  // Each key views its value's `bytes`.
   std::unordered_map<std::string_view, Use> uses_;
 };
 

@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "base/sha256.h"
 #include "base/text.h"
+#include "client/cpp/common/message.h"
 
 namespace kcd::client::repro {
 namespace {
@@ -54,8 +55,9 @@ class LinePrinter : public pb::TextFormat::FastFieldValuePrinter {
     do {
       const size_t end = std::min(text.find('\n', start), text.size() - 1) + 1;
       if (several) out->PrintString("\n");
-      out->PrintString(fmt::format("{}\"{}\"", several ? "  " : "",
-                                   absl::Utf8SafeCEscape(text.substr(start, end - start))));
+      // The text format reads Printable's escapes back as the bytes that they stand for.
+      const std::string line = Printable(absl::Utf8SafeCEscape(text.substr(start, end - start)));
+      out->PrintString(fmt::format("{}\"{}\"", several ? "  " : "", line));
       start = end;
     } while (start < text.size());
   }
@@ -114,15 +116,9 @@ absl::Status ReadAttachments(std::string_view text, Repro& repro) {
 }  // namespace
 
 Failure MakeFailure(Failure::Kind kind, std::string_view message) {
-  std::string lines;
-  for (size_t start = 0; start < message.size();) {
-    const std::string_view line = message.substr(start, message.find('\n', start) - start);
-    lines += (start > 0 ? "\n" : "") + Printable(line);
-    start += line.size() + 1;
-  }
   Failure failure;
   failure.set_kind(kind);
-  failure.set_message(lines);
+  failure.set_message(PrintableLines(message));
   return failure;
 }
 

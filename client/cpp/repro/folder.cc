@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -10,6 +9,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/file.h"
+#include "base/private_folder.h"
 #include "base/sha256.h"
 #include "base/units.h"
 
@@ -22,6 +22,7 @@ constexpr size_t kDigits = 16;
 constexpr const char* kHex = "0123456789abcdef";
 // Each write lists the folder.
 constexpr size_t kMostFiles = 1000;
+constexpr std::chrono::seconds kLockLimit{2};
 
 struct Stored {
   bool failed = false;
@@ -87,21 +88,18 @@ absl::StatusOr<fs::path> Keep(const Settings& settings, std::string_view occasio
         FormatSize(settings.folder_bytes));
   }
   // A repro holds the user's code and data.
-  std::error_code seen_below;
-  fs::create_directories((folder / "").parent_path().parent_path(), seen_below);
-  if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST)
-    return ErrnoStatus(errno, folder.native());
+  KCD_RETURN_IF_ERROR(MakePrivateFolders(folder));
   const UniqueFd lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!lock) return ErrnoStatus(errno, folder.native());
-  while (flock(lock.get(), LOCK_EX) != 0 && errno == EINTR) {
-  }
+  // The lock only keeps the folder within its size, so a suspended holder is not waited for.
+  LockWithin(lock.get(), kLockLimit);
   // Closing would not unlock it while a process forked meanwhile has the descriptor.
   const absl::Cleanup unlock = [&] { flock(lock.get(), LOCK_UN); };
 
   fs::path file =
       folder / fmt::format("{}-{}.repro", occasion, Hex(Sha256Of(text)).substr(0, kDigits));
   MakeRoom(file, settings.folder_bytes - needed, spared);
-  KCD_RETURN_IF_ERROR(WriteFileAtomically(file, text));
+  KCD_RETURN_IF_ERROR(ReplacePrivateFile(file, text));
   std::error_code optional;
   const fs::path latest = folder / "latest.repro";
   if (fs::is_symlink(latest, optional)) fs::remove(latest, optional);

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "base/status.h"
+#include "client/cpp/common/options.h"
 #include "client/cpp/repro/file.h"
-#include "client/cpp/repro/settings.h"
 
 namespace kcd::client::repro {
 

@@ -12,7 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/locations.h"
-#include "client/cpp/child.h"
+#include "client/cpp/connection/child.h"
 #include "client/cpp/repro/file.h"
 
 namespace kcd::client::repro {
@@ -24,9 +24,11 @@ absl::StatusOr<Task> Task::Read(std::string_view bytes) {
   if (parts.size() != 6 || parts[0].size() != 1 || !absl::SimpleAtoi(parts[4], &limit)) {
     return InvalidArgument("{} is for libkcd's own use", kHelperCommand);
   }
-  return Task{static_cast<Action>(parts[0][0]),
-              std::move(parts[5]),
-              {parts[1], parts[2], parts[3]},
+  Options options = Options::FromEnvironment();
+  options.address = parts[1];
+  options.system_socket = parts[2];
+  options.nvrtc_fallback = parts[3];
+  return Task{static_cast<Action>(parts[0][0]), std::move(parts[5]), std::move(options),
               std::chrono::milliseconds(limit)};
 }
 
@@ -35,7 +37,7 @@ absl::StatusOr<std::string> AskHelper(const Task& task, const Hooks& hooks) {
   const UniqueFd question(memfd_create("kcd-task", MFD_CLOEXEC));
   const UniqueFd reply(memfd_create("kcd-answer", MFD_CLOEXEC));
   if (!question || !reply) return ErrnoStatus(errno, "cannot make a file in memory");
-  const ConnectionOptions& options = task.connection;
+  const Options& options = task.connection;
   for (const std::string& part : {std::string(1, static_cast<char>(task.action)), options.address,
                                   options.system_socket.native(), options.nvrtc_fallback.native(),
                                   std::to_string(task.time_limit.count())}) {

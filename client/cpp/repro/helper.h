@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "base/status.h"
-#include "client/cpp/connection.h"
+#include "client/cpp/connection/connection.h"
 
 namespace kcd::client::repro {
 
@@ -32,7 +32,9 @@ struct Task {
 
   Action action = Action::kCheck;
   std::string repro;
-  ConnectionOptions connection;
+  // Only the address, the system socket and the NVRTC fallback are sent. The helper reads the other
+  // options from the environment that it inherits.
+  Options connection;
   std::chrono::milliseconds time_limit{};
 
   static absl::StatusOr<Task> Read(std::string_view bytes);

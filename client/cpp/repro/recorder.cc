@@ -2,19 +2,21 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <cstring>
 #include <optional>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
+#include "base/environment.h"
 #include "base/text.h"
 #include "base/version.h"
 #include "client/cpp/repro/folder.h"
 #include "client/cpp/repro/helper.h"
+#include "client/cpp/repro/variables.h"
 #include "proto/support/artifact_file.h"
+#include "proto/support/kind.h"
 #include "proto/support/source_file.h"
-#include "proto/support/source_scan.h"
 #include "proto/support/target.h"
 
 namespace kcd::client::repro {
@@ -54,32 +56,14 @@ void TakeInHeaders(v1::Repro& record) {
     }
   }
   if (folders.empty()) return;
-  // The daemon opens no file outside its folders, so neither may a repro hold one.
-  const auto leaves = [](const Include& include) {
-    return include.name.starts_with('/') || include.name.find("..") != std::string_view::npos;
-  };
-  v1::Source& source = *record.mutable_request()->mutable_source();
-  const auto gather = [&](std::string& text) {
-    if (std::ranges::any_of(ScanSource(text).includes, leaves)) return;
-    v1::Source whole;
-    whole.set_code(text);
-    for (const v1::Header& header : source.headers()) whole.add_headers()->set_name(header.name());
-    if (!GatherIncludes("/dev/null/nowhere", folders, whole).ok()) return;
-    text = whole.code();
-    while (source.headers_size() < whole.headers_size()) {
-      const v1::Header& found = whole.headers(source.headers_size());
-      *source.add_headers() = found;
-    }
-  };
-  const int given = source.headers_size();
-  gather(*source.mutable_code());
-  for (int i = 0; i < given; ++i) gather(*source.mutable_headers(i)->mutable_text());
+  // A repro without those headers is better than none.
+  TakeInFolders(folders, *record.mutable_request()->mutable_source()).IgnoreError();
 }
 
 // A binding's operands, and the stream on which it is launched.
-class Scene {
+class LaunchSite {
  public:
-  Scene(const Binding& binding, std::span<const Word> words, cuda::Handle stream)
+  LaunchSite(const Binding& binding, std::span<const Word> words, cuda::Handle stream)
       : binding_(binding), bound_(binding.bound()), words_(words), stream_(stream) {
     if (driver_) scope_.emplace(binding.device());
   }
@@ -171,21 +155,19 @@ class Scene {
   std::optional<ScopedContext> scope_;
 };
 
-// Null if its results can be checked.
+// Why the binding's results cannot be checked, or null if they can.
 const char* WhyUnchecked(const Binding& binding) {
   const v1::CompileKernelRequest& request = binding.artifact().provenance().request();
-  if (!request.has_pointwise() && !request.has_reduction() && !request.has_attention()) {
-    return "a kernel of this kind has no reference";
-  }
-  // The host holds several copies of them.
+  if (!TraitsOf(request).has_reference) return "a kernel of this kind has no reference";
+  // A check holds several copies of the tensors in host memory.
   uint64_t bytes = 0;
   for (const BoundPlan::Tensor& tensor : binding.bound().tensors) bytes += tensor.extent_bytes;
   return bytes > uint64_t{4} << 30 ? "its tensors pass the limit of 4 GiB" : nullptr;
 }
 
 // INTERNAL if the results differ from the reference.
-absl::Status CheckResults(const Scene& scene, Repro repro) {
-  KCD_RETURN_IF_ERROR(scene.Copy(/*results=*/true, kMaxFileBytes, repro));
+absl::Status CheckResults(const LaunchSite& site, Repro repro) {
+  KCD_RETURN_IF_ERROR(site.Copy(/*results=*/true, kMaxFileBytes, repro));
   const auto answer = AskHelper({.action = Task::Action::kCheck, .repro = Encode(repro)}, {});
   Failure failure;
   if (!answer.ok() || !failure.ParseFromString(*answer)) {
@@ -204,11 +186,11 @@ void DescribeSetting(Connection& connection, const Hooks& hooks, v1::Repro& reco
   origin.set_kcd_version(std::string(kVersion));
   record.clear_environment();
   for (const Variable& variable : RecordedVariables()) {
-    const char* value = std::getenv(variable.name);
+    const std::optional<std::string> value = FindVariable(variable.name);
     if (!value) continue;
     v1::Setting& setting = *record.add_environment();
     setting.set_name(variable.name);
-    setting.set_value(Printable(value));
+    setting.set_value(Printable(*value));
   }
   const absl::StatusOr<v1::GetStatusResponse> status = AskDaemon(connection, hooks);
   if (!status.ok()) return;
@@ -227,11 +209,13 @@ void DescribeSetting(Connection& connection, const Hooks& hooks, v1::Repro& reco
 std::string ShellWord(const std::string& word) {
   const auto plain = [](char c) { return absl::ascii_isalnum(c) || std::strchr("/._-+", c); };
   if (!word.empty() && std::ranges::all_of(word, plain)) return word;
+  // A message escapes such a word, and in these quotes a shell undoes that.
+  if (Printable(word) != word) return "$'" + absl::CEscape(word) + "'";
   return "'" + absl::StrReplaceAll(word, {{"'", "'\\''"}}) + "'";
 }
 
 absl::StatusOr<std::shared_ptr<Recorder>> Recorder::Create(std::shared_ptr<Connection> connection) {
-  KCD_ASSIGN_OR_RETURN(Settings settings, Settings::FromEnvironment());
+  KCD_ASSIGN_OR_RETURN(Settings settings, connection->options().repros);
   return std::make_shared<Recorder>(std::move(settings), std::move(connection));
 }
 
@@ -250,7 +234,8 @@ absl::Status Recorder::Compile(const v1::CompileKernelRequest& request, const Ho
   if (settings_.level >= Level::kBeforehand) KeepBeforehand("before-compile", describe(), hooks);
   absl::Status status = compile();
   const Failure::Kind kind = KindOfCompileError(status);
-  // A refusal gives its own place and cure, and frontends probe for what is allowed.
+  // A refused request gets no repro: its error says what to change, and frontends send such
+  // requests on purpose to learn what is allowed.
   const bool worth_it = kind != Failure::KIND_UNSPECIFIED && kind != Failure::KIND_REFUSED;
   return worth_it && settings_.level != Level::kOff ? Report(status, kind, describe(), hooks)
                                                     : status;
@@ -270,15 +255,15 @@ absl::Status Recorder::Launch(const std::shared_ptr<const Binding>& binding,
   if (!first && !check) return launch();
 
   KCD_RETURN_IF_ERROR(CheckWords(binding->bound(), words));
-  const Scene scene(*binding, words, stream);
-  KCD_ASSIGN_OR_RETURN(const bool capturing, scene.IsCapturing());
-  KCD_ASSIGN_OR_RETURN(Repro repro, scene.Describe());
+  const LaunchSite site(*binding, words, stream);
+  KCD_ASSIGN_OR_RETURN(const bool capturing, site.IsCapturing());
+  KCD_ASSIGN_OR_RETURN(Repro repro, site.Describe());
   repro.record.mutable_launch()->set_ignore_non_float(settings_.ignore_non_float);
   repro.record.mutable_launch()->set_check_all(settings_.check_all);
   if (!capturing) {
-    KCD_RETURN_IF_ERROR(scene.Wait());
+    KCD_RETURN_IF_ERROR(site.Wait());
     KCD_RETURN_IF_ERROR(
-        scene.Copy(/*results=*/false, check ? kMaxFileBytes : kInputBytesBeforehand, repro));
+        site.Copy(/*results=*/false, check ? kMaxFileBytes : kInputBytesBeforehand, repro));
   }
   if (first) {
     DescribeSetting(*connection_, {}, repro.record);
@@ -287,9 +272,9 @@ absl::Status Recorder::Launch(const std::shared_ptr<const Binding>& binding,
   }
   absl::Status status = launch();
   if (capturing || absl::IsAborted(status) || absl::IsInvalidArgument(status)) return status;
-  if (status.ok()) status = scene.Wait();
+  if (status.ok()) status = site.Wait();
   const bool ran = status.ok();
-  if (ran && check) status = CheckResults(scene, repro);
+  if (ran && check) status = CheckResults(site, repro);
   if (ran && !absl::IsInternal(status)) return status;
   if (!first) DescribeSetting(*connection_, {}, repro.record);
   return Report(status, ran ? Failure::KIND_WRONG_RESULT : Failure::KIND_LAUNCH, std::move(repro),

@@ -8,10 +8,10 @@
 #include <mutex>
 #include <span>
 
-#include "client/cpp/connection.h"
-#include "client/cpp/kernel.h"
+#include "client/cpp/common/options.h"
+#include "client/cpp/connection/connection.h"
 #include "client/cpp/repro/file.h"
-#include "client/cpp/repro/settings.h"
+#include "client/cpp/runtime/kernel.h"
 
 namespace kcd::client::repro {
 
@@ -25,7 +25,7 @@ std::string ShellWord(const std::string& word);
 // Any thread may use it. A repro that cannot be written fails no call.
 class Recorder {
  public:
-  // With the environment's settings.
+  // Takes its settings from the connection's options, and fails if those are malformed.
   static absl::StatusOr<std::shared_ptr<Recorder>> Create(std::shared_ptr<Connection> connection);
 
   Recorder(Settings settings, std::shared_ptr<Connection> connection)

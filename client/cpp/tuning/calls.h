@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "client/cpp/connection.h"
+#include "client/cpp/connection/connection.h"
 #include "kcd/v1/tuning.pb.h"
 
 namespace kcd::client {

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "proto/support/kind.h"
 
 namespace kcd::client {
 namespace {
@@ -65,11 +66,11 @@ double Rounding(DType dtype) {
 double RoundingOf(const Output& output, const v1::Artifact& artifact) {
   const v1::CompileKernelRequest& request = artifact.provenance().request();
   double rounding = Rounding(output.dtype);
-  // Attention rounds the operands of its products, whatever an output's own dtype is.
+  // A kernel may round the operands of its products, whatever an output's own dtype is.
   for (const v1::TensorOperand& tensor : artifact.plan().tensors()) {
-    if (!request.has_attention() || tensor.name() != "query") continue;
+    if (tensor.name() != TraitsOf(request).rounds_like) continue;
     rounding = std::max({rounding, Rounding(*ParseDType(tensor.dtype())),
-                         request.attention().allow_tf32() ? Rounding(DType::kFloat16) : 0});
+                         HasOption(request, "allow_tf32") ? Rounding(DType::kFloat16) : 0});
   }
   return rounding;
 }
@@ -101,14 +102,13 @@ absl::StatusOr<Comparer> Comparer::Compile(const Binding& kernel, const Compiler
     if (reduction) continue;
     KCD_ASSIGN_OR_RETURN(reduction,
                          Kernel::Compile(RequestToCompare(output, kernel), compiler, hooks));
-    reduction->IgnoreTuning();
   }
   return comparer;
 }
 
 absl::StatusOr<std::string> Comparer::Difference(std::span<const Word> found,
-                                                 std::span<const Word> expected, Workbench& bench,
-                                                 const Hooks& hooks) {
+                                                 std::span<const Word> expected,
+                                                 BenchmarkStream& bench, const Hooks& hooks) {
   std::array<std::array<double, kMeasureSpacing / sizeof(double)>, kMeasures.size()> read{};
   if (measures_ == 0) {
     KCD_ASSIGN_OR_RETURN(measures_, bench.Allocate(sizeof read));

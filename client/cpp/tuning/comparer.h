@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
-#include "client/cpp/kernel.h"
-#include "client/cpp/tuning/workbench.h"
+#include "client/cpp/runtime/kernel.h"
+#include "client/cpp/tuning/benchmark_stream.h"
 
 namespace kcd::client {
 
@@ -22,7 +22,7 @@ class Comparer {
   // How the outputs at `found` differ from those at `expected`, or "" if they agree. All of each
   // output's extent is compared, so what lies between its elements must have been equal.
   absl::StatusOr<std::string> Difference(std::span<const Word> found,
-                                         std::span<const Word> expected, Workbench& bench,
+                                         std::span<const Word> expected, BenchmarkStream& bench,
                                          const Hooks& hooks);
 
  private:

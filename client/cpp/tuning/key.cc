@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <fstream>
 #include <map>
 
 #include "absl/strings/ascii.h"
 #include "base/sha256.h"
 #include "base/text.h"
+#include "proto/support/kind.h"
 #include "proto/support/request_digest.h"
 
 namespace kcd::client {
@@ -48,10 +48,9 @@ std::string CpuModel() {
 const char* WhyNotTuned(const v1::CompileKernelRequest& request) {
   if (request.has_configuration()) return "it has a `configuration`";
   if (request.has_source()) return "CUDA source has no knobs";
-  if (request.attention().deterministic()) return "it is `deterministic`";
-  if (request.attention().batch_invariant()) return "it is `batch_invariant`";
-  const char* off = std::getenv("KCD_NO_TUNING");
-  return off && *off && std::string_view(off) != "0" ? "KCD_NO_TUNING is set" : nullptr;
+  if (HasOption(request, "deterministic")) return "it is `deterministic`";
+  if (HasOption(request, "batch_invariant")) return "it is `batch_invariant`";
+  return nullptr;
 }
 
 std::string TuningKey(const v1::Artifact& artifact, const std::string& target,
@@ -64,7 +63,7 @@ std::string TuningKey(const v1::Artifact& artifact, const std::string& target,
     if (IsAllocatable(tensor)) continue;
     const std::string& name = tensor.name();
     classes[name] = ClassOf(*operands.layouts[i], operands.words[i],
-                            request.has_attention() && (name == "query" || name == "value"));
+                            std::ranges::count(TraitsOf(request).exact_last_size, name) > 0);
   }
   Sha256 hash;
   hash.AddField("kcd tuning key 1").AddField(Bytes(RequestDigest(request))).AddField(target);
@@ -80,9 +79,8 @@ const std::string& ModelOf(const Device& device) {
 
 std::string DescribeForRecord(const v1::Artifact& artifact, const Operands& operands) {
   const v1::CompileKernelRequest& request = artifact.provenance().request();
-  const auto* kind = request.GetDescriptor()->FindFieldByNumber(request.kernel_case());
-  std::string text = kind ? std::string(kind->name()) : "kernel";
-  if (request.attention().backward()) text += " backward";
+  std::string text = KindName(request);
+  if (HasOption(request, "backward")) text += " backward";
   const char* separator = ": ";
   for (int i = 0; i < artifact.plan().tensors_size(); ++i) {
     const v1::TensorOperand& tensor = artifact.plan().tensors(i);

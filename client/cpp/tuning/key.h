@@ -4,13 +4,13 @@
 
 #include <string>
 
-#include "client/cpp/context.h"
-#include "client/cpp/operands.h"
+#include "client/cpp/runtime/context.h"
+#include "client/cpp/runtime/operands.h"
 #include "kcd/v1/artifact.pb.h"
 
 namespace kcd::client {
 
-// Why the kernel neither follows records nor is tuned, or null if it may be.
+// Why the request's kernel neither follows records nor may be tuned, or null if it does and may.
 const char* WhyNotTuned(const v1::CompileKernelRequest& request);
 
 // TuningRecord.key, for any variant of a kernel that runs as `target` on these operands.

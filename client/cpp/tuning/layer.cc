@@ -21,7 +21,9 @@ class RecordFetch {
     const auto listed = channel->ListTuningRecords(hooks);
     if (absl::IsCancelled(listed.status())) return listed.status();
     // After the next compile, another daemon of a farm may answer.
-    attempts_left_ = absl::IsUnavailable(listed.status()) ? attempts_left_ - 1 : 0;
+    const bool transient =
+        absl::IsUnavailable(listed.status()) || absl::IsDeadlineExceeded(listed.status());
+    attempts_left_ = transient ? attempts_left_ - 1 : 0;
     if (listed.ok()) {
       AddTuningRecords({listed->records().begin(), listed->records().end()}, Origin::kDaemon);
     }
@@ -29,14 +31,15 @@ class RecordFetch {
   }
 
  private:
-  // A hook may compile.
+  // The mutex is recursive because a hook may itself compile.
   std::recursive_timed_mutex mutex_;
   int attempts_left_ = 3;
 };
 
 }  // namespace
 
-absl::StatusOr<Compiler> WithTuning(Compiler inner, const std::shared_ptr<Connection>& connection) {
+Compiler WithTuning(Compiler inner, const std::shared_ptr<Connection>& connection) {
+  if (connection->options().no_tuning) return inner;
   return [inner = std::move(inner), connection, fetch = std::make_shared<RecordFetch>()](
              const v1::CompileKernelRequest& request,
              const Hooks& hooks) -> absl::StatusOr<std::string> {

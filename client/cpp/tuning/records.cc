@@ -10,36 +10,36 @@
 namespace kcd::client {
 namespace {
 
-struct Known {
+struct Entry {
   v1::TuningRecord record;
   Origin origin;
   uint64_t epoch;
   bool used;
 };
 
-struct Book {
+struct RecordTable {
   std::mutex mutex;
   // By key and device, the oldest first.
-  std::map<std::pair<std::string, std::string>, std::vector<Known>> histories;
+  std::map<std::pair<std::string, std::string>, std::vector<Entry>> histories;
   std::atomic<uint64_t> epoch = 0;
 };
 
-Book& TheBook() {
-  static auto* const book = new Book;
-  return *book;
+RecordTable& ProcessRecords() {
+  static auto* const table = new RecordTable;
+  return *table;
 }
 
 }  // namespace
 
 void AddTuningRecords(const std::vector<v1::TuningRecord>& records, Origin origin) {
   if (records.empty()) return;
-  Book& book = TheBook();
-  const std::scoped_lock lock(book.mutex);
-  const uint64_t epoch = ++book.epoch;
+  RecordTable& table = ProcessRecords();
+  const std::scoped_lock lock(table.mutex);
+  const uint64_t epoch = ++table.epoch;
   const bool own = origin == Origin::kThisProcess;
   for (const v1::TuningRecord& record : records) {
     if (record.withdrawn()) continue;
-    std::vector<Known>& history = book.histories[{record.key(), record.device()}];
+    std::vector<Entry>& history = table.histories[{record.key(), record.device()}];
     if (own || history.empty() || (origin > history.back().origin && !history.back().used)) {
       history.push_back({record, origin, epoch, own});
     }
@@ -47,28 +47,28 @@ void AddTuningRecords(const std::vector<v1::TuningRecord>& records, Origin origi
 }
 
 std::vector<v1::TuningRecord> UsedTuningRecords() {
-  Book& book = TheBook();
-  const std::scoped_lock lock(book.mutex);
+  RecordTable& table = ProcessRecords();
+  const std::scoped_lock lock(table.mutex);
   std::vector<v1::TuningRecord> used;
-  for (const auto& [name, history] : book.histories) {
-    const auto last = std::find_if(history.rbegin(), history.rend(), std::mem_fn(&Known::used));
+  for (const auto& [name, history] : table.histories) {
+    const auto last = std::find_if(history.rbegin(), history.rend(), std::mem_fn(&Entry::used));
     if (last != history.rend()) used.push_back(last->record);
   }
   return used;
 }
 
-uint64_t TuningEpoch() { return TheBook().epoch; }
+uint64_t TuningEpoch() { return ProcessRecords().epoch; }
 
 std::optional<v1::TuningRecord> UseTuningRecord(const std::string& key, const std::string& device,
                                                 uint64_t epoch) {
-  Book& book = TheBook();
-  const std::scoped_lock lock(book.mutex);
-  const auto found = book.histories.find({key, device});
-  if (found == book.histories.end()) return std::nullopt;
-  for (Known& known : std::views::reverse(found->second)) {
-    if (known.epoch > epoch) continue;
-    known.used = true;
-    return known.record;
+  RecordTable& table = ProcessRecords();
+  const std::scoped_lock lock(table.mutex);
+  const auto found = table.histories.find({key, device});
+  if (found == table.histories.end()) return std::nullopt;
+  for (Entry& entry : std::views::reverse(found->second)) {
+    if (entry.epoch > epoch) continue;
+    entry.used = true;
+    return entry.record;
   }
   return std::nullopt;
 }

@@ -14,14 +14,14 @@ namespace kcd::client {
 // Where records for the same key and device differ, the last of these origins wins.
 enum class Origin : uint8_t { kDaemon, kBundle, kThisProcess };
 
-// They serve the kernels that are compiled from now on. Of a daemon's or a bundle's records for one
-// key and device the first counts, and none replaces one that the process has used.
+// The records serve the kernels that are compiled from now on. Of a daemon's or a bundle's records
+// for one key and device the first counts, and none replaces one that the process has used.
 void AddTuningRecords(const std::vector<v1::TuningRecord>& records, Origin origin);
 
-// Those that a kernel has followed, or that the process has made.
+// The records that a kernel has followed, or that the process has made.
 std::vector<v1::TuningRecord> UsedTuningRecords();
 
-// A moment in the life of the records. It is 0 until there are any.
+// A counter that rises whenever records are added. It is 0 until there are any.
 uint64_t TuningEpoch();
 
 // The record that was in force at `epoch`, which then counts as used.

@@ -8,13 +8,12 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/text.h"
 #include "base/version.h"
-#include "client/cpp/bundle/layer.h"
+#include "client/cpp/tuning/benchmark_stream.h"
 #include "client/cpp/tuning/calls.h"
 #include "client/cpp/tuning/comparer.h"
-#include "client/cpp/tuning/contest.h"
 #include "client/cpp/tuning/key.h"
 #include "client/cpp/tuning/records.h"
-#include "client/cpp/tuning/workbench.h"
+#include "client/cpp/tuning/selection.h"
 
 namespace kcd::client {
 namespace {
@@ -27,7 +26,7 @@ constexpr double kMostLaunchesInTurn = 64;
 class Scratch {
  public:
   static absl::StatusOr<Scratch> For(const BoundPlan& bound, const Operands& operands,
-                                     Workbench& bench) {
+                                     BenchmarkStream& bench) {
     Scratch scratch(bound, operands, bench);
     for (int i = 0; i < bound.plan->tensors_size(); ++i) {
       if (!IsWritten(bound.plan->tensors(i))) continue;
@@ -39,14 +38,14 @@ class Scratch {
 
   std::span<const Word> words() const { return words_; }
 
-  // What is changed in place starts from the caller's values every time. With `spoil`, an element
+  // What is changed in place starts from the caller's values every time. With `poison`, an element
   // that the kernel fails to write does not keep an earlier kernel's result.
-  absl::Status Launch(const Binding& kernel, uint64_t workspace, bool spoil) const {
+  absl::Status Launch(const Binding& kernel, uint64_t workspace, bool poison) const {
     for (int i = 0; i < bound_.plan->tensors_size(); ++i) {
       const v1::TensorOperand& tensor = bound_.plan->tensors(i);
       const uint64_t bytes = bound_.tensors[i].extent_bytes;
       if (IsAllocatable(tensor)) {
-        if (spoil && bytes > 0) KCD_RETURN_IF_ERROR(bench_.Spoil(words_[i], bytes));
+        if (poison && bytes > 0) KCD_RETURN_IF_ERROR(bench_.Poison(words_[i], bytes));
       } else if (IsWritten(tensor)) {
         KCD_RETURN_IF_ERROR(bench_.Copy(words_[i], operands_.words[i], bytes));
       }
@@ -55,18 +54,18 @@ class Scratch {
   }
 
  private:
-  Scratch(const BoundPlan& bound, const Operands& operands, Workbench& bench)
+  Scratch(const BoundPlan& bound, const Operands& operands, BenchmarkStream& bench)
       : bound_(bound), operands_(operands), bench_(bench), words_(operands.words) {}
 
   const BoundPlan& bound_;
   const Operands& operands_;
-  Workbench& bench_;
+  BenchmarkStream& bench_;
   std::vector<Word> words_;
 };
 
 class Tuner {
  public:
-  Tuner(Kernel& kernel, const Binding& untuned, const Operands& operands, Workbench& bench,
+  Tuner(Kernel& kernel, const Binding& untuned, const Operands& operands, BenchmarkStream& bench,
         const Hooks& hooks, TuneReport& report)
       : kernel_(kernel),
         untuned_(untuned),
@@ -78,7 +77,8 @@ class Tuner {
   // Fills in the report's candidates, and the choice and times of its record.
   absl::Status Run(const std::shared_ptr<Connection>& connection) {
     std::atomic<bool> abandoned = false;
-    // Neither a bundle nor a repro should hold this kernel, so it goes straight to the daemon.
+    // Neither a bundle nor a repro should hold the comparer's kernel, so it goes straight to the
+    // daemon.
     auto comparing = std::async(std::launch::async, [&] {
       return Comparer::Compile(untuned_, CompilerOn(connection),
                                {.interrupted = [&] { return abandoned.load(); }});
@@ -90,34 +90,36 @@ class Tuner {
     while (comparing.wait_for(Hooks::kPollInterval) != std::future_status::ready) {
       KCD_RETURN_IF_ERROR(hooks_.Poll());
     }
-    // Before any candidate is loaded, since this fails if the daemon is not trusted with host code.
+    // The comparer is awaited before any candidate is loaded, since it fails if the daemon is not
+    // trusted with host code.
     KCD_ASSIGN_OR_RETURN(Comparer comparer, comparing.get());
     KCD_RETURN_IF_ERROR(Load(candidates));
 
     KCD_ASSIGN_OR_RETURN(const Scratch scratch, Scratch::For(DefaultPlan(), operands_, bench_));
-    KCD_RETURN_IF_ERROR(DropTheWrong(comparer, scratch));
-    return Race(scratch);
+    KCD_RETURN_IF_ERROR(DropIncorrect(comparer, scratch));
+    return TimeCandidates(scratch);
   }
 
  private:
-  struct Entrant {
+  struct LoadedCandidate {
     std::shared_ptr<const Binding> binding;
-    // Among the report's candidates.
+    // Its position among the report's candidates.
     size_t index;
   };
 
-  // Unlike `untuned_` it was planned for these very operands, and so may order its outputs' strides
-  // otherwise.
-  const BoundPlan& DefaultPlan() const { return entrants_[0].binding->bound(); }
+  // Unlike `untuned_`, the default candidate was planned for these very operands, and so may order
+  // its outputs' strides otherwise.
+  const BoundPlan& DefaultPlan() const { return loaded_[0].binding->bound(); }
 
   absl::Status Load(const std::vector<v1::Candidate>& candidates) {
     uint64_t workspace_bytes = 0;
     for (const v1::Candidate& candidate : candidates) {
       const size_t index = report_.candidates.size();
       report_.candidates.push_back({candidate.configuration()});
-      auto binding = candidate.has_artifact()
-                         ? kernel_.BindArtifact(candidate.artifact(), bench_.device(), operands_)
-                         : absl::InternalError(Printable(candidate.failure()));
+      auto binding =
+          candidate.has_artifact()
+              ? kernel_.BindArtifact(candidate.artifact(), bench_.device(), operands_, hooks_)
+              : absl::InternalError(Printable(candidate.failure()));
       const auto layout = &BoundPlan::Tensor::layout;
       if (binding.ok() && index > 0 &&
           !std::ranges::equal((*binding)->bound().tensors, DefaultPlan().tensors, {}, layout,
@@ -126,7 +128,7 @@ class Tuner {
       }
       if (binding.ok()) {
         workspace_bytes = std::max(workspace_bytes, (*binding)->bound().workspace_bytes);
-        entrants_.push_back({*std::move(binding), index});
+        loaded_.push_back({*std::move(binding), index});
       } else if (index == 0) {
         return binding.status();
       } else {
@@ -137,14 +139,14 @@ class Tuner {
     return absl::OkStatus();
   }
 
-  absl::Status DropTheWrong(Comparer& comparer, const Scratch& found) {
+  absl::Status DropIncorrect(Comparer& comparer, const Scratch& found) {
     KCD_ASSIGN_OR_RETURN(const Scratch expected, Scratch::For(DefaultPlan(), operands_, bench_));
-    KCD_RETURN_IF_ERROR(expected.Launch(*entrants_[0].binding, workspace_, /*spoil=*/true));
+    KCD_RETURN_IF_ERROR(expected.Launch(*loaded_[0].binding, workspace_, /*poison=*/true));
     KCD_RETURN_IF_ERROR(bench_.Wait());
-    for (const Entrant& entrant : std::span(entrants_).subspan(1)) {
+    for (const LoadedCandidate& candidate : std::span(loaded_).subspan(1)) {
       KCD_RETURN_IF_ERROR(hooks_.Poll());
-      std::string& dropped = report_.candidates[entrant.index].dropped;
-      absl::Status launched = found.Launch(*entrant.binding, workspace_, /*spoil=*/true);
+      std::string& dropped = report_.candidates[candidate.index].dropped;
+      absl::Status launched = found.Launch(*candidate.binding, workspace_, /*poison=*/true);
       // The fault may be another thread's, and must not be lost.
       if (absl::IsOutOfRange(launched)) return launched;
       if (launched.ok()) {
@@ -154,23 +156,24 @@ class Tuner {
         dropped = Message(launched);
       }
     }
-    std::erase_if(entrants_, [&](const Entrant& entrant) {
-      return !report_.candidates[entrant.index].dropped.empty();
+    std::erase_if(loaded_, [&](const LoadedCandidate& candidate) {
+      return !report_.candidates[candidate.index].dropped.empty();
     });
     return absl::OkStatus();
   }
 
-  absl::Status Race(const Scratch& scratch) {
+  absl::Status TimeCandidates(const Scratch& scratch) {
     int launches = 1;
-    const Round round = [&](std::span<const size_t> order) -> absl::StatusOr<std::vector<double>> {
+    const TimeRound round =
+        [&](std::span<const size_t> order) -> absl::StatusOr<std::vector<double>> {
       KCD_RETURN_IF_ERROR(hooks_.Poll());
       // The first turn is run twice: once to wake the device and to get ahead of it.
       KCD_ASSIGN_OR_RETURN(
           std::vector<double> seconds, bench_.Time(order.size() + 1, [&](size_t turn) {
-            const Binding& binding = *entrants_[order[turn > 0 ? turn - 1 : 0]].binding;
+            const Binding& binding = *loaded_[order[turn > 0 ? turn - 1 : 0]].binding;
             absl::Status status;
             for (int i = 0; i < launches && status.ok(); ++i) {
-              status = scratch.Launch(binding, workspace_, /*spoil=*/false);
+              status = scratch.Launch(binding, workspace_, /*poison=*/false);
             }
             return status;
           }));
@@ -182,55 +185,55 @@ class Tuner {
     const double once = std::max(std::ranges::min(first), kTurnSeconds / kMostLaunchesInTurn);
     launches = std::max(static_cast<int>(kTurnSeconds / once), 1);
 
-    KCD_ASSIGN_OR_RETURN(const Standings standings, HoldContest(entrants_.size(), round));
-    for (size_t i = 0; i < entrants_.size(); ++i) {
-      report_.candidates[entrants_[i].index].seconds = standings.seconds[i];
+    KCD_ASSIGN_OR_RETURN(const Selection selection, SelectFastest(loaded_.size(), round));
+    for (size_t i = 0; i < loaded_.size(); ++i) {
+      report_.candidates[loaded_[i].index].seconds = selection.seconds[i];
     }
-    const TuneReport::Candidate& winner = report_.candidates[entrants_[standings.winner].index];
+    const TuneReport::Candidate& winner = report_.candidates[loaded_[selection.winner].index];
     report_.record.set_configuration(winner.configuration);
     report_.record.set_seconds(winner.seconds);
-    report_.record.set_default_seconds(standings.seconds[0]);
+    report_.record.set_default_seconds(selection.seconds[0]);
     return absl::OkStatus();
   }
 
   Kernel& kernel_;
   const Binding& untuned_;
   const Operands& operands_;
-  Workbench& bench_;
+  BenchmarkStream& bench_;
   const Hooks& hooks_;
   TuneReport& report_;
   // The default is the first.
-  std::vector<Entrant> entrants_;
+  std::vector<LoadedCandidate> loaded_;
   uint64_t workspace_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, Kernel& kernel,
+absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, TunedKernel& tuned,
                                 int ordinal, const Operands& operands, const TuneOptions& options,
                                 const Hooks& hooks) {
-  if (const char* reason = kernel.WhyNotTuned()) return TuneReport{.skipped = reason};
-  // First, since it may load bundles, and so their records.
-  KCD_ASSIGN_OR_RETURN(const bool alone, RunsFromBundlesAlone());
+  if (const char* reason = tuned.WhyNotTuned()) return TuneReport{.skipped = reason};
+  Kernel& kernel = tuned.kernel();
   KCD_ASSIGN_OR_RETURN(const Device* device, kernel.DeviceAt(ordinal));
-  const std::string key = kernel.TuningKey(*device, operands);
+  const std::string key = tuned.KeyFor(*device, operands);
   const std::string& model = ModelOf(*device);
 
   TuneReport report;
   // A record that no longer fits is as good as none.
   const auto follow = [&](const std::optional<v1::TuningRecord>& record) -> absl::StatusOr<bool> {
     if (options.again || !record) return false;
-    const absl::Status fits = kernel.Follow(*record, *device, operands, hooks);
+    const absl::Status fits = tuned.Follow(*record, *device, operands, hooks);
     if (fits.ok()) report.record = *record;
     return absl::IsCancelled(fits) ? absl::StatusOr<bool>(fits) : fits.ok();
   };
   KCD_ASSIGN_OR_RETURN(bool followed, follow(UseTuningRecord(key, model, TuningEpoch())));
   if (followed) return report;
-  if (alone) return TuneReport{.skipped = "this process runs from its bundles alone"};
+  if (options.bundles_only)
+    return TuneReport{.skipped = "this process runs from its bundles alone"};
 
   KCD_ASSIGN_OR_RETURN(const auto untuned, kernel.BindIn("", *device, operands, hooks));
   if (untuned->bound().steps.empty()) return TuneReport{.skipped = "the outputs are empty"};
-  Workbench bench(*device, options.stream);
+  BenchmarkStream bench(*device, options.stream);
   KCD_ASSIGN_OR_RETURN(const bool capturing, bench.IsCapturing());
   if (capturing) return TuneReport{.skipped = "a CUDA graph is being captured"};
   if (!MayUseGrpc()) {
@@ -239,10 +242,10 @@ absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, K
         "by spawning");
   }
 
-  // Two contests at once would spoil each other's times, and could give one class two winners. It
+  // Two timings at once would poison each other's times, and could give one class two winners. It
   // is recursive since a hook may tune.
-  static auto* const track = new std::recursive_timed_mutex;
-  std::unique_lock lock(*track, std::defer_lock);
+  static auto* const timing_mutex = new std::recursive_timed_mutex;
+  std::unique_lock lock(*timing_mutex, std::defer_lock);
   while (!lock.try_lock_for(Hooks::kPollInterval)) KCD_RETURN_IF_ERROR(hooks.Poll());
   KCD_ASSIGN_OR_RETURN(followed, follow(UseTuningRecord(key, model, TuningEpoch())));
   if (followed) return report;
@@ -262,7 +265,7 @@ absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, K
   report.record.set_description(DescribeForRecord(kernel.artifact(), operands));
   report.record.set_kcd_version(std::string(kVersion));
   KCD_RETURN_IF_ERROR(Tuner(kernel, *untuned, operands, bench, hooks, report).Run(connection));
-  KCD_RETURN_IF_ERROR(kernel.Follow(report.record, *device, operands, hooks));
+  KCD_RETURN_IF_ERROR(tuned.Follow(report.record, *device, operands, hooks));
   AddTuningRecords({report.record}, Origin::kThisProcess);
   report.stored = StoreTuningRecords(*connection, {report.record}, /*publish=*/false, hooks);
   if (absl::IsCancelled(report.stored)) return report.stored;
@@ -271,8 +274,8 @@ absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, K
 
 absl::Status PrepareTuning(Connection& connection, v1::CompileKernelRequest request,
                            const Hooks& hooks) {
-  KCD_ASSIGN_OR_RETURN(const bool alone, RunsFromBundlesAlone());
-  if (alone || WhyNotTuned(request) || request.call().no_cache() || !MayUseGrpc()) {
+  if (connection.options().no_tuning || WhyNotTuned(request) || request.call().no_cache() ||
+      !MayUseGrpc()) {
     return absl::OkStatus();
   }
   KCD_RETURN_IF_ERROR(FillInTarget(request));

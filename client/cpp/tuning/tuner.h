@@ -6,17 +6,19 @@
 #include <string>
 #include <vector>
 
-#include "client/cpp/connection.h"
-#include "client/cpp/kernel.h"
+#include "client/cpp/connection/connection.h"
+#include "client/cpp/tuning/tuned_kernel.h"
 #include "kcd/v1/tuning.pb.h"
 
 namespace kcd::client {
 
 struct TuneOptions {
-  // The inputs are ready on it.
+  // The stream on which the inputs are ready.
   cuda::Handle stream = nullptr;
   // Time the candidates even if there is a record.
   bool again = false;
+  // No daemon may be asked, so a record that the process has is followed, and nothing is timed.
+  bool bundles_only = false;
 };
 
 struct TuneReport {
@@ -39,7 +41,7 @@ struct TuneReport {
 // Finds the fastest configuration for the operands' class of shape, unless a record names it. It
 // writes to no operand, and may wait for the stream. After a failure the kernel is as it was; a
 // fault that it meets is returned as a launch's would be.
-absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, Kernel& kernel,
+absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, TunedKernel& tuned,
                                 int ordinal, const Operands& operands, const TuneOptions& options,
                                 const Hooks& hooks);
 

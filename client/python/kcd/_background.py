@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import resource
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -34,7 +35,7 @@ class _Pool:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(job())
-                except Exception as error:
+                except BaseException as error:
                     future.set_exception(error)
             self.unfinished.discard(future)
 
@@ -42,14 +43,31 @@ class _Pool:
 _pool = _Pool()
 
 
+def _no_thread(cause: RuntimeError) -> Error:
+    most, _ = resource.getrlimit(resource.RLIMIT_NPROC)
+    shown = "unlimited" if most == resource.RLIM_INFINITY else most
+    return Error(
+        f"no thread can be started to wait for this compile ({cause}); raise `ulimit -u`, which is "
+        f"{shown}, or else the cgroup's pids.max or `ulimit -v`",
+        "RESOURCE_EXHAUSTED",
+    )
+
+
 def submit(job: Callable[[], T]) -> Future[T]:
+    """If no thread can be started, the job waits for one that runs, or with none it fails."""
     future: Future[T] = Future()
     with _pool.lock:
+        if _pool.threads < _MOST_THREADS:
+            try:
+                threading.Thread(target=_pool.serve, name="kcd", daemon=True).start()
+                _pool.threads += 1
+            except RuntimeError as error:
+                if _pool.threads < 1:
+                    future.set_exception(_no_thread(error))
+                    return future
+        # No thread can leave while the lock is held, so one is sure to find the job.
         _pool.unfinished.add(future)
         _pool.queue.append((future, job))
-        if _pool.threads < _MOST_THREADS:
-            threading.Thread(target=_pool.serve, name="kcd", daemon=True).start()
-            _pool.threads += 1
     return future
 
 

@@ -17,6 +17,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from ._text import printable
+
 TENSOR, INTEGER, REAL = range(3)
 BIND_AGAIN = 10
 # Seconds of waiting for the compiler, after which the user is told.
@@ -41,7 +43,7 @@ class Error(Exception):
     __module__ = "kcd"
 
     def __init__(self, message: str, code: str = "INVALID_ARGUMENT") -> None:
-        super().__init__(message)
+        super().__init__(printable(message))
         self.code = code
 
 
@@ -151,11 +153,13 @@ def must(error: int | None) -> None:
 
 
 def client() -> c_void_p:
-    return _client_for(os.environ.get("KCD_ADDRESS", ""))
+    # A client reads its options once, so a program that changes a variable gets another client.
+    variables = {(name, os.environ.get(name)) for name in os.environ if name.startswith("KCD_")}
+    return _client_for(os.environ.get("KCD_ADDRESS", ""), frozenset(variables))
 
 
 @functools.cache
-def _client_for(address: str) -> c_void_p:
+def _client_for(address: str, _variables: frozenset[tuple[str, str | None]]) -> c_void_p:
     # NVIDIA's wheels, which PyTorch depends on, put NVRTC under site-packages/nvidia.
     wheels = next((path for path in sys.path if os.path.isdir(f"{path}/nvidia")), "")
     options = _ClientOptions(
@@ -199,7 +203,7 @@ def warn_user(message: str) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and is_library(frame):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable(message), stacklevel=level)
 
 
 def is_library(frame: FrameType) -> bool:

@@ -4,17 +4,16 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 
-#include "base/text.h"
-#include "kernels/attention/forward/key_walk.h"
+#include "kernels/attention/backward/captured_gradients.h"
+#include "kernels/attention/mainloop/key_walk.h"
 
 namespace kcd::attention {
 namespace {
 
 // A multiple of every kernel's tile of queries.
 constexpr int kQueryPadding = 128;
-// For each query: its half of a QueryTerms, and its shift.
+// Each query takes half of a QueryTerms, and one shift.
 constexpr int kTermsBytes = 8;
 constexpr int kShiftBytes = 4;
 
@@ -28,12 +27,12 @@ struct Tensors {
   PlanTensor grad_value;
 };
 
-absl::StatusOr<PlanTensor> InputSized(const Pass& pass, const std::string& name, DType dtype,
+absl::StatusOr<PlanTensor> InputSized(const Context& context, const std::string& name, DType dtype,
                                       std::span<const SymInt> sizes) {
   KCD_ASSIGN_OR_RETURN(PlanTensor tensor,
-                       OptionalInput(name, dtype, sizes, pass.operands, pass.plan));
+                       OptionalInput(name, dtype, sizes, context.operands, context.plan));
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
-    KCD_RETURN_IF_ERROR(pass.plan.Require(
+    KCD_RETURN_IF_ERROR(context.plan.Require(
         tensor.sizes[dim] == sizes[dim],
         fmt::format("`{}` has size {{}} in dimension {}, where the forward pass gives {{}}", name,
                     dim),
@@ -42,18 +41,20 @@ absl::StatusOr<PlanTensor> InputSized(const Pass& pass, const std::string& name,
   return tensor;
 }
 
-absl::StatusOr<Tensors> DeclareTensors(const Pass& pass) {
-  const Problem& p = pass.problem;
+absl::StatusOr<Tensors> DeclareTensors(const Context& context) {
+  const Problem& p = context.problem;
   const std::array out_sizes = {p.batch, p.heads, p.queries, p.value.sizes[kFeature]};
   const auto gradient_of = [&](const PlanTensor& input) {
-    return OutputLike("grad_" + input.name, input, input.sizes[kFeature], pass.operands, pass.plan);
+    return OutputLike("grad_" + input.name, input, input.sizes[kFeature], context.operands,
+                      context.plan);
   };
   Tensors t;
-  KCD_ASSIGN_OR_RETURN(t.out, InputSized(pass, "out", p.dtype, out_sizes));
-  KCD_ASSIGN_OR_RETURN(t.lse, InputSized(pass, "lse", DType::kFloat32, p.RowSizes()));
-  KCD_ASSIGN_OR_RETURN(t.grad_out, InputSized(pass, "grad_out", p.dtype, out_sizes));
-  if (pass.request.return_lse()) {
-    KCD_ASSIGN_OR_RETURN(t.grad_lse, InputSized(pass, "grad_lse", DType::kFloat32, p.RowSizes()));
+  KCD_ASSIGN_OR_RETURN(t.out, InputSized(context, "out", p.dtype, out_sizes));
+  KCD_ASSIGN_OR_RETURN(t.lse, InputSized(context, "lse", DType::kFloat32, p.RowSizes()));
+  KCD_ASSIGN_OR_RETURN(t.grad_out, InputSized(context, "grad_out", p.dtype, out_sizes));
+  if (context.request.return_lse()) {
+    KCD_ASSIGN_OR_RETURN(t.grad_lse,
+                         InputSized(context, "grad_lse", DType::kFloat32, p.RowSizes()));
   }
   KCD_ASSIGN_OR_RETURN(t.grad_query, gradient_of(p.query));
   KCD_ASSIGN_OR_RETURN(t.grad_key, gradient_of(p.key));
@@ -61,44 +62,17 @@ absl::StatusOr<Tensors> DeclareTensors(const Pass& pass) {
   return t;
 }
 
-// Declares and clears each, and tells the mods of it.
-absl::Status DeclareCapturedGradients(const Pass& pass) {
-  constexpr std::string_view kField = "attention.captured_gradients";
-  std::set<std::string_view> seen;
-  for (const std::string& name : pass.request.captured_gradients()) {
-    const PlanTensor* tensor = pass.mods.CapturedTensor(name);
-    if (tensor == nullptr || !IsFloat(tensor->dtype)) {
-      return InvalidArgument(
-          "{}: {} is not a float tensor for the mods; list one of those. A scalar that needs a "
-          "gradient must be a 0-d tensor",
-          kField, Quoted(name));
-    }
-    if (!seen.insert(name).second) return InvalidArgument("{}: `{}` is listed twice", kField, name);
-    KCD_ASSIGN_OR_RETURN(
-        const PlanTensor gradient,
-        TypedOutput("grad_" + name, DType::kFloat32, tensor->sizes, pass.operands, pass.plan));
-    const SymInt count = Product(gradient.sizes);
-    KCD_RETURN_IF_ERROR(pass.plan.Require(
-        count == 0 || LastOffset(gradient) == count - 1,
-        fmt::format("`{}` has gaps between its elements; pass a contiguous tensor",
-                    gradient.name)));
-    pass.plan.Fill(pass.plan.AddressOf(gradient), count, 0);
-    KCD_RETURN_IF_ERROR(pass.mods.WantGradient(*tensor, gradient));
-  }
-  return absl::OkStatus();
-}
-
 struct Shape {
   bool hopper;
-  // Both head dims, padded alike.
+  // The size to which both head dims are padded.
   int dim;
   TileSize tile;
   int threads;
   int shared_bytes;
   int stages = 2;
-  // Hopper's alone: dQ goes to the sums through shared memory and TMA.
+  // Whether dQ goes to the sums through shared memory and TMA. Only Hopper's kernel can do that.
   bool stages_sums = false;
-  // The portable kernel's alone: the width of a warp's piece of dQ.
+  // The width of a warp's piece of dQ in the portable kernel.
   int sum_columns = 0;
 
   int OperandBytes(DType dtype) const {
@@ -107,8 +81,8 @@ struct Shape {
   }
 };
 
-Shape HopperShape(const Pass& pass) {
-  const Problem& p = pass.problem;
+Shape HopperShape(const Context& context) {
+  const Problem& p = context.problem;
   const int widest = std::max(p.head_dim, p.value_dim);
   Shape shape = {.hopper = true,
                  .dim = widest <= 64    ? 64
@@ -116,9 +90,9 @@ Shape HopperShape(const Pass& pass) {
                                         : 256,
                  .threads = 384};
   shape.tile = {shape.dim == 64 ? 128 : 64, shape.dim == 256 ? 64 : 128};
-  shape.stages = pass.plan.Choose("stages", {2, 3});
-  shape.stages_sums = shape.dim <= 128 && !pass.request.deterministic() &&
-                      pass.plan.Choose("stage_sums", {1, 0}) == 1;
+  shape.stages = context.plan.Choose("stages", {2, 3});
+  shape.stages_sums = shape.dim <= 128 && !context.request.deterministic() &&
+                      context.plan.Choose("stage_sums", {1, 0}) == 1;
   constexpr int kBarrierBytes = 256;
   shape.shared_bytes = RoundUp(
       shape.OperandBytes(p.dtype) + 2 * TileBytes(shape.tile.keys, shape.tile.queries, p.dtype) +
@@ -127,8 +101,8 @@ Shape HopperShape(const Pass& pass) {
   return shape;
 }
 
-Shape PortableShape(const Pass& pass) {
-  const Problem& p = pass.problem;
+Shape PortableShape(const Context& context) {
+  const Problem& p = context.problem;
   const bool single = p.dtype == DType::kFloat32;
   const int widest = std::max(p.head_dim, p.value_dim);
   const int sharers = widest > 128 ? 2 : 1;
@@ -140,7 +114,7 @@ Shape PortableShape(const Pass& pass) {
         RoundUp(shape.OperandBytes(p.dtype) + TileBytes(tile.keys, tile.queries, p.dtype),
                 single ? 16 : 1024);
     const bool fits_registers = shape.threads <= 256 && (!single || tile.queries <= 32);
-    return fits_registers && shape.shared_bytes <= SharedMemoryLimit(pass.plan.target());
+    return fits_registers && shape.shared_bytes <= SharedMemoryLimit(context.plan.target());
   };
   for (const TileSize tile :
        {TileSize{64, 128}, {64, 64}, {32, 64}, {32, 32}, {16, 32}, {16, 16}}) {
@@ -148,10 +122,10 @@ Shape PortableShape(const Pass& pass) {
   }
   const TileSize largest = shape.tile;
   const auto or_half = [&](const std::string& knob, int size) {
-    return pass.plan.Choose(knob, {size, std::max(size / 2, 16)});
+    return context.plan.Choose(knob, {size, std::max(size / 2, 16)});
   };
   take({or_half("tile_queries", largest.queries), or_half("tile_keys", largest.keys)});
-  // The widest pieces that leave no warp idle.
+  // dQ is cut into the widest pieces that leave no warp idle.
   for (shape.sum_columns = 64; shape.sum_columns > 16; shape.sum_columns -= 16) {
     const int pieces = shape.tile.queries / 16 * (shape.dim / shape.sum_columns);
     if (shape.dim % shape.sum_columns == 0 && pieces >= shape.threads / 32) break;
@@ -162,17 +136,17 @@ Shape PortableShape(const Pass& pass) {
 // The workspace of query_sums.cuh.
 class QuerySums {
  public:
-  QuerySums(const Pass& pass, const Shape& shape)
-      : pass_(pass),
+  QuerySums(const Context& context, const Shape& shape)
+      : context_(context),
         dim_(shape.dim),
-        padded_queries_(CeilDiv(pass.problem.queries, kQueryPadding) * kQueryPadding),
-        rows_(pass.problem.batch * pass.problem.heads * padded_queries_),
-        terms_(pass.plan.Workspace(rows_ * kTermsBytes)),
-        shifts_(pass.plan.Workspace(rows_ * kShiftBytes)),
-        shifted_(pass.plan.Workspace(rows_ / 16)),
-        sums_(pass.plan.Workspace(rows_ * dim_ * 4)) {
-    const Problem& p = pass.problem;
-    PlanBuilder& plan = pass.plan;
+        padded_queries_(CeilDiv(context.problem.queries, kQueryPadding) * kQueryPadding),
+        rows_(context.problem.batch * context.problem.heads * padded_queries_),
+        terms_(context.plan.Workspace(rows_ * kTermsBytes)),
+        shifts_(context.plan.Workspace(rows_ * kShiftBytes)),
+        shifted_(context.plan.Workspace(rows_ / 16)),
+        sums_(context.plan.Workspace(rows_ * dim_ * 4)) {
+    const Problem& p = context.problem;
+    PlanBuilder& plan = context.plan;
     sharers_ = p.heads_per_key_head() * Select(p.key_batch_step() == 0, p.batch, 1);
     const SymInt streamed =
         sharers_ * p.queries * ((p.head_dim + p.value_dim) * SizeOf(p.dtype) + dim_ * 4);
@@ -180,36 +154,37 @@ class QuerySums {
                            CeilDiv(p.keys, shape.tile.keys), 1, streamed, plan);
     margin_ = order_.all_heads;
     if (shape.hopper) {
-      // So far apart that the tiles which a chore waits for are seldom still running.
+      // The margin is so wide that the tiles which an epilogue warp waits for are seldom still
+      // running.
       const SymInt apart =
           order_.section_heads + CeilDiv(2 * plan.SmCount(), order_.tiles_per_head);
       margin_ = Select(order_.tiles_per_head == 0, margin_, Min(margin_, apart));
     }
     tickets_ = plan.Workspace(4);
     progress_ = plan.Workspace(order_.all_heads * 8);
-    if (pass.request.deterministic()) {
+    if (context.request.deterministic()) {
       const SymInt count = rows_ / 16 * (dim_ / 16);
-      turns_ = plan.Workspace(count * 4);
-      plan.Fill(*turns_, count, 0);
+      semaphores_ = plan.Workspace(count * 4);
+      plan.Fill(*semaphores_, count, 0);
     }
   }
 
-  // Of the tiles of keys.
+  // The order in which blocks take the tiles of keys.
   const WorkOrder& order() const { return order_; }
   SymInt padded_queries() const { return padded_queries_; }
   SymInt strips_per_owner() const { return sharers_ * (padded_queries_ / 16); }
   SymInt margin() const { return margin_; }
 
   void Describe(Kernel& kernel) const {
-    const Problem& p = pass_.problem;
+    const Problem& p = context_.problem;
     kernel.Include("attention/backward/query_sums.cuh");
     kernel.Constant("kDim", dim_);
-    ParameterStruct fields(pass_.plan, "QuerySums<kDim>");
+    ParameterStruct fields(context_.plan, "QuerySums<kDim>");
     fields.Pointer("QueryTerms*", "terms", terms_);
     fields.Pointer("float*", "shifts", shifts_);
     fields.Pointer("bool*", "shifted", shifted_);
     fields.Pointer("float4*", "sums", sums_);
-    fields.Pointer("unsigned*", "turns", turns_);
+    fields.Pointer("unsigned*", "semaphores", semaphores_);
     fields.Pointer("unsigned*", "tickets", tickets_);
     fields.Pointer("Progress*", "progress", progress_);
     fields.Int32("heads", p.heads);
@@ -223,7 +198,7 @@ class QuerySums {
   }
 
  private:
-  const Pass& pass_;
+  const Context& context_;
   int dim_;
   SymInt padded_queries_;
   SymInt rows_;
@@ -236,43 +211,44 @@ class QuerySums {
   SymInt margin_;
   v1::Address tickets_;
   v1::Address progress_;
-  std::optional<v1::Address> turns_;
+  std::optional<v1::Address> semaphores_;
 };
 
-// prepare.cuh says why.
-bool WeighsEveryRow(const Pass& pass) {
-  return pass.problem.dtype == DType::kFloat32 || !pass.request.captured_gradients().empty();
+// Whether prepare.cuh recomputes every row's softmax, for the accuracy that its header explains.
+bool WeighsEveryRow(const Context& context) {
+  return context.problem.dtype == DType::kFloat32 || !context.request.captured_gradients().empty();
 }
 
-// Follows the launches that make the main kernel's maps, if it is `mapped`.
-void LaunchPrepare(const Pass& pass, const Tensors& t, const QuerySums& sums, const Shape& main,
-                   bool mapped) {
-  const Problem& p = pass.problem;
-  WalkShape shape = WalkShape::Default(pass, WalkShape::kGradOut);
+// If the main kernel is `mapped`, the launches that make its maps must already be in the plan.
+void LaunchPrepare(const Context& context, const Tensors& t, const QuerySums& sums,
+                   const Shape& main, bool mapped) {
+  const Problem& p = context.problem;
+  WalkShape shape = WalkShape::Default(context, WalkShape::kGradOut);
   // A block that only reads its rows once needs many others beside it on a multiprocessor.
   shape.tile.queries = std::min(shape.tile.queries, 64);
-  if (!WeighsEveryRow(pass)) shape.tile.keys = std::min(shape.tile.keys, 32);
-  Kernel kernel(pass.plan, "attention_prepare", "backward/prepare.cuh");
+  if (!WeighsEveryRow(context)) shape.tile.keys = std::min(shape.tile.keys, 32);
+  Kernel kernel(context.plan, "attention_prepare", "backward/prepare.cuh");
   sums.Describe(kernel);
   shape.Describe(p, kernel);
   // The score mod takes the main kernel's forms, so that it gives the same bits.
-  DescribeQueryRows(pass, {.lse = t.lse}, {.no_calls = main.hopper}, kernel);
+  DescribeQueryRows(context, {.lse = t.lse}, {.no_calls = main.hopper}, kernel);
   kernel.View("out", t.out, p.value_dim);
   kernel.View("grad_out", t.grad_out, p.value_dim);
   kernel.Rows("grad_lse", t.grad_lse);
-  kernel.Flag("kWeighEveryRow", WeighsEveryRow(pass));
+  kernel.Flag("kWeighEveryRow", WeighsEveryRow(context));
   kernel.Flag("kMapped", mapped);
-  pass.masking.DescribeRemappedMasks(kernel, shape.tile);
-  const WorkOrder order = OrderOfQueryTiles(pass, sums.padded_queries() / shape.tile.queries);
+  context.masking.DescribeRemappedMasks(kernel, shape.tile);
+  const WorkOrder order = OrderOfQueryTiles(context, sums.padded_queries() / shape.tile.queries);
   kernel.Order(order);
   kernel.Launch({Max(order.tiles(), 1)}, shape.threads(), shape.SharedBytes(p), mapped);
 }
 
-// With the launches that come before it.
-void LaunchMain(const Pass& pass, const Tensors& t, const QuerySums& sums, const Shape& shape) {
-  const Problem& p = pass.problem;
-  const bool deterministic = pass.request.deterministic();
-  Kernel kernel(pass.plan, "attention_backward",
+// Also adds the launches that precede the main kernel: those of the maps, and prepare.cuh.
+void LaunchMain(const Context& context, const Tensors& t, const QuerySums& sums,
+                const Shape& shape) {
+  const Problem& p = context.problem;
+  const bool deterministic = context.request.deterministic();
+  Kernel kernel(context.plan, "attention_backward",
                 shape.hopper ? "backward/hopper.cuh" : "backward/portable.cuh");
   const auto input = [&](const PlanTensor& tensor, int rows, int columns) {
     shape.hopper ? kernel.Boxes(tensor.name, tensor, rows)
@@ -284,21 +260,22 @@ void LaunchMain(const Pass& pass, const Tensors& t, const QuerySums& sums, const
   input(t.grad_out, shape.tile.queries, p.value_dim);
   kernel.View("grad_key", t.grad_key, p.head_dim);
   kernel.View("grad_value", t.grad_value, p.value_dim);
-  pass.DescribeProblem(kernel);
+  context.DescribeProblem(kernel);
+  context.DescribeDropout(kernel);
   sums.Describe(kernel);
-  pass.mods.WriteBackward(kernel, pass.TileMods(shape.hopper));
+  context.mods.WriteBackward(kernel, context.TileMods(shape.hopper));
 
-  const std::optional<TileMap> map = pass.masking.Map(shape.tile, true);
+  const std::optional<TileMap> map = context.masking.Map(shape.tile, true);
   Describe(kernel, "map", map);
   Describe(kernel, "map_by_query",
-           deterministic ? pass.masking.Map(shape.tile, false) : std::nullopt);
-  pass.masking.DescribeMasks(kernel, map, false);
+           deterministic ? context.masking.Map(shape.tile, false) : std::nullopt);
+  context.masking.DescribeMasks(kernel, map, false);
   kernel.Flag("kMapped", map.has_value());
   kernel.Flag("kDeterministic", deterministic);
-  kernel.Flag("kWeighEveryRow", WeighsEveryRow(pass));
-  LaunchPrepare(pass, t, sums, shape, map.has_value());
+  kernel.Flag("kWeighEveryRow", WeighsEveryRow(context));
+  LaunchPrepare(context, t, sums, shape, map.has_value());
 
-  pass.RecordTile(shape.tile);
+  context.RecordTile(shape.tile);
   kernel.Constant("kTileQueries", shape.tile.queries);
   kernel.Constant("kTileKeys", shape.tile.keys);
   const WorkOrder& order = sums.order();
@@ -310,33 +287,34 @@ void LaunchMain(const Pass& pass, const Tensors& t, const QuerySums& sums, const
     kernel.View("grad_query", t.grad_query, p.head_dim);
     kernel.params().Uint32("strips_per_tile",
                            CeilDiv(sums.strips_per_owner(), order.tiles_per_head));
-    blocks = Min(blocks, pass.plan.SmCount());
+    blocks = Min(blocks, context.plan.SmCount());
   } else {
     kernel.Constant("kSumColumns", shape.sum_columns);
   }
   kernel.Launch({blocks}, shape.threads, shape.shared_bytes, true);
 }
 
-void LaunchConvert(const Pass& pass, const Tensors& t, const QuerySums& sums) {
-  Kernel kernel(pass.plan, "attention_convert", "backward/convert.cuh");
-  pass.DescribeProblem(kernel);
+void LaunchConvert(const Context& context, const Tensors& t, const QuerySums& sums) {
+  Kernel kernel(context.plan, "attention_convert", "backward/convert.cuh");
+  context.DescribeProblem(kernel);
   sums.Describe(kernel);
-  kernel.View("grad_query", t.grad_query, pass.problem.head_dim);
+  kernel.View("grad_query", t.grad_query, context.problem.head_dim);
   kernel.Launch({sums.margin() * sums.strips_per_owner() / 4}, 128);
 }
 
 }  // namespace
 
-absl::Status PlanBackward(const Pass& pass) {
-  const Problem& p = pass.problem;
-  KCD_ASSIGN_OR_RETURN(const Tensors tensors, DeclareTensors(pass));
-  KCD_RETURN_IF_ERROR(DeclareCapturedGradients(pass));
-  const Shape shape = pass.ChooseHopper({&p.query, &p.key, &p.value, &tensors.grad_out})
-                          ? HopperShape(pass)
-                          : PortableShape(pass);
-  const QuerySums sums(pass, shape);
-  LaunchMain(pass, tensors, sums, shape);
-  LaunchConvert(pass, tensors, sums);
+absl::Status PlanBackward(const Context& context) {
+  const Problem& p = context.problem;
+  KCD_ASSIGN_OR_RETURN(const Tensors tensors, DeclareTensors(context));
+  KCD_ASSIGN_OR_RETURN(const std::vector<WideSums> wide_sums, DeclareCapturedGradients(context));
+  const Shape shape = context.ChooseHopper({&p.query, &p.key, &p.value, &tensors.grad_out})
+                          ? HopperShape(context)
+                          : PortableShape(context);
+  const QuerySums sums(context, shape);
+  LaunchMain(context, tensors, sums, shape);
+  LaunchConvert(context, tensors, sums);
+  for (const WideSums& each : wide_sums) LaunchNarrow(context, each);
   return absl::OkStatus();
 }
 

@@ -2,10 +2,10 @@
 
 #pragma once
 
-#include "kernels/attention/pass.h"
+#include "kernels/attention/mainloop/context.h"
 
 namespace kcd::attention {
 
-absl::Status PlanBackward(const Pass& pass);
+absl::Status PlanBackward(const Context& context);
 
 }  // namespace kcd::attention

@@ -1,28 +1,28 @@
 // Attention's backward pass on Hopper.
 //
-// One block stays on each multiprocessor. It takes a tile of keys at a time, and keeps its dK and
-// dV in registers. One thread copies in the tiles of queries that attend to it, and for each of
-// those two math warpgroups compute
+// One persistent block runs on each multiprocessor. It takes a tile of keys at a time, and keeps
+// their dK and dV in registers. One producer thread copies in the tiles of queries that attend to
+// them, and for each of those two consumer warpgroups compute
 //
 //   S' = K Q'    dP' = V dO'    P', dS' from both
 //   dV += P' dO    dK += dS' Q    dQ = dS K
 //
-// Each has 64 keys of its own, and they meet only for dQ, which sums over all the keys: dS passes
-// through shared memory, and each computes half. At a head dim past 128, 64 keys' gradients fill
-// the registers of both, so they share those keys and take half of the columns each.
+// Each warpgroup has 64 keys of its own, and the two meet only for dQ, which sums over all the
+// keys: dS goes through shared memory, and each computes half. At a head dim past 128, 64 keys'
+// gradients fill the registers of both, so they share those keys and take half of the columns each.
 //
 // Needs the generated Params, Captures, mods and constants (backward.cc).
 
 #pragma once
 
-#include "kernels/attention/backward/chores.cuh"
+#include "kernels/attention/backward/epilogue.cuh"
 #include "kernels/attention/backward/key_rows.cuh"
 #include "kernels/device/tma.cuh"
 #include "kernels/device/wgmma.cuh"
 
 namespace kcd {
 
-constexpr int kMathWarps = 8;
+constexpr int kConsumerWarps = 8;
 constexpr bool kSharesKeys = kTileKeys == kWarpgroupRows;
 constexpr int kOwnColumns = kSharesKeys ? kDim / 2 : kDim;
 constexpr bool kSplitsQueries = kTileQueries == 2 * kWarpgroupRows;
@@ -36,15 +36,16 @@ struct Shared {
   KeyTile value;
   QueryTile query[kStages];
   QueryTile grad_out[kStages];
-  // One warpgroup may write the next while the other still reads the last.
+  // dS is double-buffered, since one warpgroup may write the next while the other still reads the
+  // last.
   SharedTile<kTileKeys, kTileQueries> grad_scores[2];
   // Each warp's share of dQ, on its way to the sums.
-  float4 shares[kMathWarps][kStagesSums ? kSumColumns * 4 : 1];
+  float4 shares[kConsumerWarps][kStagesSums ? kSumColumns * 4 : 1];
   QueryTerms terms[kStages][kTileQueries / 2];
   float shifts[kStages][kTileQueries];
   Step steps[kStages];
   Pipe<kStages> pipe;
-  // Announces tiles of keys to the math warps and to those with chores. A rank of -1 ends the work.
+  // Announces tiles of keys to the consumer and epilogue warps. A rank of -1 ends the work.
   Work work[2];
   Pipe<2> work_pipe;
   // Opens when all of a tile's shares of dQ have arrived in the sums.
@@ -53,7 +54,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
-// Returns false for the step that only says that there are no more.
+// Loads one step's tiles for the consumers. Returns false for the step that marks the end.
 inline bool SendStep(const Params& params, Shared& shared, Step step, unsigned use) {
   const int stage = use % kStages;
   const auto& sums = params.query_sums;
@@ -76,8 +77,9 @@ inline bool SendStep(const Params& params, Shared& shared, Step step, unsigned u
   return true;
 }
 
-// It takes a tile while the math warps are at the last step of the one before.
-inline void RunLoader(const Params& params, Shared& shared) {
+// The producer takes the next tile of keys while the consumers are at the last step of the one
+// before.
+inline void RunProducer(const Params& params, Shared& shared) {
   unsigned use = 0;
   for (unsigned tile = 0;; ++tile) {
     const unsigned ticket = atomicAdd(params.query_sums.tickets, 1);
@@ -89,7 +91,7 @@ inline void RunLoader(const Params& params, Shared& shared) {
 
     PrefetchTile<KeyTile>(params.key, keys.rank * kTileKeys, keys.h, keys.b);
     PrefetchTile<KeyTile>(params.value, keys.rank * kTileKeys, keys.h, keys.b);
-    Chores(params, keys).AwaitCleared();
+    Epilogue(params, keys).AwaitCleared();
     QueryWalk walk(params, keys);
     for (bool first = true;; first = false) {
       const bool more = SendStep(params, shared, walk.Next(), use++);
@@ -104,24 +106,24 @@ inline void RunLoader(const Params& params, Shared& shared) {
   }
 }
 
-inline void RunChores(const Params& params, Shared& shared, int warp) {
+inline void RunEpilogue(const Params& params, Shared& shared, int warp) {
   for (unsigned tile = 0;; ++tile) {
     shared.work_pipe.Await(tile);
     const Work keys = shared.work[tile % 2];
     if (keys.rank < 0) return;
-    const Chores chores(params, keys);
-    chores.Clear(warp);
-    chores.Convert(warp);
+    const Epilogue epilogue(params, keys);
+    epilogue.Clear(warp);
+    epilogue.Convert(warp);
     shared.summed[tile % 2].Wait(tile / 2 % 2);
     shared.work_pipe.Release(tile);
-    chores.Report();
+    epilogue.Report();
   }
 }
 
 inline void AddToSums(const Params& params, float4* staging, long long row, int column,
                       const float (&share)[kSumColumns / 2], int turn) {
   if constexpr (kDeterministic) {
-    params.query_sums.AddInTurn(row, column, share, turn);
+    params.query_sums.AddInOrder(row, column, share, turn);
   } else if constexpr (kStagesSums) {
     if (Lane() == 0) AwaitStoresRead();
     __syncwarp();
@@ -142,7 +144,7 @@ inline void AddToSums(const Params& params, float4* staging, long long row, int 
 
 // The named barrier at which a warpgroup waits for all of a step's dS. The other only signals it,
 // so the two can run half a step apart, and one's products hide the other's arithmetic.
-inline int MeetingOf(int group, unsigned use) { return 1 + group + use % 2 * 2; }
+inline int GradScoresBarrier(int group, unsigned use) { return 1 + group + use % 2 * 2; }
 
 // `use` counts steps through all of the block's tiles.
 inline void RunTile(const Params& params, const Captures& captures, Shared& shared, unsigned tile,
@@ -154,8 +156,8 @@ inline void RunTile(const Params& params, const Captures& captures, Shared& shar
   const int own_column = kSharesKeys ? group * kOwnColumns : 0;
   const int sum_query = kSplitsQueries ? group * kWarpgroupRows : 0;
   const int sum_column = kSplitsQueries ? 0 : group * kSumColumns;
-  const bool speaks_for_keys = !kSharesKeys || group == 0;
-  KeyRows rows(params, captures, keys.rank * kTileKeys + warp_key, speaks_for_keys);
+  const bool owns_keys = !kSharesKeys || group == 0;
+  KeyRows rows(params, captures, keys.rank * kTileKeys + warp_key, owns_keys);
 
   float grad_key[kOwnColumns / 2] = {};
   float grad_value[kOwnColumns / 2] = {};
@@ -185,21 +187,21 @@ inline void RunTile(const Params& params, const Captures& captures, Shared& shar
     const unsigned* grad_scores = derivatives.grad_scores[0].pairs;
 
     auto& all_grad_scores = shared.grad_scores[use % 2];
-    if (speaks_for_keys) {
+    if (owns_keys) {
 #pragma unroll
       for (int query = 0; query < kTileQueries; query += 16) {
         StoreMatrices(all_grad_scores.Fragment(warp_key, query), grad_scores + query / 4);
       }
     }
     FenceForAsyncUnits();
-    ArriveNamed(MeetingOf(1 - group, use), kMathWarps * 32);
+    ArriveNamed(GradScoresBarrier(1 - group, use), kConsumerWarps * 32);
     StartProduct<Element, kTileQueries / 16>(grad_value, weights,
                                              SumOverRows(shared.grad_out[stage], own_column), true);
     StartProduct<Element, kTileQueries / 16>(grad_key, grad_scores,
                                              SumOverRows(shared.query[stage], own_column), true);
-    SyncNamed(MeetingOf(group, use), kMathWarps * 32);
+    SyncNamed(GradScoresBarrier(group, use), kConsumerWarps * 32);
 
-    // A wide share does not fit beside the operands of those two.
+    // A wide share of dQ does not fit in registers beside the operands of the dV and dK products.
     if constexpr (kSumColumns > 64) FinishProducts<0>(grad_key);
     float share[kSumColumns / 2];
     StartProduct<Element, kTileKeys / 16>(share, SumOverRows(all_grad_scores, sum_query),
@@ -225,7 +227,7 @@ inline void RunTile(const Params& params, const Captures& captures, Shared& shar
   shared.summed[tile % 2].Arrive();
 }
 
-inline void RunMath(const Params& params, const Captures& captures, Shared& shared, int warp) {
+inline void RunConsumer(const Params& params, const Captures& captures, Shared& shared, int warp) {
   unsigned use = 0;
   for (unsigned tile = 0;; ++tile) {
     shared.work_pipe.Await(tile);
@@ -241,26 +243,26 @@ extern "C" __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   if (threadIdx.x == 0) {
-    shared.pipe.Init(kMathWarps * 32);
-    shared.key_pipe.Init(kMathWarps * 32);
-    shared.work_pipe.Init((kMathWarps + kChoreWarps) * 32);
-    for (Barrier& barrier : shared.summed) barrier.Init(kMathWarps * 32);
+    shared.pipe.Init(kConsumerWarps * 32);
+    shared.key_pipe.Init(kConsumerWarps * 32);
+    shared.work_pipe.Init((kConsumerWarps + kEpilogueWarps) * 32);
+    for (Barrier& barrier : shared.summed) barrier.Init(kConsumerWarps * 32);
     FenceForAsyncUnits();
   }
   __syncthreads();
   AwaitPreviousKernel();
 
   const int warp = WarpIndex();
-  if (warp >= kMathWarps) {
+  if (warp >= kConsumerWarps) {
     ShrinkRegisters<40>();
-    if (warp > kMathWarps) {
-      RunChores(params, shared, warp - kMathWarps - 1);
+    if (warp > kConsumerWarps) {
+      RunEpilogue(params, shared, warp - kConsumerWarps - 1);
     } else if (Lane() == 0) {
-      RunLoader(params, shared);
+      RunProducer(params, shared);
     }
   } else {
     GrowRegisters<232>();
-    RunMath(params, captures, shared, warp);
+    RunConsumer(params, captures, shared, warp);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernels/attention/backward/query_sums.cuh"
 #include "kernels/attention/backward/query_walk.cuh"
+#include "kernels/attention/mainloop/dropout.cuh"
 #include "kernels/attention/masking/find_mask.cuh"
 #include "kernels/device/mma.cuh"
 
@@ -14,7 +15,8 @@ namespace kcd {
 
 constexpr int kScoreCount = kTileQueries / 2;
 
-// Those of a step's queries. `i` and `first` count the elements of a fragment.
+// The terms (query_sums.cuh) of one step's queries. `i` and `first` count the elements of a
+// fragment.
 struct TileTerms {
   float Offset(int i) const { return pairs[FragmentColumn(i & ~1) / 2].offset[i % 2]; }
   float Delta(int i) const { return pairs[FragmentColumn(i & ~1) / 2].delta[i % 2]; }
@@ -28,7 +30,7 @@ struct TileTerms {
 
   const QueryTerms* pairs;
   const float* shifts;
-  // Otherwise the shifts are all 0, and are not read.
+  // If this is false, the shifts are all 0, and are not read.
   bool shifted;
 };
 
@@ -46,7 +48,7 @@ class KeyRows {
   KeyRows(const Params& params, const Captures& captures, int first_key, bool counts)
       : params_(params), captures_(captures), first_key_(first_key), counts_(counts) {}
 
-  // Comes first in each step, and may go on beside its products.
+  // Starts a step, and may overlap its products. Returns the mask if kMaskComesFirst.
   FragmentMask Enter(const Step& step) {
     __builtin_assume(step.first_query >= 0 && step.first_query < 1 << 30);
     if (ScoreMod::kPresent && (step.b != b_ || step.h != h_)) {
@@ -57,11 +59,13 @@ class KeyRows {
 #pragma unroll
       for (int r = 0; r < 2; ++r) columns_[r] = ScoreMod::AtColumn(captures_, head_, Key(r));
     }
+    if constexpr (kDropout) survivors_ = DrawSurvivors(step);
     return step.masked && kMaskComesFirst ? Mask(step) : FragmentMask::All();
   }
 
-  // From `scores`, K Q', and `gradients`, V dO'. It overwrites both. Without a score mod, the
-  // caller shifts the scores, where that branch delays nothing.
+  // Computes P' and dS' from `scores`, which is K Q', and `gradients`, which is V dO', and
+  // overwrites both. Without a score mod, the caller shifts the scores, where that branch delays
+  // nothing.
   Derivatives Differentiate(float (&scores)[kScoreCount], float (&gradients)[kScoreCount],
                             const Step& step, const TileTerms& terms, const FragmentMask& mask) {
     Derivatives result;
@@ -111,7 +115,8 @@ class KeyRows {
   }
 
  private:
-  // That hides its cost, but the widest fragments leave no registers to keep it in.
+  // Whether the mask is computed while the products run. That hides the mask's cost, but the widest
+  // fragments leave no registers to keep it in.
   static constexpr bool kMaskComesFirst = kScoreCount <= 32 || ScoreMod::kSites > 0;
 
   // How many scores go through the mod before any is shifted. Their slopes take a register each.
@@ -124,7 +129,7 @@ class KeyRows {
         .Find<kTileQueries>(params_, captures_, step.first_query, params_.queries, step.partial);
   }
 
-  // For element i of a fragment.
+  // Evaluates the score mod for element i of a fragment.
   ScoreMod::Result Evaluate(int i, int first_query, float score) const {
     const int r = i / 2 % 2;
     const int first_distance = Key(0) - (first_query + FragmentColumn(0));
@@ -133,19 +138,39 @@ class KeyRows {
         columns_[r], first_distance + (8 * r - ColumnInLane(i)), score, params_.scale);
   }
 
-  void AddToSite(float* address, float gradient) const {
-    if (counts_ && gradient != 0) atomicAdd(address, gradient);
+  template <class Sum>
+  void AddToSite(Sum* address, float gradient) const {
+    if (counts_ && gradient != 0) atomicAdd(address, static_cast<Sum>(gradient));
   }
 
-  // Takes a score that has been through the mod and the shift.
+  // The weights that dropout keeps. As bits they take two registers, and are drawn while the
+  // products run.
+  FragmentMask DrawSurvivors(const Step& step) const {
+    const DropoutStream stream = StreamOfHead(*params_.dropout_seed, step.b, step.h);
+    FragmentMask survivors = {};
+#pragma unroll
+    for (int first = 0; first < kScoreCount; first += 8) {
+      const auto draws = stream.At<true>(Key(0), step.first_query + FragmentColumn(first));
+#pragma unroll
+      for (int i = first; i < first + 8; ++i) {
+        if (draws.Keeps(i, params_.dropout_threshold)) survivors.Keep(i);
+      }
+    }
+    // Otherwise the compiler sees through the bits, and holds every draw until it is used.
+    asm volatile("" : "+r"(survivors.rows[0]), "+r"(survivors.rows[1]));
+    return survivors;
+  }
+
+  // Turns a score, already modified and shifted, into its weight, and `gradient` from dP into dS.
   void WeighOne(float& score, float& gradient, int i, const ScoreMod::Result& mod,
                 const TileTerms& terms, bool kept) {
+    const float dropout_factor = !kDropout ? 1 : survivors_.Keeps(i) ? params_.dropout_scale : 0;
     const float unit = ScoreMod::kPresent ? kLog2E : params_.scale * kLog2E;
     const float weight = FastExp2(fmaf(score, unit, terms.Offset(i)));
-    const float weighted = weight * (gradient - terms.Delta(i));
+    const float weighted = weight * (gradient * dropout_factor - terms.Delta(i));
     // Where the mod gave -inf, its slope may be infinite or NaN.
     const auto chain = [&](float slope) { return weight == 0 ? 0 : weighted * slope; };
-    score = weight;
+    score = weight * dropout_factor;
     gradient = ScoreMod::kUnitSlope ? weighted : chain(mod.slope);
 #pragma unroll
     for (int site = 0; site < ScoreMod::kSites; ++site) {
@@ -164,6 +189,7 @@ class KeyRows {
   bool counts_;
   int b_ = -1;
   int h_ = -1;
+  FragmentMask survivors_;
   ScoreMod::Head head_;
   ScoreMod::Column columns_[2];
   float site_sums_[2][ScoreMod::kSites + 1] = {};

@@ -62,21 +62,21 @@ inline void AddToSums(const Params& params, const Shared& shared, const Step& st
                                           SumOverRows(shared.key, column));
     const long long row = params.query_sums.Row(step.b, step.h, step.first_query + query);
     if constexpr (kDeterministic) {
-      params.query_sums.AddInTurn(row, column, share[0], step.turn);
+      params.query_sums.AddInOrder(row, column, share[0], step.turn);
     } else {
       params.query_sums.Add(row, column, share[0]);
     }
   }
 }
 
-// For the whole block. A block that takes turns waits for lower tiles, so tiles are then handed out
-// in the order in which blocks really start.
+// The whole block calls this to get its tile of keys. A deterministic block waits for lower tiles,
+// so tiles are then handed out in the order in which blocks really start.
 inline Work OwnedKeys(const Params& params, Shared& shared) {
   if constexpr (!kDeterministic) return params.order.At(blockIdx.x);
   if (threadIdx.x == 0) shared.ticket = atomicAdd(params.query_sums.tickets, 1);
   __syncthreads();
   const unsigned ticket = shared.ticket;
-  // Its place is about to be reused.
+  // The ticket shares its memory with `terms`, which is written next.
   __syncthreads();
   return params.order.At(ticket);
 }

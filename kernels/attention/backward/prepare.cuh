@@ -16,11 +16,12 @@
 
 #pragma once
 
-#include "kernels/attention/forward/key_walk.cuh"
+#include "kernels/attention/mainloop/key_walk.cuh"
 
 namespace kcd {
 
-// From here on, the last place of a float32 `lse` moves a weight by an eighth of Element's.
+// From this magnitude on, the last place of a float32 `lse` moves a weight by an eighth of
+// Element's last place.
 constexpr float kHugeLse = kIsHalf<Element> ? 0x1p10F : 0x1p13F;
 
 struct Shared {
@@ -29,7 +30,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == kSharedBytes && kFragments == 1);
 
-// Of one of a lane's two rows.
+// The terms of one of a lane's two rows.
 struct RowTerms {
   float offset = -Infinity();
   float shift = 0;
@@ -46,7 +47,7 @@ inline float Dot(uint4 a, uint4 b, float sum) {
   return sum;
 }
 
-// For a whole warp.
+// A whole warp calls this to find the terms of 16 queries from `lse` and `out`.
 inline void ReadTerms(const Params& params, Work work, int first_query, RowTerms (&terms)[2]) {
   constexpr int kChunk = 16 / sizeof(Element);
   int queries[2];
@@ -78,16 +79,18 @@ inline void ReadTerms(const Params& params, Work work, int first_query, RowTerms
 // For the whole block. Replaces the terms of the rows that must be weighed.
 inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, RowTerms (&terms)[2]) {
   walk.StartRowCopy(params.grad_out, shared.grad_out);
-  // In float64, so that their error does not grow with the number of tiles.
+  // These sums are float64, so that their error does not grow with the number of tiles.
   double weighted[2] = {};
   double total[2] = {};
   walk.Run(
       params.remapping, shared.tiles,
-      [&](int, const Weights& weights, bool must_rescale, const float (&rescale)[2]) {
+      [&](int, int first_key, const Weights& weights, bool must_rescale,
+          const float (&rescale)[2]) {
         Weights gradients[1] = {};
         AddProduct<Element, kTf32, kPaddedValueDim>(
             gradients, SumOverColumns(shared.grad_out, walk.first_row()),
             SumOverColumns(shared.tiles.value));
+        walk.rows(0).Drop(gradients[0], first_key);
         float products[2] = {};
         float sums[2] = {};
 #pragma unroll
@@ -115,11 +118,12 @@ inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, RowTerms 
     if (!terms[r].must_weigh || total[r] == 0) continue;
     terms[r].offset = -log2f(static_cast<float>(total[r]));
     terms[r].shift = walk.rows(0).softmax().reference(r);
-    terms[r].delta = static_cast<float>(weighted[r] / total[r]);
+    terms[r].delta =
+        static_cast<float>(weighted[r] / total[r] * (kDropout ? params.dropout_scale : 1));
   }
 }
 
-// For a whole warp.
+// A whole warp calls this to store the terms of its 16 queries.
 inline void WriteStrip(const Params& params, Work work, int first_query,
                        const RowTerms (&terms)[2]) {
   const auto& sums = params.query_sums;
@@ -142,7 +146,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
     attention_prepare(const __grid_constant__ Params params,
                       const __grid_constant__ Captures captures) {
   extern __shared__ Shared shared_memory[];
-  // Beside a long kernel, the main one's waiting blocks would only be in the way.
+  // When every row is weighed this kernel is long, and the main kernel's waiting blocks would only
+  // be in its way.
   if (!kWeighEveryRow) StartNextKernel();
   const auto& sums = params.query_sums;
   for (unsigned i = blockIdx.x * kThreads + threadIdx.x; i < sums.owners;
@@ -166,8 +171,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
     }
     WriteStrip(params, work, first_query, terms);
   }
-  // This may have started beside the kernels that make the maps, and the main one waits only for
-  // it.
+  // This kernel may have started beside those that make the maps. The main kernel waits only for
+  // this one, so this one must wait for them.
   if (kMapped && blockIdx.x == 0) AwaitPreviousKernel();
 }
 

@@ -7,9 +7,9 @@
 
 namespace kcd {
 
-// For two consecutive queries. A score's weight is 2 to the power of (score - shift) * unit +
-// offset, where the shift is kept apart, since it is 0 for all but the rows that prepare.cuh weighs
-// again.
+// The terms of two consecutive queries. A score's weight is 2 to the power of (score - shift) *
+// unit + offset. The shift is stored apart, since it is 0 for all but the rows that prepare.cuh
+// weighs again.
 struct alignas(16) QueryTerms {
   // -inf for a query with no key or past the last, whose weights so become 0.
   float offset[2];
@@ -24,7 +24,8 @@ struct Strip {
   int first;
 };
 
-// What has been done for one head of keys, in the units of chores.cuh.
+// For one head of keys, how many epilogue warps have finished clearing its sums, and how many have
+// seen their tile added (epilogue.cuh).
 struct Progress {
   unsigned cleared;
   unsigned summed;
@@ -42,11 +43,12 @@ template <int kDim>
 struct QuerySums {
   QueryTerms* terms;
   float* shifts;
-  // For each strip, whether any of its shifts counts.
+  // For each strip, whether any of its shifts is not 0.
   bool* shifted;
   float4* sums;
-  // For each 16 x 16 sums, how many tiles of keys have added to them. Null unless they take turns.
-  unsigned* turns;
+  // For each 16 x 16 sums, how many tiles of keys have added to them. Null unless the kernel is
+  // deterministic.
+  unsigned* semaphores;
   // prepare.cuh clears these two. The first counts the tiles of keys that blocks have taken.
   unsigned* tickets;
   Progress* progress;
@@ -76,7 +78,7 @@ struct QuerySums {
     return (static_cast<long long>(b) * heads + h) * padded_queries + query;
   }
 
-  // For a tile of kQueries, which starts at `row`.
+  // Whether any query has a shift, in the tile of kQueries that starts at `row`.
   template <int kQueries>
   bool IsShifted(long long row) const {
     return *reinterpret_cast<const op::UnsignedOf<kQueries / 16>::Type*>(shifted + row / 16) != 0;
@@ -87,7 +89,7 @@ struct QuerySums {
     return sums + (row * kDim + column * 16) / 4;
   }
 
-  // For a whole warp.
+  // A whole warp calls this to add a fragment to the sums atomically.
   template <int kCount>
   void Add(long long row, int column, const float (&fragment)[kCount]) const {
     float4* to = Fragment(row, column) + Lane();
@@ -104,11 +106,11 @@ struct QuerySums {
     }
   }
 
-  // The same, after `turn` others, so that the sums are rounded alike at every run. Those must
-  // belong to blocks that have started.
+  // As Add, but waits until `turn` other tiles have added, so that the sums are rounded alike at
+  // every run. Those tiles must belong to blocks that have started.
   template <int kCount>
-  void AddInTurn(long long row, int column, const float (&fragment)[kCount], int turn) const {
-    unsigned* done = turns + row / 16 * (kDim / 16) + column / 16;
+  void AddInOrder(long long row, int column, const float (&fragment)[kCount], int turn) const {
+    unsigned* done = semaphores + row / 16 * (kDim / 16) + column / 16;
     AwaitCount(done, turn);
     Add(row, column, fragment);
     CountUp(done);

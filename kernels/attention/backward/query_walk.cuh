@@ -4,8 +4,8 @@
 
 #pragma once
 
+#include "kernels/attention/common/work_order.cuh"
 #include "kernels/attention/masking/tile_map.cuh"
-#include "kernels/attention/work_order.cuh"
 
 namespace kcd {
 
@@ -18,14 +18,14 @@ struct alignas(16) Step {
   unsigned masked : 1;
   // The map calls the tile partial.
   unsigned partial : 1;
-  // Some query has a shift. This is for Hopper's loader to set.
+  // Some query has a shift. This is for Hopper's producer to set.
   unsigned shifted : 1;
-  // For QuerySums::AddInTurn.
+  // How many tiles of keys add to these queries' sums before this one, for QuerySums::AddInOrder.
   unsigned turn : 29;
 };
 
-// Goes through every head, and every batch, that shares the keys. So one block sums their
-// gradients. In `keys`, `b` and `h` are the key's, and the rank is the tile.
+// Goes through every head, and every batch entry, that shares the keys, so that one block sums
+// their gradients. In `keys`, `b` and `h` are the key's, and the rank is the tile.
 class QueryWalk {
  public:
   QueryWalk(const Params& params, Work keys)

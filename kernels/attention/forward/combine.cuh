@@ -4,7 +4,7 @@
 
 #pragma once
 
-#include "kernels/attention/forward/softmax.cuh"
+#include "kernels/attention/mainloop/softmax.cuh"
 
 namespace kcd {
 

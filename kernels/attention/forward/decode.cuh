@@ -8,8 +8,8 @@
 
 #pragma once
 
-#include "kernels/attention/forward/query_rows.cuh"
 #include "kernels/attention/forward/unseen_values.cuh"
+#include "kernels/attention/mainloop/query_rows.cuh"
 #include "kernels/device/mma.cuh"
 
 namespace kcd {
@@ -157,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(32)
   do {
     Clear(out[0]);
     Attend(params, shared, runs, key_b, key_h, again, rows, out);
-    again = kHidesKeys && IsDoubtful(out[0], rows.exists(0) & !again);
+    again = kHidesKeys && MayBeNonFinite(out[0], rows.exists(0) & !again);
     if (again) {
       shared.seen_keys.Forget<32>(Lane());
       start_rows();
@@ -165,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(32)
   } while (again);
   if (runs.damaged()) {
     if (params.fault_code != 0) *captures.fault = params.fault_code;
-    rows.Spoil();
+    rows.Poison();
   }
 
 #pragma unroll

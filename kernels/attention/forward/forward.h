@@ -2,10 +2,10 @@
 
 #pragma once
 
-#include "kernels/attention/pass.h"
+#include "kernels/attention/mainloop/context.h"
 
 namespace kcd::attention {
 
-absl::Status PlanForward(const Pass& pass);
+absl::Status PlanForward(const Context& context);
 
 }  // namespace kcd::attention

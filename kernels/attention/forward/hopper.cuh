@@ -1,8 +1,8 @@
 // Attention's forward pass on Hopper.
 //
-// One block stays on each multiprocessor. One thread of it chooses tiles of queries and copies
-// their operands to shared memory. Each math warpgroup owns 64 of a tile's rows, and runs one loop
-// of steps, each over one tile of keys:
+// One persistent block runs on each multiprocessor. One producer thread chooses tiles of queries
+// and copies their operands to shared memory. Each consumer warpgroup owns 64 of a tile's rows, and
+// runs one loop of steps, each over one tile of keys:
 //
 //   start  S = Q K'       for this step
 //   start  O += P V       for the step before
@@ -10,48 +10,49 @@
 //
 // The loop does not stop between tiles of queries: a tile's last product, and its output, belong to
 // the next tile's first step. So the tensor cores never drain, and the body is compiled once.
-// The warpgroups start their products in turn, which keeps one's softmax beside another's products.
+// The warpgroups ping-pong, which keeps one's softmax beside another's products.
 //
 // Needs the generated Params, Captures, mods and constants (forward.cc).
 
 #pragma once
 
-#include "kernels/attention/forward/hopper_loader.cuh"
+#include "kernels/attention/forward/hopper_producer.cuh"
 
 namespace kcd {
 
 constexpr int kKeySteps = (kHeadDim + 15) / 16;
 constexpr int kOutCount = ValueTile::kPanels * kPanelColumns / 2;
 
-// The order in which the math warpgroups start their products.
-class Turns {
+// Ping-pong scheduling: the consumer warpgroups start their products one after another, each
+// between an Acquire and a Release.
+class PingPong {
  public:
-  explicit Turns(int group) : group_(group) {
-    if (group == kMathGroups - 1) Pass();
+  explicit PingPong(int group) : group_(group) {
+    if (group == kConsumerGroups - 1) Release();
   }
-  ~Turns() {
-    if (group_ == 0) Take();
+  ~PingPong() {
+    if (group_ == 0) Acquire();
   }
 
-  void Take() const { SyncNamed(1 + group_, 2 * kWarpgroupThreads); }
-  void Pass() const {
-    ArriveNamed(group_ == kMathGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupThreads);
+  void Acquire() const { SyncNamed(1 + group_, 2 * kWarpgroupThreads); }
+  void Release() const {
+    ArriveNamed(group_ == kConsumerGroups - 1 ? 1 : 2 + group_, 2 * kWarpgroupThreads);
   }
 
  private:
   int group_;
 };
 
-// A warp's rows, when all is known of them but the last product.
+// What the epilogue needs of a warp's rows, kept while their last product runs.
 struct FinishedRows {
   float factor[2];
-  // This lane's first. In lane 0 it is the warp's.
+  // This lane's first query. In lane 0 it is the warp's first.
   int query;
   int b;
   int h;
 };
 
-// `out` has been scaled.
+// The epilogue: stores a warp's rows through shared memory. `out` must already be normalised.
 inline void StoreOutput(const Params& params, OutTile& tile, const FinishedRows& rows,
                         const float (&out)[kOutCount]) {
 #pragma unroll
@@ -83,17 +84,18 @@ inline void StoreOutput(const Params& params, OutTile& tile, const FinishedRows&
   }
 }
 
-// For a flush. Whether no step follows it.
-inline bool IsEnd(SecondLook& look, unsigned flags) {
+// Whether a step with the flag kFlush is the block's last, which it is unless tiles are to be
+// recomputed.
+inline bool IsEnd(Recompute& recompute, unsigned flags) {
   if (!kHidesKeys || flags & Step::kFinal) return true;
-  look.flushed.Wait(0);
-  return Uniform(look.doubted) == 0;
+  recompute.flushed.Wait(0);
+  return Uniform(recompute.needed) == 0;
 }
 
-inline void RunMath(const Params& params, const Captures& captures, Shared& shared, int warp) {
+inline void RunConsumer(const Params& params, const Captures& captures, Shared& shared, int warp) {
   const int group = warp / 4;
-  const Turns turns(group);
-  SecondLook& look = shared.second_look;
+  const PingPong ping_pong(group);
+  Recompute& recompute = shared.recompute;
   QueryRows rows(params, captures);
   rows.Start(0, 0, params.queries);
 
@@ -121,7 +123,7 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
       }
     }
 
-    turns.Take();
+    ping_pong.Acquire();
     if constexpr (kHoldsQueries) {
       StartProduct<Element, kKeySteps>(scores, queries, SumOverColumns(shared.key[stage]), false);
     } else {
@@ -131,9 +133,9 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     shared.value_pipe.Await(use);
     StartProduct<Element, kTileKeys / 16>(out, weights, SumOverRows(shared.value[stage]),
                                           has_output);
-    turns.Pass();
+    ping_pong.Release();
 
-    // The products hide the time that this takes to read.
+    // The step is read here so that the products hide the load's latency.
     const Step step = shared.steps[stage];
     const unsigned flags = Uniform(step.key_and_flags);
     FinishedRows finished;
@@ -147,7 +149,7 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     if (flags & Step::kMasked) {
       mask = rows.Mask<kTileKeys>(first_key, flags & Step::kBlank ? 0 : params.keys,
                                   flags & Step::kPartial);
-      if (kMapped && flags & Step::kFaulty) rows.Spoil();
+      if (kMapped && flags & Step::kFaulty) rows.Poison();
     }
 
     FinishProducts<1>(scores);
@@ -157,6 +159,7 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
     float rescale[2];
     const bool clears = kHidesKeys && flags & Step::kClears;
     const bool must_rescale = rows.softmax().Weigh(scores, rescale, clears);
+    rows.Drop(scores, first_key);
 
     Pin(scores);
     FinishProducts<0>(out);
@@ -171,18 +174,19 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
         // Rows with no key may have summed stale memory, and are not stored as they are.
         const bool counts = (finished.query < params.queries) &
                             ((finished.factor[0] != 0) | (finished.factor[1] != 0));
-        if (kHidesKeys && IsDoubtful(out, counts)) look.doubted = true;
-        if (kHidesKeys && flags & Step::kFlush) look.flushed.Arrive();
+        if (kHidesKeys && MayBeNonFinite(out, counts)) recompute.needed = true;
+        if (kHidesKeys && flags & Step::kFlush) recompute.flushed.Arrive();
         StoreOutput(params, shared.out[warp], finished, out);
       }
       if (clears) {
-        look.seen_keys.Note(rows, [&](int i) { return weights[i / 2] & 0xffffU << i % 2 * 16; });
-        look.keys_noted.Arrive();
+        recompute.seen_keys.Note(rows,
+                                 [&](int i) { return weights[i / 2] & 0xffffU << i % 2 * 16; });
+        recompute.keys_noted.Arrive();
         ClearFadedRows(out, rescale);
-        // This tile's first output must not land after its second.
+        // A recomputed tile is stored twice, and the first store must not land after the second.
         AwaitStores();
       }
-      if (flags & Step::kFlush && IsEnd(look, flags)) break;
+      if (flags & Step::kFlush && IsEnd(recompute, flags)) break;
     }
     has_output = !starts_tile;
     starts_tile = flags & (Step::kLast | Step::kFlush);
@@ -190,27 +194,27 @@ inline void RunMath(const Params& params, const Captures& captures, Shared& shar
   if (Lane() == 0) AwaitStoresRead();
 }
 
-extern "C" __global__ void __launch_bounds__((kMathGroups + 1) * kWarpgroupThreads, 1)
+extern "C" __global__ void __launch_bounds__((kConsumerGroups + 1) * kWarpgroupThreads, 1)
     attention_forward(const __grid_constant__ Params params,
                       const __grid_constant__ Captures captures) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   if (threadIdx.x == 0) {
-    shared.query_pipe.Init(kMathWarps * 32);
-    shared.key_pipe.Init(kMathWarps * 32);
-    shared.value_pipe.Init(kMathWarps * 32);
-    if (kHidesKeys) shared.second_look.Init();
+    shared.query_pipe.Init(kConsumerWarps * 32);
+    shared.key_pipe.Init(kConsumerWarps * 32);
+    shared.value_pipe.Init(kConsumerWarps * 32);
+    if (kHidesKeys) shared.recompute.Init();
     FenceForAsyncUnits();
   }
   __syncthreads();
 
   const int warp = WarpIndex();
-  if (warp >= kMathWarps) {
-    ShrinkRegisters<kLoaderRegisters>();
-    if (warp == kMathWarps && Lane() == 0) Loader(params, shared).Run();
+  if (warp >= kConsumerWarps) {
+    ShrinkRegisters<kProducerRegisters>();
+    if (warp == kConsumerWarps && Lane() == 0) Producer(params, shared).Run();
   } else {
-    GrowRegisters<kMathRegisters>();
-    RunMath(params, captures, shared, warp);
+    GrowRegisters<kConsumerRegisters>();
+    RunConsumer(params, captures, shared, warp);
   }
 }
 

@@ -4,8 +4,8 @@
 
 #pragma once
 
-#include "kernels/attention/forward/key_walk.cuh"
 #include "kernels/attention/forward/unseen_values.cuh"
+#include "kernels/attention/mainloop/key_walk.cuh"
 
 namespace kcd {
 
@@ -25,11 +25,12 @@ inline void Attend(const Params& params, Shared& shared, KeyWalk& walk, bool cle
   RegisterOperand<Element, kTileKeys> operands[kFragments];
   walk.Run(
       params.map, shared.tiles,
-      [&](int m, const Weights& weights, bool must_rescale, const float (&rescale)[2]) {
+      [&](int m, int first_key, Weights& weights, bool must_rescale, const float (&rescale)[2]) {
         if (must_rescale) {
           ScaleRows(out[m], rescale);
           if (clears_unseen) ClearFadedRows(out[m], rescale);
         }
+        walk.rows(m).Drop(weights, first_key);
         operands[m].Set(weights);
         if (clears_unseen) shared.seen_keys.Note(walk.rows(m), weights);
       },
@@ -55,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     Attend(params, shared, walk, again, out);
     if constexpr (kHidesKeys) {
       shared.seen_keys.Forget<kThreads>(threadIdx.x);
-      again = __syncthreads_or(IsDoubtful(out[0], walk.rows(0).exists(0) & !again));
+      again = __syncthreads_or(MayBeNonFinite(out[0], walk.rows(0).exists(0) & !again));
     }
   } while (again);
 

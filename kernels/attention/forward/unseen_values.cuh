@@ -10,15 +10,15 @@
 
 #pragma once
 
-#include "kernels/attention/forward/query_rows.cuh"
+#include "kernels/attention/mainloop/query_rows.cuh"
 #include "kernels/device/shared_tile.cuh"
 
 namespace kcd {
 
-// For a whole warp. Tests each lane's first row, where that `counts`. It may also doubt finite
-// numbers past 1e19.
+// A whole warp calls this to test each lane's first row, where `counts` is set. Finite numbers past
+// 1e19 may also give true.
 template <int kCount>
-bool IsDoubtful(const float (&out)[kCount], bool counts) {
+bool MayBeNonFinite(const float (&out)[kCount], bool counts) {
   float probes[2] = {};
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
@@ -27,8 +27,8 @@ bool IsDoubtful(const float (&out)[kCount], bool counts) {
   return __any_sync(kAllLanes, counts & !(fabsf(probes[0] + probes[1]) < Infinity()));
 }
 
-// After ScaleRows. Under an additive mask, hidden keys have weight until the first key that is not
-// hidden brings a `rescale` of 0.
+// Zeroes the rows whose `rescale` is 0, which ScaleRows leaves NaN if they were not finite. Under
+// an additive mask, hidden keys have weight until the first visible key brings such a `rescale`.
 template <int kCount>
 void ClearFadedRows(float (&out)[kCount], const float (&rescale)[2]) {
 #pragma unroll
@@ -37,11 +37,11 @@ void ClearFadedRows(float (&out)[kCount], const float (&rescale)[2]) {
   }
 }
 
-// In shared memory: which of a tile's keys have weight in some row. Whoever uses it orders Forget
-// before each Note, those before ClearOthers, and that before the product.
+// Records in shared memory which of a tile's keys have weight in some row. The caller must order
+// Forget before every Note, those before ClearOthers, and that before the product.
 template <int kKeys>
 struct alignas(16) SeenKeys {
-  // For each of kCallers threads.
+  // Marks every key unseen. Each of kCallers threads calls it.
   template <int kCallers>
   void Forget(int thread) {
     // With a count that differed between lanes, ptxas would give the loop around this one no
@@ -52,8 +52,8 @@ struct alignas(16) SeenKeys {
     }
   }
 
-  // For each warp that multiplies the tile's values. `bits(i)` is not 0 if element i of its
-  // fragment of weights is not.
+  // Marks the keys that have weight. Each warp that multiplies the tile's values calls it.
+  // `bits(i)` is not 0 if element i of the warp's fragment of weights is not.
   template <class Bits>
   void Note(const QueryRows& rows, Bits bits) {
     unsigned counts[2];
@@ -69,7 +69,8 @@ struct alignas(16) SeenKeys {
     Note(rows, [&](int i) { return __float_as_uint(weights[i]); });
   }
 
-  // For each of kClearers threads. It also forgets what was noted.
+  // Zeroes the values of unseen keys, and marks every key unseen again. Each of kClearers threads
+  // calls it.
   template <int kClearers, class Tile>
   void ClearOthers(Tile& values, int thread) {
 #pragma unroll 1
@@ -83,7 +84,7 @@ struct alignas(16) SeenKeys {
     }
   }
 
-  // Bits of weights.
+  // For each key, the OR of the bits of its weights.
   unsigned seen[kKeys];
 };
 

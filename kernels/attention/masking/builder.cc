@@ -51,6 +51,13 @@ absl::StatusOr<BlockList> ListOutput(const std::string& prefix, const Extent& ex
   return BlockList::Of(counts, indices, plan);
 }
 
+// The side of the largest tile that MapMask takes, among those that divide a block's.
+int DividingTile(int block) {
+  int tile = 256;
+  while (block % tile != 0) tile -= 16;
+  return tile;
+}
+
 }  // namespace
 
 absl::Status PlanBlockMaskBuilder(const v1::CompileKernelRequest& request, const Operands& operands,
@@ -66,11 +73,12 @@ absl::Status PlanBlockMaskBuilder(const v1::CompileKernelRequest& request, const
   KCD_RETURN_IF_ERROR(CheckNamesFree(captured, [](std::string_view name) {
     return IsListName(name) || std::ranges::count(kSizeNames, name) != 0;
   }));
-  Mods mods(plan, false);
+  Mods mods(plan, {});
   KCD_RETURN_IF_ERROR(mods.Compile({}, {"build_block_mask.mask_mod", builder.mask_mod()}, captured,
                                    request.clamp_indices()));
 
-  const TileMap by_query = MapMask(mods, extent, block, plan);
+  const TileMap by_query =
+      MapMask(mods, extent, {DividingTile(block.queries), DividingTile(block.keys)}, plan);
   for (const bool by_key : {false, true}) {
     const TileMap map = Remap(by_query, block, by_key, plan);
     const std::string side = by_key ? "q" : "kv";

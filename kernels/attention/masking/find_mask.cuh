@@ -8,7 +8,7 @@
 
 namespace kcd {
 
-// A lane's stored bits, in a word that they fill.
+// The place of one lane's bits in the stored masks: a word that they fill exactly.
 template <int kColumns>
 class MaskSlot {
  public:
@@ -39,7 +39,7 @@ class RowMasks {
  public:
   RowMasks() = default;
 
-  // `row` is this lane's first.
+  // `row` is the first of this lane's two rows.
   RowMasks(const Captures& captures, int b, int h, int row)
       : b_(b),
         h_(h),
@@ -51,8 +51,8 @@ class RowMasks {
   }
 
   // Columns from `end_column` on are masked, and so are rows past the last key. `partial` is what
-  // the map says of the tile. The faults are of use only by query and with lists. Pooled, those of
-  // all the warp's existing queries go to each of them.
+  // the map says of the tile. The result's faults matter only where rows are queries and there are
+  // lists. With pooled_mask.cuh, each row gets the faults of all the warp's existing queries.
   template <int kColumns, class Params>
   FragmentMask WorkOut(const Params& params, const Captures& captures, int first_column,
                        int end_column, bool partial) const {
@@ -81,7 +81,8 @@ class RowMasks {
         mask.faults[1] = mask.faults[0];
       }
     } else {
-      // A loop costs a short mod time, and the backward kernels have no register to spare for one.
+      // A short mod is unrolled, since a loop would cost it time, and the backward kernels have no
+      // register to spare for a loop.
       constexpr bool kUnrolls = kColumnsAreKeys ? MaskMod::kShort : MaskMod::kLight;
       constexpr int kRun = kUnrolls || kColumns < 32 ? kColumns / 4 : 8;
       mask = FragmentMask::Of<kColumns, kRun>(
@@ -93,7 +94,8 @@ class RowMasks {
     return mask;
   }
 
-  // The same, for a tile that the map calls partial or that passes an end.
+  // As WorkOut, but loads the mask if it is stored. The tile must be one that the map calls
+  // partial, or that reaches past an end.
   template <int kColumns, class Params>
   FragmentMask Find(const Params& params, const Captures& captures, int first_column,
                     int end_column, bool partial) const {

@@ -37,7 +37,8 @@ MapWord ReadBlocks(const Params& params, int b, int h, int row, int column, bool
   }
 }
 
-// Leaves the bits of a fragment's first `existing` columns. What is then partial is also listed.
+// Keeps only the bits of a fragment's first `existing` columns. In the result, every partial column
+// is also listed.
 template <int kColumns>
 MapWord WithinColumns(MapWord blocks, int existing) {
   const int left = max(min(existing, kColumns) - ColumnOfBit(0), 0);
@@ -48,8 +49,8 @@ MapWord WithinColumns(MapWord blocks, int existing) {
 struct FragmentMask {
   static FragmentMask All() { return {{~0U, ~0U}}; }
 
-  // For a fragment of kColumns, at most 128, of which only the first `existing_columns` can be
-  // kept. `mod(r, column)` evaluates the mask mod in this lane's row r.
+  // The mask of a fragment of kColumns, at most 128, of which only the first `existing_columns` can
+  // be kept. `mod(r, column)` evaluates the mask mod in this lane's row r.
   //
   // A loop takes kRun columns of a lane at a time. Longer runs are slower to compile, and spill
   // registers if the mod has look-ups.
@@ -83,18 +84,18 @@ struct FragmentMask {
     for (unsigned& row : rows) row = blocks.listed & (row | ~blocks.partial);
   }
 
-  bool Keeps(int element) const {
-    return rows[element / 2 % 2] >> (element / 4 * 2 + element % 2) & 1;
-  }
+  static int BitOf(int element) { return element / 4 * 2 + element % 2; }
+  bool Keeps(int element) const { return rows[element / 2 % 2] >> BitOf(element) & 1; }
+  void Keep(int element) { rows[element / 2 % 2] |= 1U << BitOf(element); }
 
-  // In row r of a fragment of kCount elements.
+  // Whether any element is kept in row r of a fragment of kCount elements.
   template <int kCount>
   bool KeepsAny(int r) const {
     return rows[r] << (32 - kCount / 2) != 0;
   }
 
   unsigned rows[2];
-  // The mod's, where it was consulted.
+  // The mask mod's faults in each row, at the positions where it was consulted.
   int faults[2];
 };
 

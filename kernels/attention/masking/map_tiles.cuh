@@ -26,9 +26,9 @@ struct Finding {
 
 // Examines the tiles of one head. Each method is for a whole warp. A position past an end stands in
 // for the last one, which changes no answer.
-class Surveyor {
+class TileClassifier {
  public:
-  Surveyor(const Params& params, const Captures& captures, int b, int h)
+  TileClassifier(const Params& params, const Captures& captures, int b, int h)
       : params_(params), captures_(captures), head_(MaskMod::AtHead(captures, b, h)) {}
 
   void BoundQueries(int tile, Interval* bounds) const {
@@ -43,7 +43,7 @@ class Surveyor {
     });
   }
 
-  // Here each lane has a tile of its own.
+  // Bounds the mask over a tile by interval arithmetic. Each lane has a tile of its own.
   MaskBounds::Result Estimate(const Interval* queries, const Interval* keys) const {
     return MaskBounds::Over(captures_, head_, queries, keys);
   }
@@ -136,13 +136,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int lines = min(params.lines_per_block, params.lines - first_line);
   const int tiles = min(32, params.tiles_per_line - word * 32);
   const int warp = WarpIndex();
-  const Surveyor surveyor(params, captures, plane / params.heads, plane % params.heads);
+  const TileClassifier classifier(params, captures, plane / params.heads, plane % params.heads);
 
   for (int i = warp; i < lines + tiles; i += kWarps) {
     if (i < lines) {
-      surveyor.BoundQueries(first_line + i, query_bounds[i]);
+      classifier.BoundQueries(first_line + i, query_bounds[i]);
     } else {
-      surveyor.BoundKeys(word * 32 + i - lines, key_bounds[i - lines]);
+      classifier.BoundKeys(word * 32 + i - lines, key_bounds[i - lines]);
     }
   }
   __syncthreads();
@@ -150,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (int line = warp; line < lines; line += kWarps) {
     MaskBounds::Result bounds = {interval::Exactly(0), interval::Exactly(0)};
     if (Lane() < tiles) {
-      bounds = surveyor.Estimate(query_bounds[line], key_bounds[Lane()]);
+      bounds = classifier.Estimate(query_bounds[line], key_bounds[Lane()]);
     }
     const unsigned faulty = __ballot_sync(kAllLanes, !bounds.faults.Is(0));
     const unsigned open = __ballot_sync(kAllLanes, bounds.value.low != bounds.value.high) | faulty;
@@ -168,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (int bit = (warp + 2 * line) % kWarps; bit < tiles; bit += kWarps) {
       if ((undecided[line] >> bit & 1) == 0) continue;
       const Finding found =
-          surveyor.Evaluate(first_line + line, word * 32 + bit, may_fault[line] >> bit & 1);
+          classifier.Evaluate(first_line + line, word * 32 + bit, may_fault[line] >> bit & 1);
       if (Lane() == 0 && found.faulty) {
         words[line].MarkFaulty(bit);
       } else if (Lane() == 0 && found.some_kept) {

@@ -116,11 +116,11 @@ std::optional<TileMap> Masking::Map(TileSize tile, bool by_key) {
 
 bool Masking::StoresMasks() const {
   if (mods_.MaskIsLight()) return false;
-  // Any tile may be partial, so there is room for a bit at every position. Past this, memory would
-  // not be linear in the length.
+  // Any tile may be partial, so stored masks need a bit for every position. The room is capped so
+  // that memory stays linear in the length.
   constexpr int64_t kLeastRoom = 64 << 20;
   constexpr int64_t kRoomPerQuery = 256;
-  // No tile is longer than this, either way.
+  // No tile has more queries, or more keys, than this.
   constexpr int kPadding = 192;
   const Extent distinct = DistinctMasks(mods_, extent_, lists_);
   const SymInt room =

@@ -20,23 +20,23 @@ class Masking {
   bool has_lists() const { return lists_.has_value(); }
   bool MasksAnything() const { return lists_ || mods_.has_mask(); }
 
-  // Adds the launches that make the map. There is none if nothing is masked.
+  // Adds the launches that make a tile map. Returns nothing if nothing is masked.
   std::optional<TileMap> Map(TileSize tile, bool by_key);
 
   // Whether partial tiles' masks are worked out beforehand (store_masks.cuh), so that the kernels
   // that go through tiles have no mask mod.
   bool StoresMasks() const;
 
-  // What find_mask.cuh needs in a kernel that goes through `map`. Adds any launch that stores
-  // the masks.
+  // Gives a kernel that loops over `map` what find_mask.cuh needs. Adds the launch that stores the
+  // masks, if they are stored.
   void DescribeMasks(Kernel& kernel, const std::optional<TileMap>& map, bool report_faults) const;
 
-  // The same, with no launch, for a kernel that reads an earlier Map in tiles of its own and has
-  // the mask mod.
+  // As DescribeMasks, for a kernel that reads an earlier Map in tiles of another size and evaluates
+  // the mask mod itself. It adds no launch.
   void DescribeRemappedMasks(Kernel& kernel, TileSize tile) const;
 
-  // For at most 16 queries. Adds any launches that make the lists, of which there are none if
-  // nothing is masked.
+  // The block lists for the decode kernel, which has at most 16 queries. Adds the launches that
+  // make them, unless they are the caller's. Returns nothing if nothing is masked.
   std::optional<BlockLists> ListsForDecoding();
 
  private:
@@ -49,7 +49,7 @@ class Masking {
   const Mods& mods_;
   PlanBuilder& plan_;
   std::optional<BlockLists> lists_;
-  // The one made from the lists or the mod, from which any other is derived.
+  // The map that was made from the lists or the mod. Any other map is derived from it.
   std::optional<TileMap> first_map_;
 };
 

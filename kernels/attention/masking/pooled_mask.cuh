@@ -14,7 +14,8 @@
 
 namespace kcd {
 
-// The word has 8 fields of kBits. Field i of group j becomes field j of group i.
+// Transposes a word of 8 fields of kBits across the groups: field i of group j becomes field j of
+// group i.
 template <int kBits>
 unsigned TradeFields(unsigned word) {
 #pragma unroll
@@ -36,9 +37,9 @@ unsigned FreshGroups(const Row (&rows)[2]) {
   return (__ballot_sync(kAllLanes, differs) | 1) & 0x11111111;
 }
 
-// As FragmentMask::Of. `rows` has the terms of this lane's, and `fresh` their FreshGroups.
-// `at_column(column)` gives those of a column, and `mod` takes one of each. A lane's faults are
-// those of its columns, in the fragment's first `existing_rows`.
+// As FragmentMask::Of. `rows` has the terms of this lane's rows, and `fresh` their FreshGroups.
+// `at_column(column)` gives the terms of a column, and `mod` takes a row's and a column's. A lane's
+// faults are those of its columns, in the fragment's first `existing_rows`.
 template <int kColumns, class Row, class AtColumn, class Mod>
 FragmentMask PoolMask(MapWord blocks, int existing_rows, int existing_columns, const Row (&rows)[2],
                       unsigned fresh, AtColumn at_column, Mod mod) {

@@ -34,11 +34,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     const FragmentMask mask =
         masks.WorkOut<kColumns>(params, captures, first_column, columns, visit.partial);
     MaskSlot<kColumns>(params.masks, b, h, row, first_column).Store(mask);
-    // Without lists, the kernel that mapped the tiles has reported these.
+    // Without lists, the kernel that mapped the tiles has already reported the mask's faults.
     for (int r = 0; kReportsFaults && r < 2; ++r) {
       if (row + 8 * r >= rows || mask.faults[r] == 0) continue;
       ReportFaults(captures, mask.faults[r]);
-      // The tile was partial, so the others who go through this line still visit the same ones.
+      // A faulty tile is visited as a partial one is, so other warps that loop over this line still
+      // visit the same tiles.
       words[visit.tile / 32].MarkFaulty(visit.tile % 32);
     }
   }

@@ -8,8 +8,8 @@
 
 namespace kcd {
 
-// For 32 consecutive tiles. One that is partial but not listed is faulty: its mask met a fault, so
-// the forward pass makes its queries' results NaN.
+// The bits of 32 consecutive tiles. A tile that is partial but not listed is faulty: its mask met a
+// fault, so the forward pass makes its queries' results NaN.
 struct alignas(8) MapWord {
   unsigned visited() const { return listed | partial; }
   unsigned faulty() const { return partial & ~listed; }
@@ -33,7 +33,7 @@ struct TileMap {
     return words + b * strides[0] + h * strides[1] + line * strides[2];
   }
 
-  // One tile's bits, as the lowest.
+  // One tile's two bits, shifted to the lowest place.
   MapWord At(int b, int h, int line, int tile) const {
     const MapWord word = Line(b, h, line)[tile / 32];
     return {word.listed >> tile % 32 & 1, word.partial >> tile % 32 & 1};
@@ -43,7 +43,8 @@ struct TileMap {
 // A kernel parameter: the bits that store_masks.cuh keeps for each fragment of a partial tile.
 struct StoredMasks {
   char* bytes;
-  // For a batch, a head and 16 rows. They are 0 along what the mask does not depend on.
+  // The strides of a batch entry, a head and 16 rows. They are 0 along what the mask does not
+  // depend on.
   long long strides[3];
 
   char* Rows(int b, int h, int row) const {
@@ -52,7 +53,7 @@ struct StoredMasks {
 };
 
 struct Visit {
-  // Negative once there is none left.
+  // The tile's index in its line, or a negative number once none is left.
   int tile;
   unsigned partial : 1;
   unsigned faulty : 1;
@@ -83,7 +84,7 @@ class ListedTiles {
   MapWord word_ = {};
 };
 
-// The same, where nothing is masked.
+// As ListedTiles, for a line in which nothing is masked.
 class AllTiles {
  public:
   explicit AllTiles(int tiles) : left_(tiles) {}

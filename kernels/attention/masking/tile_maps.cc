@@ -9,7 +9,7 @@ namespace kcd::attention {
 namespace {
 
 constexpr int kWordBytes = 8;
-// The kernels in which each warp works alone.
+// The number of warps in a block, for the kernels in which each warp works alone.
 constexpr int kWarps = 4;
 
 TileMap NewMap(const Extent& extent, TileSize tile, bool by_key, PlanBuilder& plan) {
@@ -18,7 +18,7 @@ TileMap NewMap(const Extent& extent, TileSize tile, bool by_key, PlanBuilder& pl
   return map;
 }
 
-// For the kernel that writes `map`.
+// Gives the kernel that writes `map` its address and sizes.
 void DescribeAsOutput(Kernel& kernel, const TileMap& map) {
   kernel.Include("attention/masking/tile_map.cuh");
   ParameterStruct& params = kernel.params();
@@ -70,13 +70,13 @@ std::vector<SymInt> BroadcastStrides(const PlanTensor& tensor) {
 absl::StatusOr<TileSize> ReadBlockSize(std::string_view field,
                                        const google::protobuf::RepeatedField<uint32_t>& sizes) {
   if (sizes.empty()) return TileSize{128, 128};
-  const auto allowed = [](uint32_t size) { return size >= 16 && size <= 256 && size % 16 == 0; };
+  const auto allowed = [](uint32_t size) { return size >= 16 && size <= 8192 && size % 16 == 0; };
   if (sizes.size() > 2) {
     return InvalidArgument("{}.block_size has {} numbers; give [queries, keys], or one for both",
                            field, sizes.size());
   }
   if (!std::ranges::all_of(sizes, allowed)) {
-    return InvalidArgument("{}.block_size is [{}]; use multiples of 16, from 16 to 256", field,
+    return InvalidArgument("{}.block_size is [{}]; use multiples of 16, from 16 to 8192", field,
                            fmt::join(sizes, ", "));
   }
   return TileSize{static_cast<int>(sizes[0]), static_cast<int>(sizes[sizes.size() - 1])};

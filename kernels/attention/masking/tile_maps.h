@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/attention/kernel.h"
+#include "kernels/attention/common/kernel.h"
 #include "kernels/attention/mods/mods.h"
 
 namespace kcd::attention {
@@ -73,9 +73,9 @@ Extent DistinctMasks(const Mods& mods, Extent extent, const std::optional<BlockL
 
 TileMap MapMask(const Mods& mods, const Extent& extent, TileSize tile, PlanBuilder& plan);
 TileMap MapLists(const BlockLists& lists, PlanBuilder& plan);
-// `source` is by query.
+// `source` must be a map by query.
 TileMap Remap(const TileMap& source, TileSize tile, bool by_key, PlanBuilder& plan);
-// `lists` has a full list, and the map's tiles for blocks.
+// `lists` must have a full list, and its blocks must be the map's tiles.
 void WriteLists(const TileMap& map, const BlockLists& lists, PlanBuilder& plan);
 
 }  // namespace kcd::attention

@@ -1,8 +1,7 @@
 // Interval arithmetic on integers and bools, which bounds a mask over a tile at run time.
 //
-// A result holds the true value of the operation for all arguments within their intervals. Fit
-// then accounts for the wrapping of the node's dtype. The host's compiler builds this too, for
-// tests.
+// A result holds the true value of the operation for all arguments within their intervals. Fit then
+// accounts for the wrapping of the node's dtype. Tests also compile this header for the CPU.
 
 #pragma once
 

@@ -3,7 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <deque>
+#include <iterator>
 #include <map>
+#include <set>
 
 namespace kcd::attention {
 namespace {
@@ -56,11 +59,11 @@ class Writer {
         type, count, body);
   }
 
-  std::string Over(const expr::Value& mask) {
+  std::string Over(const expr::TypedNode& mask) {
     std::string body;
-    for (const NodeId id : graph_.Reachable(std::array{mask.node, mask.faults})) {
+    for (const NodeId id : Bounded(mask)) {
       const expr::Node& node = graph_[id];
-      if (StageOf(node) != Stage::kElement || IsFloat(node.dtype)) continue;
+      if (IsFloat(node.dtype)) continue;
       std::string value = fmt::format("{{{}}}", Ends(node.range));
       if (const std::string_view rule = Rule(graph_, node); !rule.empty()) {
         std::vector<std::string> args;
@@ -81,9 +84,24 @@ class Writer {
   }
 
  private:
+  // The per-position operations that get a bound at run time. Each bound takes dozens of
+  // instructions, so in a long mask only those nearest to the result get one.
+  std::set<NodeId> Bounded(const expr::TypedNode& mask) const {
+    std::set<NodeId> bounded;
+    for (std::deque pending = {mask.node, mask.faults};
+         !pending.empty() && bounded.size() < kMostOperationsInLine; pending.pop_front()) {
+      const NodeId id = pending.front();
+      if (staged_.StageFor(id) != Stage::kElement || !bounded.insert(id).second) continue;
+      std::ranges::copy(graph_[id].args(), std::back_inserter(pending));
+    }
+    return bounded;
+  }
+
   std::string Ref(NodeId id) const {
-    const auto name = names_.find(id);
-    return name != names_.end() ? name->second : fmt::format("Exactly({})", emitter_.Ref(id));
+    if (const auto name = names_.find(id); name != names_.end()) return name->second;
+    if (staged_.StageFor(id) == Stage::kElement)
+      return fmt::format("Interval{{{}}}", Ends(graph_[id].range));
+    return fmt::format("Exactly({})", emitter_.Ref(id));
   }
 
   const expr::Graph& graph_;
@@ -95,7 +113,7 @@ class Writer {
 }  // namespace
 
 std::string MaskBoundsText(const expr::Graph& graph, const StagedMod& staged,
-                           const expr::Value& mask) {
+                           const expr::TypedNode& mask) {
   Writer writer(graph, staged);
   std::string text = "struct MaskBounds {\n";
   text += writer.Terms(Stage::kRow, "Row", "rows");

@@ -29,9 +29,10 @@ NodeId IndexVariable(expr::Graph& graph, Variable number) {
   return graph.Variable(number, DType::kInt32, {0, kLastIndex});
 }
 
-// Scores on one diagonal of a fragment then share all that follows from their relative position,
-// which the compiler does not see from the two indices. A lane has two scores on most diagonals.
-void UseDistance(expr::Graph& graph, expr::Value& score) {
+// Replaces `kv_idx - q_idx` by the variable kDistance. Scores on one diagonal of a fragment then
+// share all that is computed from it, which the compiler does not see from the two indices. A lane
+// has two scores on most diagonals.
+void UseDistance(expr::Graph& graph, expr::TypedNode& score) {
   const NodeId query = IndexVariable(graph, kQueryIndex);
   const NodeId key = IndexVariable(graph, kKeyIndex);
   const NodeId distance = graph.Variable(kDistance, DType::kInt32, {-kLastIndex, kLastIndex});
@@ -43,8 +44,11 @@ void UseDistance(expr::Graph& graph, expr::Value& score) {
   score.faults = roots[1];
 }
 
-// A mask must come out alike in every kernel, so it has one form, whose arithmetic is never fused.
-expr::EmitOptions MaskOptions() { return {.no_calls = true}; }
+// A long mod may hoist only this many terms, since kernels hold them in registers across each call.
+constexpr size_t kMostTermsOfLongMod = 32;
+constexpr size_t kAnyTerms = std::numeric_limits<size_t>::max();
+// The bounds of a mask's integer term take 512 bytes of the 48 KiB that map_tiles.cuh may declare.
+constexpr int kMostBoundedTerms = 93;
 
 }  // namespace
 
@@ -114,8 +118,9 @@ const PlanTensor* Mods::CapturedTensor(std::string_view name) const {
   return found == tensors_.end() ? nullptr : &*found;
 }
 
-// An element's gradient lies where the element would, had the tensor the gradient's strides.
-absl::Status Mods::WantGradient(const PlanTensor& tensor, const PlanTensor& gradient) {
+// The offset of an element's gradient is that of the element, computed with the gradient's strides.
+absl::Status Mods::WantGradient(const PlanTensor& tensor, const PlanTensor& gradient,
+                                const v1::Address& sums, bool wide) {
   expr::Scope unused;
   captures_.Add(gradient, unused);
   std::map<NodeId, NodeId> replacements;
@@ -145,7 +150,8 @@ absl::Status Mods::WantGradient(const PlanTensor& tensor, const PlanTensor& grad
   offsets = graph_.Substitute(offsets, replacements);
   for (size_t i = 0; i < loads.size(); ++i)
     sites_.push_back({loads[i], offsets[i], gradients_.size()});
-  gradients_.push_back(gradient);
+  gradients_.push_back(sums);
+  if (wide) sum_pointer_ = "double*";
   return absl::OkStatus();
 }
 
@@ -155,11 +161,11 @@ bool Mods::MaskDependsOn(Variable variable) const {
 }
 
 bool Mods::MaskIsLight() const {
-  const auto is_long = [&](NodeId id) {
-    // From here on, the operations take many instructions each.
-    return graph_[id].op >= Op::kPow && StageOf(graph_[id]) != Stage::kHead;
+  const auto is_costly = [&](NodeId id) {
+    return expr::Info(graph_[id].op).header != expr::Header::kBasic &&
+           StageOf(graph_[id]) != Stage::kHead;
   };
-  return AreLight(MaskRoots()) && std::ranges::none_of(graph_.Reachable(MaskRoots()), is_long);
+  return AreLight(MaskRoots()) && std::ranges::none_of(graph_.Reachable(MaskRoots()), is_costly);
 }
 
 bool Mods::HaveCostlyTerms(std::span<const NodeId> roots) const {
@@ -186,20 +192,22 @@ bool Mods::AreLight(std::span<const NodeId> roots) const {
 void Mods::WriteForMapping(Kernel& kernel) const {
   WriteMask(kernel);
   kernel.Include("attention/mods/interval.cuh");
-  kernel.Text(MaskBoundsText(graph_, StagedMod(graph_, MaskRoots(), MaskOptions()), mask_));
+  kernel.Text(MaskBoundsText(graph_, StageMask(mask_), mask_));
 }
 
 void Mods::WriteForward(Kernel& kernel, Use use) const {
   const std::vector roots = {score_.node, score_.faults};
+  const Stage fault_stage = StageOf(graph_[score_.faults]);
   WriteCommon(kernel, roots, use);
-  kernel.Text(ModText("ScoreMod", roots, ScoreOptions(use),
-                      fmt::format("  static constexpr bool kPresent = {};\n"
-                                  "  static constexpr bool kFaultsVary = {};\n"
-                                  "  struct Result {{ float value; int faults; }};\n",
-                                  has_score_mod_, StageOf(graph_[score_.faults]) > Stage::kRow),
-                      [&](const expr::Emitter& emitter) {
-                        return fmt::format("{}, {}", emitter.Ref(roots[0]), emitter.Ref(roots[1]));
-                      }));
+  kernel.Text(ModText(
+      "ScoreMod", roots, StageScore(roots, use),
+      fmt::format("  static constexpr bool kPresent = {};\n"
+                  "  static constexpr bool kFaultsVary = {};\n"
+                  "  struct Result {{ float value; int faults; }};\n",
+                  has_score_mod_, fault_stage == Stage::kColumn || fault_stage == Stage::kElement),
+      [&](const expr::Emitter& emitter) {
+        return fmt::format("{}, {}", emitter.Ref(roots[0]), emitter.Ref(roots[1]));
+      }));
 }
 
 void Mods::WriteBackward(Kernel& kernel, Use use) {
@@ -224,11 +232,11 @@ void Mods::WriteBackward(Kernel& kernel, Use use) {
       "  static constexpr bool kUnitSlope = {};\n"
       "  static constexpr int kSites = {};\n"
       "  static constexpr bool Moves(int site) {{ return {}; }}\n"
-      "  struct Site {{ float slope; float* address; }};\n"
+      "  struct Site {{ float slope; {} address; }};\n"
       "  struct Result {{ float value; float slope; Site sites[kSites + 1]; }};\n",
-      has_score_mod_, graph_.ConstantValue(slopes[0]) == 1.0, sites_.size(), moves);
+      has_score_mod_, graph_.ConstantValue(slopes[0]) == 1.0, sites_.size(), moves, sum_pointer_);
   kernel.Text(
-      ModText("ScoreMod", roots, ScoreOptions(use), fields, [&](const expr::Emitter& emitter) {
+      ModText("ScoreMod", roots, StageScore(roots, use), fields, [&](const expr::Emitter& emitter) {
         std::string sites;
         for (size_t i = 0; i < sites_.size(); ++i) {
           sites += fmt::format("{{{}, captures.gradient{} + {}}}, ", emitter.Ref(slopes[i + 1]),
@@ -239,20 +247,58 @@ void Mods::WriteBackward(Kernel& kernel, Use use) {
       }));
 }
 
-expr::EmitOptions Mods::ScoreOptions(Use use) const {
+bool Mods::IsLong(const expr::TypedNode& mod) const {
+  const auto is_operation = [&](NodeId id) { return !expr::IsLeaf(graph_[id].op); };
+  return std::cmp_greater(
+      std::ranges::count_if(graph_.Reachable(std::array{mod.node, mod.faults}), is_operation),
+      kMostOperationsInLine);
+}
+
+// The two passes may choose differently, since a called mod computes what one in line does. Only
+// prepare.cuh and the main backward kernel need the same bits, and both get this answer.
+bool Mods::ScoreIsLong() const {
+  if (IsLong(score_)) return true;
+  const auto is_per_score = [&](NodeId id) {
+    return !expr::IsLeaf(graph_[id].op) && StageOf(graph_[id]) == Stage::kElement;
+  };
+  return options_.backward &&
+         std::cmp_greater(
+             std::ranges::count_if(graph_.Reachable(std::array{score_.node}), is_per_score),
+             kMostBackwardOperationsInLine);
+}
+
+// A mask must come out alike in every kernel, so it has one form, whose arithmetic is never fused.
+StagedMod Mods::StageMask(const expr::TypedNode& mask) const {
+  const auto stage = [&](size_t most_terms) {
+    return StagedMod(graph_, std::array{mask.node, mask.faults},
+                     {.no_calls = true, .in_pieces = IsLong(mask)}, most_terms);
+  };
+  if (IsLong(mask)) return stage(kMostTermsOfLongMod);
+  StagedMod staged = stage(kAnyTerms);
+  // These targets let a kernel declare all of the shared memory, which has room for any short mask.
+  if (plan_.target().exact) return staged;
+  const auto bounded = [&](Stage of) {
+    return std::ranges::count_if(staged.Members(of),
+                                 [&](NodeId id) { return !IsFloat(graph_[id].dtype); });
+  };
+  return bounded(Stage::kRow) + bounded(Stage::kColumn) > kMostBoundedTerms ? stage(0) : staged;
+}
+
+StagedMod Mods::StageScore(std::span<const NodeId> roots, Use use) const {
   const auto follows_score = [this](NodeId id) {
     return (graph_[id].depends_on & expr::VariableBit(kScore)) != 0;
   };
-  expr::EmitOptions options = {.no_calls = use.no_calls, .fused = follows_score};
-  if (approximate_) options.approximate = follows_score;
-  return options;
+  expr::EmitOptions options = {
+      .no_calls = use.no_calls, .in_pieces = ScoreIsLong(), .fused = follows_score};
+  if (options_.approximate) options.approximate = follows_score;
+  return StagedMod(graph_, roots, options, options.in_pieces ? kMostTermsOfLongMod : kAnyTerms);
 }
 
 void Mods::WriteCommon(Kernel& kernel, std::vector<NodeId> score_roots, Use use) const {
   kernel.Include("device/scalar.cuh");
   std::vector<NodeId> roots = std::move(score_roots);
   const bool with_gradients = !roots.empty();
-  const expr::Value& mask = use.with_mask ? mask_ : no_mask_;
+  const expr::TypedNode& mask = use.with_mask ? mask_ : no_mask_;
   const std::vector mask_roots = {mask.node, mask.faults};
   std::ranges::copy(mask_roots, std::back_inserter(roots));
 
@@ -261,13 +307,13 @@ void Mods::WriteCommon(Kernel& kernel, std::vector<NodeId> score_roots, Use use)
                    plan_.HasFaults() ? std::optional(plan_.FaultWord()) : std::nullopt);
   captures_.AddMembers(graph_, roots, captures);
   for (size_t i = 0; with_gradients && i < gradients_.size(); ++i) {
-    captures.Pointer("float*", fmt::format("gradient{}", i), plan_.AddressOf(gradients_[i]));
+    captures.Pointer(sum_pointer_, fmt::format("gradient{}", i), gradients_[i]);
   }
   kernel.SecondParameter(captures);
   kernel.Text(
       "inline void ReportFaults(const Captures& captures, int faults) {\n"
       "  if (faults != 0) *captures.fault = __ffs(faults);\n}\n");
-  kernel.Text(ModText("MaskMod", mask_roots, MaskOptions(),
+  kernel.Text(ModText("MaskMod", mask_roots, StageMask(mask),
                       fmt::format("  static constexpr bool kLight = {};\n"
                                   "  static constexpr bool kShort = {};\n"
                                   "  static constexpr bool kHasCostlyTerms = {};\n"
@@ -281,10 +327,9 @@ void Mods::WriteCommon(Kernel& kernel, std::vector<NodeId> score_roots, Use use)
 }
 
 std::string Mods::ModText(std::string_view name, std::span<const NodeId> roots,
-                          const expr::EmitOptions& options, std::string_view fields,
+                          const StagedMod& staged, std::string_view fields,
                           const std::function<std::string(const expr::Emitter&)>& result) const {
   const bool scores = name == "ScoreMod";
-  const StagedMod staged(graph_, roots, options);
   expr::Emitter emitter = staged.ElementEmitter();
   if (scores) emitter.NoteProduct(score_variable_, "product", "scale");
   const std::string body = (scores ? "    const float score = op::Mul(product, scale);\n" : "") +

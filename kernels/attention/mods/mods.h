@@ -18,7 +18,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/attention/kernel.h"
+#include "kernels/attention/common/kernel.h"
 #include "kernels/attention/mods/staged.h"
 #include "kernels/expr/compiler.h"
 #include "kernels/plan/captures.h"
@@ -27,9 +27,14 @@ namespace kcd::attention {
 
 class Mods {
  public:
-  // With `approximate`, functions of the score may take their fast forms.
-  Mods(PlanBuilder& plan, bool approximate)
-      : plan_(plan), approximate_(approximate), captures_(plan) {}
+  struct Options {
+    // Whether functions of the score may take their fast forms.
+    bool approximate = false;
+    // Whether the kernels are those of the backward pass.
+    bool backward = false;
+  };
+
+  Mods(PlanBuilder& plan, Options options) : plan_(plan), options_(options), captures_(plan) {}
 
   // Declares `captured` in the plan. A source that is empty leaves scores, or the mask, alone.
   absl::Status Compile(expr::Source score_mod, expr::Source mask_mod, const Operands& captured,
@@ -38,30 +43,36 @@ class Mods {
   // Makes kernels apply the scale through the score mod, even where there is none.
   void ForceScoreMod() { has_score_mod_ = true; }
 
-  // Null if there is none of this name.
+  // Returns null if no captured tensor has this name.
   const PlanTensor* CapturedTensor(std::string_view name) const;
-  // The backward pass is to add the gradient of the captured `tensor` to `gradient`.
-  absl::Status WantGradient(const PlanTensor& tensor, const PlanTensor& gradient);
+  // The backward pass is to add the gradient of the captured `tensor` to `sums`, which are
+  // laid out as `gradient`. They are float64 if `wide`, which is the same for every tensor.
+  absl::Status WantGradient(const PlanTensor& tensor, const PlanTensor& gradient,
+                            const v1::Address& sums, bool wide);
 
   bool has_score_mod() const { return has_score_mod_; }
   bool has_mask() const { return has_mask_; }
   bool MaskDependsOn(Variable variable) const;
-  // Whether it computes nothing costly for each position.
+  // Whether the mask mod computes nothing costly for each position.
   bool MaskIsLight() const;
-  // Whether all that a kernel has of them needs few registers.
+  // Whether the score mod, together with the mask mod if `with_mask`, needs few registers.
   bool AreLight(bool with_mask) const {
     return AreLight(std::array{score_.node, with_mask ? mask_.node : score_.node});
   }
+  // Whether a kernel calls the mod, where it would otherwise have a copy for each score of a
+  // thread.
+  bool ScoreIsLong() const;
+  bool MaskIsLong() const { return IsLong(mask_); }
 
   struct Use {
-    // For kernels with wgmma, which a call would serialise.
+    // Kernels with wgmma set this, since a function call would serialise their products.
     bool no_calls = false;
-    // Otherwise the kernel's MaskMod keeps everything.
+    // If this is false, the kernel's MaskMod keeps every position.
     bool with_mask = true;
   };
 
   void WriteMask(Kernel& kernel) const { WriteCommon(kernel, {}, {}); }
-  // MaskMod and MaskBounds (mask_bounds.h).
+  // Writes MaskMod, and MaskBounds (mask_bounds.h).
   void WriteForMapping(Kernel& kernel) const;
   void WriteForward(Kernel& kernel, Use use) const;
   void WriteBackward(Kernel& kernel, Use use);
@@ -69,34 +80,37 @@ class Mods {
  private:
   struct Site {
     expr::NodeId load;
-    // Of the element's gradient, in gradients_[gradient].
+    // The offset of the element's gradient in gradients_[gradient].
     expr::NodeId offset;
     size_t gradient;
   };
 
   bool AreLight(std::span<const expr::NodeId> roots) const;
-  // Whether they look something up, or compute at length, for each query or each key.
+  // Whether `roots` need a look-up or a long operation for each query or each key.
   bool HaveCostlyTerms(std::span<const expr::NodeId> roots) const;
-  expr::EmitOptions ScoreOptions(Use use) const;
+  bool IsLong(const expr::TypedNode& mod) const;
+  StagedMod StageMask(const expr::TypedNode& mask) const;
+  StagedMod StageScore(std::span<const expr::NodeId> roots, Use use) const;
   std::vector<expr::NodeId> MaskRoots() const { return {mask_.node, mask_.faults}; }
   // Writes all but ScoreMod, which is computed from `score_roots`.
   void WriteCommon(Kernel& kernel, std::vector<expr::NodeId> score_roots, Use use) const;
   // `fields` become members of the struct, before `At`, which returns `{result}`.
   std::string ModText(std::string_view name, std::span<const expr::NodeId> roots,
-                      const expr::EmitOptions& options, std::string_view fields,
+                      const StagedMod& staged, std::string_view fields,
                       const std::function<std::string(const expr::Emitter&)>& result) const;
 
   PlanBuilder& plan_;
-  bool approximate_;
+  Options options_;
   Captures captures_;
   std::vector<PlanTensor> tensors_;
-  std::vector<PlanTensor> gradients_;
+  std::vector<v1::Address> gradients_;
+  std::string_view sum_pointer_ = "float*";
   std::vector<Site> sites_;
   expr::Graph graph_;
   expr::NodeId score_variable_ = -1;
-  expr::Value score_;
-  expr::Value mask_;
-  expr::Value no_mask_;
+  expr::TypedNode score_;
+  expr::TypedNode mask_;
+  expr::TypedNode no_mask_;
   bool has_score_mod_ = false;
   bool has_mask_ = false;
 };

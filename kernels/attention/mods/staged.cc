@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <set>
-
 namespace kcd::attention {
 namespace {
 
@@ -16,12 +14,12 @@ struct StageNames {
 };
 
 const StageNames& NamesOf(Stage stage) {
-  static constexpr std::array<StageNames, 3> kNames = {{
-      {"Head", "head", "int b, int h"},
-      {"Row", "row", "const Head& head, int q_idx"},
-      {"Column", "column", "const Head& head, int kv_idx"},
-  }};
-  return kNames.at(static_cast<size_t>(stage));
+  static const std::map<Stage, StageNames> kNames = {
+      {Stage::kHead, {"Head", "head", "int b, int h"}},
+      {Stage::kRow, {"Row", "row", "const Head& head, int q_idx"}},
+      {Stage::kColumn, {"Column", "column", "const Head& head, int kv_idx"}},
+  };
+  return kNames.at(stage);
 }
 
 }  // namespace
@@ -34,21 +32,31 @@ Stage StageOf(const expr::Node& node) {
 }
 
 StagedMod::StagedMod(const expr::Graph& graph, std::span<const NodeId> roots,
-                     const expr::EmitOptions& options)
+                     const expr::EmitOptions& options, size_t most_terms)
     : graph_(graph), options_(options) {
-  std::set<NodeId> handed_on;
-  const auto use = [&](NodeId id, Stage by) {
-    const expr::Node& node = graph[id];
-    const bool free = node.op == expr::Op::kConstant || expr::IsCapture(node.op);
-    if (!free && StageOf(node) != by) handed_on.insert(id);
-  };
-  for (const NodeId root : roots) use(root, Stage::kElement);
   for (const NodeId id : graph.Reachable(roots)) {
     if (graph[id].op == expr::Op::kVariable) variables_.push_back(id);
-    for (const NodeId arg : graph[id].args()) use(arg, StageOf(graph[id]));
   }
-  for (const NodeId id : handed_on)
-    members_.at(static_cast<size_t>(StageOf(graph[id]))).push_back(id);
+  if (HandedOn(roots).size() > most_terms) hoists_ = false;
+  for (const NodeId id : HandedOn(roots)) members_.at(StageFor(id)).push_back(id);
+}
+
+Stage StagedMod::StageFor(NodeId node) const {
+  return hoists_ || expr::IsLeaf(graph_[node].op) ? StageOf(graph_[node]) : Stage::kElement;
+}
+
+std::set<NodeId> StagedMod::HandedOn(std::span<const NodeId> roots) const {
+  std::set<NodeId> handed_on;
+  const auto use = [&](NodeId id, Stage by) {
+    const expr::Node& node = graph_[id];
+    const bool free = node.op == expr::Op::kConstant || expr::IsCapture(node.op);
+    if (!free && StageFor(id) != by) handed_on.insert(id);
+  };
+  for (const NodeId root : roots) use(root, Stage::kElement);
+  for (const NodeId id : graph_.Reachable(roots)) {
+    for (const NodeId arg : graph_[id].args()) use(arg, StageFor(id));
+  }
+  return handed_on;
 }
 
 std::string StagedMod::EarlyStages() const {
@@ -91,8 +99,9 @@ void StagedMod::BindMembers(Stage stage, expr::Emitter& emitter) const {
 }
 
 void StagedMod::BindVariables(Stage stage, expr::Emitter& emitter) const {
-  static constexpr std::array<const char*, kVariableCount> kNames = {"score", "b",      "h",
-                                                                     "q_idx", "kv_idx", "distance"};
+  static const std::map<int, const char*> kNames = {
+      {kScore, "score"},      {kB, "b"}, {kH, "h"}, {kQueryIndex, "q_idx"}, {kKeyIndex, "kv_idx"},
+      {kDistance, "distance"}};
   for (const NodeId id : variables_) {
     if (StageOf(graph_[id]) == stage) emitter.Bind(id, kNames.at(graph_[id].operand));
   }

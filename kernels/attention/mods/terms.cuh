@@ -19,7 +19,7 @@ Terms TermsOfLane(Terms terms, int lane) {
   return terms;
 }
 
-// By their bits, since a mod can tell 0 from -0.
+// Terms are compared by their bits, since a mod can tell 0 from -0.
 template <class Terms>
 bool DiffersFromLane(Terms terms, int lane) {
   bool differs = false;

@@ -58,7 +58,8 @@ typedef struct kcd_client_options {
   const char* nvrtc_fallback;
 } kcd_client_options;
 
-// `options` may be null. Nothing is contacted until the first compile.
+// `options` may be null. The client's KCD_* variables are read here, once. Nothing is contacted
+// until the first compile.
 KCD_API kcd_error* kcd_client_create(const kcd_client_options* options, kcd_client** client);
 KCD_API void kcd_client_free(kcd_client* client);
 

@@ -20,8 +20,9 @@ _MOST_REMEMBERED = 512
 _RESERVED = re.compile(
     r"[ntv]\d+|(grad|full|out\d*)(_.*)?|(q|kv)_(idx|indices|num_blocks)|(u?int|b?float)\d*(_.*)?"
     r"|b|h|score|query|key|value|lse|max_scores|batch|heads|query_length|key_length|inf|nan|pi|bool"
+    r"|dropout_seed"
 )
-_SLOT = re.compile(r"\b([fit])(\d+)\b")
+_SLOT = re.compile(r"\b([fint])(\d+)\b")
 _PLACE = re.compile(r"(?:\w+\.(\w+), line (\d+), column \d+: )([^\n]*).*", re.DOTALL)
 
 # The request's `kernel` field, given the texts and the names of the captured tensors.
@@ -67,13 +68,14 @@ class Program:
         self._first = Variant(self, traced.numbers, {})
         slots = _SLOT.findall("\n".join(self.texts))
         self._used = sorted({int(slot) for kind, slot in slots if kind != "t"})
-        self._changing: list[int] = []
+        self._always_passed = [int(slot) for kind, slot in slots if kind == "n"]
+        self._changing = self._always_passed
         self._variants: dict[Hashable, Variant] = {}
 
     def variant(self, numbers: Sequence[Any]) -> tuple[Variant, dict[str, Any]]:
         """The variant that serves these numbers, and those that it takes at launch."""
         first = self._first.numbers
-        if numbers == first:
+        if numbers == first and not self._always_passed:
             return self._first, {}
         self._changing = changing = [
             slot for slot in self._used if numbers[slot] != first[slot] or slot in self._changing

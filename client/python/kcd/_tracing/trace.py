@@ -2,7 +2,8 @@
 
 Every call is traced afresh, so nothing that a function captures can be stale. That costs about a
 microsecond for each operation. In the text, the tensor in slot 3 is `t3`, the number in slot 3 is
-`i3` or `f3`, and line 3 assigns `v3`. So functions with the same meaning give the same text.
+`i3` or `f3`, or `n3` if it is never compiled in, and line 3 assigns `v3`. So functions with the
+same meaning give the same text.
 """
 
 from __future__ import annotations
@@ -246,6 +247,18 @@ class Trace:
         assert self._origins is not None
         self._origins.append(_INDEX)
         return "\n".join(self.lines[first:])
+
+
+def at_launch(index: Any, number: int) -> Any:
+    """In a mod, stands for an integer that is sure to change, so that no kernel has it compiled in.
+
+    `index` is any of the mod's indices. It is a tensor while Dynamo runs the mod.
+    """
+    if type(index) is not Value:
+        return torch.full_like(index, number)
+    trace = index.trace
+    trace.numbers.append(number)
+    return trace.emit(f"cast(n{len(trace.numbers) - 1}, int64)", _INDEX)
 
 
 def _outlived() -> Exception:

@@ -1,4 +1,4 @@
-"""PyTorch's torch.nn.attention.flex_attention, on kcd's kernels. It needs no torch.compile.
+"""FlexAttention, SDPA and FlashAttention's function, on kcd's kernels. None needs torch.compile.
 
 from kcd.torch import create_block_mask, flex_attention
 
@@ -18,7 +18,9 @@ from torch.nn.attention.flex_attention import (
 )
 
 from ._backend.report import explain
+from ._flash import flash_attn_func
 from ._flex import create_block_mask, flex_attention
+from ._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "AuxOutput",
@@ -29,7 +31,9 @@ __all__ = [
     "create_block_mask",
     "create_mask",
     "explain",
+    "flash_attn_func",
     "flex_attention",
     "noop_mask",
     "or_masks",
+    "scaled_dot_product_attention",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
 
@@ -24,19 +24,33 @@ _is_deterministic = torch.are_deterministic_algorithms_enabled
 class Options(NamedTuple):
     scale: float | None
     # None without block lists.
-    block_size: tuple[int, int] | None
+    block_size: tuple[int, int] | None = None
     # How many of the four block lists are passed.
-    lists: int
-    lse: bool
-    max_scores: bool
-    batch_invariant: bool
+    lists: int = 0
+    lse: bool = False
+    max_scores: bool = False
+    batch_invariant: bool = False
     # The slots of the captured tensors that get a gradient, or None if there is no backward pass.
     learned: tuple[int, ...] | None = None
     tune: bool = False
+    # The probability. Unless it is 0, the last input is the seed.
+    dropout: float = 0.0
+    # Asks for this call what torch.use_deterministic_algorithms asks for all.
+    deterministic: bool = False
+
+
+def options_from(fields: Mapping[str, Any]) -> Options:
+    """The reverse of `_asdict`, even after JSON or a graph has made lists of the tuples.
+
+    A graph that an earlier version saved lacks the later fields.
+    """
+    fields = {**Options._field_defaults, **fields}
+    values = (fields[name] for name in Options._fields)
+    return Options._make(tuple(each) if isinstance(each, list) else each for each in values)
 
 
 class Passes(Protocol):
-    """`inputs` are query, key, value, the block lists and the captured tensors."""
+    """`inputs` are query, key, value, the block lists, the captured tensors and dropout's seed."""
 
     options: Options
 
@@ -48,22 +62,24 @@ class Passes(Protocol):
 
 
 class _Request(NamedTuple):
-    """All that decides a kernel but the mods, so it is also the kernel's key."""
+    """All that decides a kernel but the mods."""
 
     options: Options
     dtype: torch.dtype
     # A kernel would adapt to these by itself, but only after its backward pass could have begun.
     head_dims: tuple[int, int]
     tf32: bool
-    backward: bool = False
     # A forward pass's request is the same either way, but its kernel then ignores tuning.
-    deterministic: bool = False
+    deterministic: bool
+    backward: bool
 
     def fields(self, texts: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
         options = self.options
         fields: dict[str, Any] = {"mask_mod": texts[0], "score_mod": texts[1]}
         if options.scale is not None:
             fields["scale"] = options.scale
+        if options.dropout:
+            fields["dropout"] = options.dropout
         if options.block_size:
             fields["block_mask"] = {
                 "block_size": options.block_size,
@@ -78,9 +94,6 @@ class _Request(NamedTuple):
         fields["return_lse"] = options.lse or (options.learned is not None and not self.backward)
         return {"attention": fields | {"allow_tf32": self.tf32}}
 
-    def for_backward(self) -> _Request:
-        return _Request(*self[:4], True, self.deterministic)
-
 
 class Kernels:
     """The passes on real tensors. Autograd keeps it, so it holds none of them."""
@@ -90,42 +103,53 @@ class Kernels:
         self.options = options
         self._variant, self._scalars = program.variant(traced.numbers)
         self._names = ("query", "key", "value", *_LISTS[: options.lists], *program.names)
+        if options.dropout:
+            self._names += ("dropout_seed",)
 
-    def _prepare(self, inputs: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The fields of the forward _Request, whose tuple is quicker to make, and the operands."""
+    def _describe(self, inputs: Sequence[Tensor], *, backward: bool) -> dict[str, Any]:
+        """The fields of a _Request, which is slow to make. Their values are the kernel's key."""
         dtype = inputs[0].dtype
-        tf32 = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        head_dims = inputs[0].size(3), inputs[2].size(3)
-        key = self.options, dtype, head_dims, tf32, False, _is_deterministic()
-        return key, dict(zip(self._names, inputs, strict=True), **self._scalars)
+        return {
+            "options": self.options,
+            "dtype": dtype,
+            "head_dims": (inputs[0].shape[3], inputs[2].shape[3]),
+            "tf32": dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+            "deterministic": self.options.deterministic or _is_deterministic(),
+            "backward": backward,
+        }
+
+    def _operands(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        return dict(zip(self._names, inputs, strict=True), **self._scalars)
 
     def forward(self, inputs: Sequence[Tensor], **outputs: Tensor) -> Sequence[Tensor]:
-        key, operands = self._prepare(inputs)
-        variant = self._variant
+        described, operands = self._describe(inputs, backward=False), self._operands(inputs)
+        variant, key = self._variant, (*described.values(),)
         kernel = variant.kernels.get(key)
         if kernel is None:
-            request = _Request(*key)
-            ahead = [] if self.options.learned is None else [request.for_backward()]
-            for each in ahead:
-                variant.start(each, each.fields, operands)
+            request = _Request(**described)
+            requests = [request]
+            if self.options.learned is not None:
+                ahead = self._describe(inputs, backward=True)
+                requests.append(_Request(**ahead))
+                variant.start((*ahead.values(),), requests[-1].fields, operands)
             if self.options.tune and not request.deterministic:
-                for each in (request, *ahead):
+                for each in requests:
                     variant.prepare_tuning(each.fields, operands)
-            kernel = variant.compile(request, request.fields, operands, self.options.tune)
+            kernel = variant.compile(key, request.fields, operands, tune=self.options.tune)
         results = kernel(**operands, **outputs)
         return results if type(results) is tuple else (results,)
 
     def backward(
         self, inputs: Sequence[Tensor], results: Sequence[Tensor], **outputs: Tensor
     ) -> Sequence[Tensor]:
-        key, operands = self._prepare(inputs)
-        request = _Request(*key).for_backward()
-        if request.deterministic and self.options.learned:
+        described, operands = self._describe(inputs, backward=True), self._operands(inputs)
+        if described["deterministic"] and self.options.learned:
             self._refuse_determinism(self.options.learned[0])
-        variant = self._variant
-        kernel = variant.kernels.get(request)
+        variant, key = self._variant, (*described.values(),)
+        kernel = variant.kernels.get(key)
         if kernel is None:
-            kernel = variant.compile(request, request.fields, operands, self.options.tune)
+            fields = _Request(**described).fields
+            kernel = variant.compile(key, fields, operands, tune=self.options.tune)
         operands.update(zip(("out", "lse", "grad_out", "grad_lse"), results, strict=False))
         # That of out.sum() is one number, expanded. The fastest kernels need real rows.
         if operands["grad_out"].stride(3) != 1 or 0 in operands["grad_out"].stride():
@@ -133,19 +157,21 @@ class Kernels:
         return kernel(**operands, **outputs)  # type: ignore[no-any-return]
 
     def _refuse_determinism(self, slot: int) -> None:
-        message = (
+        fault = (
             f"the gradient of the captured tensor `{self._variant.program.names[slot]}` is summed "
-            "in no fixed order; detach it, or call torch.use_deterministic_algorithms(True, "
-            "warn_only=True)"
+            "in no fixed order; detach it, or"
         )
+        if self.options.deterministic:
+            raise Error(f"{fault} pass deterministic=False", "FAILED_PRECONDITION")
+        message = f"{fault} call torch.use_deterministic_algorithms(True, warn_only=True)"
         if not torch.is_deterministic_algorithms_warn_only_enabled():
             raise Error(message, "FAILED_PRECONDITION")
         warn_user(message)
 
 
-def _in_memory(seed: Tensor) -> Tensor:
+def _in_memory(gradient: Tensor) -> Tensor:
     """Autograd may pass a zero that has no memory, or a tensor that is negated lazily."""
-    return seed.clone() if seed._is_zerotensor() or seed.is_neg() else seed
+    return gradient.clone() if gradient._is_zerotensor() or gradient.is_neg() else gradient
 
 
 class _Attend(torch.autograd.Function):
@@ -159,10 +185,10 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         options = ctx.passes.options
         out, lse, *inputs = ctx.saved_tensors
-        found = ctx.passes.backward(inputs, (out, lse, *map(_in_memory, seeds[: 1 + options.lse])))
+        found = ctx.passes.backward(inputs, (out, lse, *map(_in_memory, given[: 1 + options.lse])))
         gradients: list[Tensor | None] = [*found[:3], *[None] * (len(inputs) - 3)]
         for slot, gradient in zip(options.learned, found[3:], strict=True):
             position = 3 + options.lists + slot
@@ -173,6 +199,12 @@ class _Attend(torch.autograd.Function):
 @functools.lru_cache(256)
 def _slots_in(text: str) -> tuple[int, ...]:
     return tuple(sorted({int(slot) for slot in re.findall(r"\bt(\d+)", text)}))
+
+
+@functools.lru_cache(256)
+def _with_learned(options: Options, learned: tuple[int, ...]) -> Options:
+    """It is cached because `_replace` would add a microsecond to each call."""
+    return options._replace(learned=learned)
 
 
 def _with_fitted_lists(tensors: Sequence[Tensor], mask_text: str) -> Sequence[Tensor]:
@@ -197,6 +229,15 @@ def _with_fitted_lists(tensors: Sequence[Tensor], mask_text: str) -> Sequence[Te
     return query, key, value, *lists
 
 
+def _draw_seed(device: torch.device) -> Tensor:
+    """It is drawn by an operator of PyTorch's, outside kcd's own, which stay pure functions.
+
+    Checkpointing, CUDA graphs and the compilers then treat it as they do any random number.
+    AOTAutograd merges equal calls of a custom operator, but never those of `randint`.
+    """
+    return torch.randint(1 << 62, (1,), dtype=torch.int64, device=device)
+
+
 def attend(
     make_passes: Any, tensors: Sequence[Tensor], traced: Traced, options: Options
 ) -> Sequence[Tensor]:
@@ -210,11 +251,13 @@ def attend(
     if may_have_tangents():
         for name, tensor in zip_longest(("query", "key", "value"), inputs):
             refuse_tangent(name or "a tensor that a mod captures", tensor)
+    if options.dropout:
+        inputs += (_draw_seed(tensors[0].device),)
     if torch.is_grad_enabled():
         learned = [s for s in _slots_in(traced.texts[1]) if traced.tensors[s].requires_grad]
         query, key, value = tensors[:3]
         if learned or query.requires_grad or key.requires_grad or value.requires_grad:
-            passes = make_passes(traced, Options(*options[:-2], tuple(learned), options.tune))
+            passes = make_passes(traced, _with_learned(options, tuple(learned)))
             return _Attend.apply(passes, *inputs)  # type: ignore[no-any-return,no-untyped-call]
     return make_passes(traced, options).forward(inputs)  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ and call ordinary custom operators, which are all that AOTAutograd and Inductor 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,12 @@ from torch._ops import HigherOrderOperator
 from torch.nn.attention.flex_attention import noop_mask
 
 from .._tracing import operations
-from .._tracing.trace import trace_mods
-from ._attention import Options, attend
+from .._tracing.trace import at_launch, trace_mods
+from ._attention import Options, attend, options_from
 from ._operators import Operators, build_lists_as_operator
+
+# Where Dynamo puts `kernel_options` among the arguments of FlexAttention's operator, and of these.
+_KERNEL_OPTIONS = 6
 
 
 def _bound(graph: Any, captured: Sequence[Any]) -> Any:
@@ -42,13 +45,14 @@ class _Attention(HigherOrderOperator):
         score_mod: Any,
         mask: Sequence[Any],
         scale: Any,
-        options: Sequence[Any],
+        options: Mapping[str, Any],
         score_captures: Sequence[Any] = (),
         mask_captures: Sequence[Any] = (),
     ) -> Any:
         mods = _bound(mask[-1], mask_captures), _bound(score_mod, score_captures)
-        block_size = options[0] and tuple(options[0])
-        chosen = Options(None if scale is None else float(scale), block_size, *options[1:])
+        # Either may be symbolic, and `float` has the graph guard on its value.
+        scale, dropout = None if scale is None else float(scale), float(options["dropout"])
+        chosen = options_from({**options, "scale": scale, "dropout": dropout})
         tensors = (query, key, value, *mask[:-1])
         return tuple(attend(Operators, tensors, trace_mods(*mods, query.device), chosen))
 
@@ -57,10 +61,21 @@ class _BlockLists(HigherOrderOperator):
     """Has the parameters of _Attention, for Dynamo's sake. `mask` is the shape and the mod."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, anchor: Tensor, *args: Any) -> Any:
-        _, _, _, mask, _, block, *captures = args
-        traced = trace_mods(_bound(mask[-1], captures[1] if captures else ()), None, anchor.device)
-        return tuple(build_lists_as_operator(traced, mask[:-1], block, anchor))
+    def __call__(
+        self,
+        anchor: Tensor,
+        key: Tensor,
+        value: Tensor,
+        score_mod: Any,
+        mask: Sequence[Any],
+        scale: Any,
+        options: Mapping[str, Any],
+        score_captures: Sequence[Any] = (),
+        mask_captures: Sequence[Any] = (),
+    ) -> Any:
+        *shape, mask_mod = mask
+        traced = trace_mods(_bound(mask_mod, mask_captures), None, anchor.device)
+        return tuple(build_lists_as_operator(traced, shape, options["block_size"], anchor))
 
 
 _attention: Any = _Attention("kcd_attention")  # type: ignore[no-untyped-call]
@@ -72,25 +87,31 @@ for _each in (_attention, _block_lists):
         higher_order_ops.FlexAttentionHigherOrderVariable
     )
 
+# A mod's graph must keep the call, which only means something once kcd traces that graph.
+torch.compiler.allow_in_graph(at_launch)  # type: ignore[no-untyped-call]
+
 
 def attend_in_graph(
     tensors: Sequence[Tensor], mask_mod: Any, score_mod: Any, options: Options
 ) -> Any:
     mask = (*tensors[3:], noop_mask if mask_mod is None else mask_mod)
     score_mod = _same_score if score_mod is None else score_mod
-    return _attention(*tensors[:3], score_mod, mask, options.scale, tuple(options)[1:])
+    fields = options._asdict()
+    # The scale may be symbolic, so it goes where Dynamo expects one.
+    scale = fields.pop("scale")
+    return _attention(*tensors[:3], score_mod, mask, scale, fields)
 
 
 def ask_for_tuning(graph: torch.fx.Graph) -> None:
     """Of every attention in one of Dynamo's graphs, PyTorch's or kcd's."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention):
-        node.update_arg(6, {**node.args[6], "tune": True})
-    for node in graph.find_nodes(op="call_function", target=_attention):
-        node.update_arg(6, (*node.args[6][:-1], True))
+    for target in (torch.ops.higher_order.flex_attention, _attention):
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.update_arg(_KERNEL_OPTIONS, {**node.args[_KERNEL_OPTIONS], "tune": True})
 
 
 def build_lists_in_graph(anchor: Tensor, mask_mod: Any, shape: Any, block: Any) -> Any:
-    return _block_lists(anchor, anchor, anchor, _same_score, (*shape, mask_mod), None, block)
+    mask, options = (*shape, mask_mod), {"block_size": block}
+    return _block_lists(anchor, anchor, anchor, _same_score, mask, None, options)
 
 
 def _apply_function(forward: Any, backward: Any, *args: Any, **_: Any) -> Any:

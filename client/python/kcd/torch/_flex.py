@@ -1,4 +1,4 @@
-"""The two public functions: FlexAttention's arguments and checks. Dynamo traces through them."""
+"""FlexAttention's two functions, with its arguments and checks. Dynamo traces through them."""
 
 from __future__ import annotations
 
@@ -12,26 +12,22 @@ from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
 from .._attachments import refuse_transforms
-from .._library import Error
-from .._tracing.sources import device_words
 from .._tracing.trace import trace_mods
-from ._attention import Options, attend, build_lists
-from ._operators import KernelsUntilWatched, Operators, build_lists_as_operator, must_be_operator
+from . import _dispatch
+from ._attention import Options, build_lists
+from ._dispatch import BadArgument, autocast, dispatch, is_autocasting
+from ._operators import build_lists_as_operator, must_be_operator
 
 # PyTorch's stand-in for no lists at all is a single block of this size.
 _WHOLE = 1 << 30
 _PINNING_OPTIONS = ("BLOCK_M", "BLOCK_N", "FORCE_USE_FLEX_ATTENTION")
 
 
-class BadArgument(Error, ValueError):
-    """Where FlexAttention raises ValueError, callers may catch that."""
-
-
 def _block_size(size: Any) -> tuple[int, int]:
     queries, keys = size if isinstance(size, (tuple, list)) else (size, size)
-    if queries % 16 or keys % 16 or not (0 < queries <= 256 and 0 < keys <= 256):
+    if queries % 16 or keys % 16 or not (0 < queries <= 8192 and 0 < keys <= 8192):
         raise BadArgument(
-            f"BLOCK_SIZE is {size}; kcd takes multiples of 16 from 16 to 256, such as 128"
+            f"BLOCK_SIZE is {size}; kcd takes multiples of 16 from 16 to 8192, such as 128"
         )
     return operator.index(queries), operator.index(keys)
 
@@ -76,12 +72,6 @@ def _wants_tuning(options: Mapping[str, Any]) -> bool:
     return bool(options.get("tune") or options.get("TUNE"))
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point() or tensor.dtype is torch.float64:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
-
-
 def flex_attention(
     query: Tensor,
     key: Tensor,
@@ -94,51 +84,42 @@ def flex_attention(
     kernel_options: Mapping[str, Any] | None = None,
     *,
     return_aux: AuxRequest | None = None,
+    dropout_p: float = 0.0,
 ) -> Any:
     """As torch.nn.attention.flex_attention.flex_attention, but always one fused kernel.
 
     Gives out, or (out, lse) with `return_lse`, or (out, AuxOutput) with `return_aux`. With
     `kernel_options={"tune": True}`, each pass is tuned at its first call on a class of shape.
+    `dropout_p` drops weights after the softmax, and so changes neither lse nor max_scores.
     """
     _check_shapes(query, key, value, enable_gqa)
     if return_lse and return_aux is not None:
         raise BadArgument("pass return_aux=AuxRequest(lse=True) or return_lse, but not both")
-    device = query.device
-    if not runs_kernels(query):
-        raise BadArgument(f'query is on {device_words(device)}; move it with .to("cuda")')
-    if torch.is_autocast_enabled(device.type):
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    if is_autocasting(query):
+        query, key, value = autocast(query), autocast(key), autocast(value)
 
     lists: list[Tensor] = []
     block_size = mask_mod = None
     if block_mask is not None:
         block_size, lists = _read_mask(block_mask, query, key)
         mask_mod = None if block_mask.mask_mod is noop_mask else block_mask.mask_mod
-    lse, max_scores = (return_lse, False) if return_aux is None else return_aux
+    lse = return_lse if return_aux is None else return_aux.lse
+    max_scores = return_aux is not None and return_aux.max_scores
     options = Options(
-        None if scale is None else float(scale),
-        block_size,
-        len(lists),
-        bool(lse),
-        bool(max_scores),
-        kernel_options is not None and _is_pinned(kernel_options),
-        None,
-        kernel_options is not None and _wants_tuning(kernel_options),
+        scale=None if scale is None else float(scale),
+        block_size=block_size,
+        lists=len(lists),
+        lse=bool(lse),
+        max_scores=bool(max_scores),
+        batch_invariant=kernel_options is not None and _is_pinned(kernel_options),
+        tune=kernel_options is not None and _wants_tuning(kernel_options),
+        dropout=float(dropout_p),
     )
-    tensors = (query, key, value, *lists)
-    if torch.compiler.is_compiling():
-        from . import _compiled
-
-        results = _compiled.attend_in_graph(tensors, mask_mod, score_mod, options)
-    else:
-        refuse_transforms("kcd's flex_attention")
-        traced = trace_mods(mask_mod, score_mod, device)
-        is_watched = must_be_operator((*tensors, *traced.tensors))
-        results = attend(Operators if is_watched else KernelsUntilWatched, tensors, traced, options)
+    results = dispatch((query, key, value, *lists), mask_mod, score_mod, options)
 
     if return_aux is not None:
         return results[0], AuxOutput(
-            results[1] if lse else None, results[-1] if max_scores else None
+            lse=results[1] if lse else None, max_scores=results[-1] if max_scores else None
         )
     return (results[0], results[1]) if return_lse else results[0]
 
@@ -168,7 +149,7 @@ def create_block_mask(
     anchor = torch.empty(0, device=device)
     shape = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
     lists: Any
-    if not runs_kernels(anchor):
+    if not _dispatch.runs_kernels(anchor):
         lists = pytorch.create_block_mask(mask_mod, *shape, device, block).as_tuple()[2:10]
     elif torch.compiler.is_compiling():
         from . import _compiled
@@ -202,7 +183,3 @@ def _merged(
         None,
         None,
     )
-
-
-def runs_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cuda

@@ -13,39 +13,34 @@ from torch import Tensor
 from .._attachments import any_subclass, under_dispatch_mode, under_function_mode
 from .._tracing.sources import Sources
 from .._tracing.trace import Traced
-from ._attention import Kernels, Options, build_lists, empty_lists
+from ._attention import Kernels, Options, build_lists, empty_lists, options_from
 
 
-def _freeze(traced: Traced, settings: Any) -> tuple[list[int], str]:
+def _freeze(traced: Traced, **settings: Any) -> tuple[list[int], str]:
     """The integers, which may be symbolic, and a string for all else but the tensors."""
     floats = [number if type(number) is float else None for number in traced.numbers]
     integers = [number for number in traced.numbers if type(number) is not float]
-    return integers, json.dumps([traced.texts, floats, settings])
+    return integers, json.dumps({"texts": traced.texts, "floats": floats, **settings})
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
-
-
-@functools.lru_cache(256)
-def _parse(frozen: str) -> Any:
-    return _tuples(json.loads(frozen))
+_parse = functools.lru_cache(256)(json.loads)
 
 
 def _thaw(captured: Sequence[Tensor], integers: Sequence[int], frozen: str) -> Traced:
-    texts, floats, _ = _parse(frozen)
-    remaining = iter(integers)
-    numbers = [next(remaining) if number is None else number for number in floats]
-    return Traced(texts, captured, numbers, lambda: Sources([], []))
+    fields, remaining = _parse(frozen), iter(integers)
+    numbers = [next(remaining) if number is None else number for number in fields["floats"]]
+    return Traced(tuple(fields["texts"]), captured, numbers, lambda: Sources([], []))
 
 
+@functools.lru_cache(256)
 def _options(frozen: str) -> Options:
-    return Options(*_parse(frozen)[2])
+    return options_from(_parse(frozen))
 
 
 def _kernels(inputs: list[Tensor], integers: list[int], frozen: str) -> Kernels:
     options = _options(frozen)
-    return Kernels(_thaw(inputs[3 + options.lists :], integers, frozen), options)
+    captured = inputs[3 + options.lists : -1 if options.dropout else None]
+    return Kernels(_thaw(captured, integers, frozen), options)
 
 
 def _empty_in_order_of(like: Tensor, features: int) -> Tensor:
@@ -101,14 +96,15 @@ def _(
 def _lists(
     anchor: Tensor, captured: list[Tensor], shape: list[int], integers: list[int], frozen: str
 ) -> list[Tensor]:
-    return build_lists(_thaw(captured, integers, frozen), shape, _parse(frozen)[2], anchor.device)
+    block = _parse(frozen)["block_size"]
+    return build_lists(_thaw(captured, integers, frozen), shape, block, anchor.device)
 
 
 @_lists.register_fake
 def _(
     anchor: Tensor, captured: list[Tensor], shape: list[int], integers: list[int], frozen: str
 ) -> list[Tensor]:
-    return empty_lists(shape, _parse(frozen)[2], anchor.device)
+    return empty_lists(shape, _parse(frozen)["block_size"], anchor.device)
 
 
 class Operators:
@@ -116,7 +112,7 @@ class Operators:
 
     def __init__(self, traced: Traced, options: Options) -> None:
         self.options = options
-        self._rest = _freeze(traced, options)
+        self._rest = _freeze(traced, **options._asdict())
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
         return _forward([*inputs], *self._rest)
@@ -150,4 +146,4 @@ def build_lists_as_operator(
 ) -> Any:
     """`anchor` is any tensor on the lists' device."""
     captured = [tensor.detach() for tensor in traced.tensors]
-    return _lists(anchor, captured, [*shape], *_freeze(traced, block))
+    return _lists(anchor, captured, [*shape], *_freeze(traced, block_size=block))

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._library import Error, warn_user
 from ..torch import BlockMask, create_block_mask, flex_attention
+from ..torch._mods import causal
 from ._layers import read_layer
-from ._mask import causal, pattern_of
+from ._mask import pattern_of
 from ._moving import move_blocks
 from ._packing import keep_documents_apart
 
@@ -104,11 +105,6 @@ def attention(
     for name, given in rest.items():
         if given is not None and name not in _HARMLESS and not _is_callers_own(layer, name):
             raise Error(f"{unknown_keyword(layer, name)}; {USE_EAGER}")
-    if dropout > 0:
-        raise Error(
-            f"kcd has no attention dropout, and {layer.__name__} asks for {dropout}; set it to 0 "
-            'in the model\'s config, call eval(), or train with attn_implementation="sdpa"'
-        )
     if output_attentions and not torch.compiler.is_compiling():
         warn_user(f"kcd forms no attention weights for output_attentions=True; {USE_EAGER}")
     if (width := max(query.shape[3], value.shape[3])) > MAX_HEAD_DIM:
@@ -162,7 +158,17 @@ def attention(
         per_head = s_aux.view(-1, 1, 1)
         sinks = per_head if sinks is None else torch.logaddexp(sinks, per_head)
     out = flex_attention(
-        query, key, value, score_mod, blocks, scaling, True, sinks is not None, kernel_options
+        query,
+        key,
+        value,
+        score_mod,
+        blocks,
+        scaling,
+        enable_gqa=True,
+        return_lse=sinks is not None,
+        kernel_options=kernel_options,
+        # Eager attention drops nothing outside training, whatever the layer passes.
+        dropout_p=dropout if getattr(module, "training", True) else 0.0,
     )
     if sinks is not None:
         out, lse = out

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._library import Error
 from ..torch import BlockMask, create_block_mask, create_mask
+from ..torch._mods import causal
 from ._moving import move_blocks
 
 NAME = "kcd"
@@ -44,10 +45,6 @@ def is_readable(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def causal(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-    return q_idx >= kv_idx
 
 
 class Pattern:

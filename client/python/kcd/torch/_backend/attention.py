@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ..._library import Error
 from ..._tracing.trace import trace_mods
-from .. import _flex
+from .. import _dispatch, _flex
 from .._attention import Options, attend
 from .attention_fallback import Mod, Passes, within_lists
 from .report import Report
@@ -26,7 +26,7 @@ _LARGEST_HEAD = 256
 def redirect_attention(module: GraphModule, report: Report) -> None:
     target = torch.ops.higher_order.flex_attention
     for node in module.graph.find_nodes(op="call_function", target=target):
-        node.target = _replacement(report, _is_used(node, 1), _is_used(node, 2))
+        node.target = _replacement(report, lse=_is_used(node, 1), max_scores=_is_used(node, 2))
 
 
 def _is_used(node: Node, result: int) -> bool:
@@ -44,13 +44,13 @@ def _check(query: Tensor, value: Tensor) -> None:
         raise Error(f"attention takes head dims of up to {_LARGEST_HEAD}")
 
 
-def _replacement(report: Report, lse: bool, max_scores: bool) -> Callable[..., Any]:
+def _replacement(report: Report, *, lse: bool, max_scores: bool) -> Callable[..., Any]:
     def on_kcd(
         tensors: list[Tensor], mask: Mod, score: Mod, block: Any, scale: Any, kernel_options: Any
     ) -> Any:
         device = tensors[0].device
         if torch.is_autocast_enabled(device.type):
-            tensors = [*map(_flex._autocast, tensors)]
+            tensors = [*map(_dispatch.autocast, tensors)]
         _check(tensors[0], tensors[2])
         options = Options(
             scale=float(scale),
@@ -84,7 +84,7 @@ def _replacement(report: Report, lse: bool, max_scores: bool) -> Callable[..., A
         if tuple(block_mask[-3:-1]) != (_flex._WHOLE, _flex._WHOLE):
             block = tuple(block_mask[-3:-1])
             lists = [each.int() for each in block_mask[2:6] if each is not None]
-        if _flex.runs_kernels(query):
+        if _dispatch.runs_kernels(query):
             try:
                 return on_kcd(
                     [query, key, value, *lists], mask, score, block, scale, kernel_options

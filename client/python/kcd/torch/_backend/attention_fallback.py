@@ -178,7 +178,7 @@ class Passes:
         self.options = options
         captures = *mask.captures, *score.captures
         self._rest = (
-            *_operators._freeze(traced, options),
+            *_operators._freeze(traced, **options._asdict()),
             [each.detach() for each in captures if isinstance(each, Tensor)],
             [each for each in captures if not isinstance(each, Tensor)],
             Site(report, mask, score, traced, options).number,

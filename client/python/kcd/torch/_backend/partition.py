@@ -12,6 +12,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import OpOverload
 from torch._prims_common import clone_preserve_strides
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
@@ -33,12 +35,16 @@ def partition(
     positions in `parameters` are not, since sharding swaps a parameter's data to free it.
     """
     _save_what_may_not_repeat(joint.graph)
+    _save_seeds(joint.graph)
+    # Read here, since a pass's output loses its descriptions if a random draw is recomputed.
+    outputs = tree_leaves(joint.graph.output_node().meta["desc"])[:num_fwd_outputs]
+    later = [each.mutated_input for each in outputs if isinstance(each, InputMutationAOTOutput)]
     forward, backward = min_cut_rematerialization_partition(
         joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
     )
-    graph, writes = forward.graph, _writes(forward.graph)
+    graph, writes = forward.graph, _writes(forward.graph, later)
     # What the backward pass writes too must be the input itself.
-    stale = writes.keys() - _writes(backward.graph).keys()
+    stale = writes.keys() - _writes(backward.graph, ()).keys()
     output: Any = graph.output_node()
     results = list(output.args[0])
     for at, saved in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
@@ -76,18 +82,26 @@ def _save_what_may_not_repeat(graph: Graph) -> None:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
+def _save_seeds(graph: Graph) -> None:
+    """Even inside a checkpoint. To draw attention's seed again on a GPU, PyTorch would give it a
+    generator of its own, which a later torch.manual_seed does not reach."""
+    for node in graph.nodes:
+        if _is_call_of(node, (aten.randint,)) and statically_known_true(
+            node.meta["val"].numel() == 1
+        ):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
 def _is_call_of(node: Node, operators: tuple[Any, ...]) -> bool:
     return isinstance(node.target, OpOverload) and node.target.overloadpacket in operators
 
 
-def _writes(graph: Graph) -> dict[str, Node]:
+def _writes(graph: Graph, later: Container[Any]) -> dict[str, Node]:
     """By its name, the first node that changes each tensor or lends its memory to an input.
 
-    That node is the output, if AOTAutograd makes the change after the pass.
+    That node is the output for the inputs in `later`, which AOTAutograd changes after the pass.
     """
     output = graph.output_node()
-    results = output.meta["desc"]
-    later = [each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput)]
     inputs = graph.find_nodes(op="placeholder")
     writes = {node.name: output for node in inputs if node.meta.get("desc") in later}
     for node in reversed(graph.nodes):

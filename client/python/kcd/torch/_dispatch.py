@@ -1,0 +1,67 @@
+"""The one way from each public attention function to the kernels, in eager or under Dynamo."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._attachments import refuse_transforms
+from .._library import Error
+from .._tracing.sources import device_words
+from .._tracing.trace import trace_mods
+from ._attention import Options, attend
+from ._operators import KernelsUntilWatched, Operators, must_be_operator
+
+
+class BadArgument(Error, ValueError, RuntimeError):
+    """Callers may catch FlexAttention's ValueError, or SDPA's and FlashAttention's RuntimeError."""
+
+
+def runs_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def is_autocasting(tensor: Tensor) -> bool:
+    # The first test is the quicker one, and usually the only one.
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(tensor.device.type)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point() or tensor.dtype is torch.float64:
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
+    """What holds in every layout. The kernel checks it too, but its error is no RuntimeError."""
+    if key.dtype != query.dtype or value.dtype != query.dtype:
+        raise BadArgument(
+            f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}; convert them "
+            "to one dtype"
+        )
+    if query.shape[-1] != key.shape[-1]:
+        raise BadArgument(
+            f"query has head dim {query.shape[-1]} but key has {key.shape[-1]}; make them equal"
+        )
+
+
+def dispatch(
+    tensors: Sequence[Tensor], mask_mod: Any, score_mod: Any, options: Options
+) -> Sequence[Tensor]:
+    """`tensors` are query, key, value and the lists. Gives out, and lse and max_scores if asked."""
+    query = tensors[0]
+    if not runs_kernels(query):
+        raise BadArgument(f'query is on {device_words(query.device)}; move it with .to("cuda")')
+    if options.dropout and not 0 < options.dropout <= 1:
+        raise BadArgument(f"dropout_p is {options.dropout}; give a probability from 0 to 1")
+    if torch.compiler.is_compiling():
+        from . import _compiled
+
+        return _compiled.attend_in_graph(tensors, mask_mod, score_mod, options)  # type: ignore[no-any-return]
+    refuse_transforms("kcd's attention")
+    traced = trace_mods(mask_mod, score_mod, query.device)
+    is_watched = must_be_operator((*tensors, *traced.tensors))
+    return attend(Operators if is_watched else KernelsUntilWatched, tensors, traced, options)

@@ -1,1 +1,0 @@
-target_sources(kcd_daemon PRIVATE catalog.cc service.cc)

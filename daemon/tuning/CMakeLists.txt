@@ -1,1 +1,0 @@
-target_sources(kcd_daemon PRIVATE record_store.cc service.cc)

@@ -1,0 +1,144 @@
+#include "kernels/attention/common/kernel.h"
+
+#include <array>
+
+#include "kernels/expr/emitter.h"
+
+namespace kcd::attention {
+namespace {
+
+constexpr int kPanelColumns = 64;
+
+}  // namespace
+
+int SharedMemoryLimit(const Target& target) {
+  switch (target.sm) {
+    case 80:
+    case 87:
+      return 163 << 10;
+    case 90:
+    case 100:
+    case 101:
+    case 103:
+    case 110:
+      return 227 << 10;
+    default:
+      // The least of any GPU since sm_80, and so the safe answer for one that is newer than kcd.
+      return 99 << 10;
+  }
+}
+
+int TileBytes(int rows, int columns, DType dtype) {
+  return rows *
+         (dtype == DType::kFloat32 ? (columns + 4) * 4 : RoundUp(columns, kPanelColumns) * 2);
+}
+
+WorkOrder WorkOrder::Of(SymInt batch, SymInt heads, SymInt tiles_per_head, SymInt sharing_heads,
+                        SymInt streamed_bytes, PlanBuilder& plan) {
+  // An H100's L2 has two halves of 25 MB, and a line that both halves' multiprocessors read is in
+  // each.
+  const int64_t section_bytes = int64_t{plan.Choose("section_mib", {16, 4, 32})} << 20;
+  const SymInt all_heads = batch * heads;
+  return {heads, all_heads, tiles_per_head,
+          Min(Max(section_bytes / streamed_bytes, 1) * sharing_heads, all_heads)};
+}
+
+Kernel::Kernel(PlanBuilder& plan, std::string symbol, std::string header)
+    : plan_(plan),
+      symbol_(std::move(symbol)),
+      header_(std::move(header)),
+      params_(plan, "Params") {}
+
+void Kernel::Include(std::string_view header) {
+  const std::string line = fmt::format("#include \"kernels/{}\"\n", header);
+  if (includes_.find(line) == std::string::npos) includes_ += line;
+}
+
+void Kernel::Constant(std::string_view name, int value) {
+  text_ += fmt::format("constexpr int {} = {};\n", name, value);
+}
+
+void Kernel::Flag(std::string_view name, bool value) {
+  text_ += fmt::format("constexpr bool {} = {};\n", name, value);
+}
+
+void Kernel::ElementType(DType dtype) {
+  Include("device/scalar_types.cuh");
+  text_ += fmt::format("using Element = {};\n", expr::CType(dtype));
+}
+
+void Kernel::SecondParameter(const ParameterStruct& captures) {
+  text_ += captures.Declaration();
+  captures_ = captures.Recipe();
+}
+
+void Kernel::View(std::string_view name, const PlanTensor& tensor, int columns) {
+  Include("device/tensor_view.cuh");
+  ParameterStruct view(plan_, fmt::format("TensorView<{}, {}, {}>", expr::CType(tensor.dtype),
+                                          columns, HasAlignedRows(tensor, plan_)));
+  view.Pointer("T*", "data", plan_.AddressOf(tensor));
+  view.Array("long long", "strides", 8, tensor.strides);
+  params_.Struct(name, view);
+}
+
+void Kernel::Rows(std::string_view name, const std::optional<PlanTensor>& tensor) {
+  Include("device/tensor_view.cuh");
+  ParameterStruct view(plan_, "RowView");
+  view.Pointer("float*", "data", tensor ? std::optional(plan_.AddressOf(*tensor)) : std::nullopt);
+  view.Array("long long", "strides", 8, tensor ? tensor->strides : std::vector<SymInt>(3));
+  params_.Struct(name, view);
+}
+
+void Kernel::Boxes(std::string_view name, const PlanTensor& tensor, int rows) {
+  Include("device/tma.cuh");
+  const int element = SizeOf(tensor.dtype);
+  v1::TensorMap map;
+  *map.mutable_address() = plan_.AddressOf(tensor);
+  map.set_element_bytes(element);
+  map.add_sizes(plan_.Index(tensor.sizes[kFeature]));
+  for (const Dim dim : {kPosition, kHead, kBatch}) {
+    map.add_sizes(plan_.Index(tensor.sizes[dim]));
+    // A dimension of size 1 may have a stride that TMA refuses.
+    map.add_strides(
+        plan_.Index(Select(tensor.sizes[dim] <= 1, 16 / element, tensor.strides[dim]) * element));
+  }
+  for (const int size : {kPanelColumns, rows, 1, 1}) map.add_box(size);
+  map.set_swizzle_bytes(128);
+  map.set_l2_promotion_bytes(128);
+  params_.TensorMap(name, map);
+}
+
+void Kernel::Order(const WorkOrder& order) {
+  Include("attention/common/work_order.cuh");
+  ParameterStruct fields(plan_, "WorkOrder");
+  fields.Uint32("tiles", order.tiles());
+  fields.Uint32("tiles_per_head", order.tiles_per_head);
+  fields.Uint32("heads", order.heads);
+  fields.Uint32("section_heads", order.section_heads);
+  fields.Uint32("first_section_heads", (order.all_heads - 1) % order.section_heads + 1);
+  params_.Struct("order", fields);
+}
+
+void Kernel::Launch(std::vector<SymInt> grid, int threads, int shared_bytes, bool may_start_early) {
+  if (shared_bytes > SharedMemoryLimit(plan_.target())) {
+    plan_.RefuseConfiguration("the tiles do not fit in shared memory");
+  }
+  Constant("kThreads", threads);
+  if (shared_bytes != 0) Constant("kSharedBytes", shared_bytes);
+  const std::string source = fmt::format(
+      "{}\nnamespace kcd {{\n\n{}\n{}\n}}  // namespace kcd\n\n#include \"kernels/attention/{}\"\n",
+      includes_, text_, params_.Declaration(), header_);
+  // Constants leave some code unreachable, and other constants unused.
+  const std::array<std::string, 1> options = {"--diag-suppress=128,177,186"};
+  LaunchSpec launch = {.module = plan_.AddModule(symbol_, source, {}, options),
+                       .symbol = symbol_,
+                       .grid = std::move(grid),
+                       .block = {threads},
+                       .shared_bytes = shared_bytes,
+                       .parameters = {params_.Recipe()},
+                       .may_start_early = may_start_early};
+  if (captures_) launch.parameters.push_back(*captures_);
+  plan_.Launch(launch);
+}
+
+}  // namespace kcd::attention

@@ -1,0 +1,8 @@
+add_library(kcd_reference STATIC
+  attention_reference.cc
+  attention_scores.cc
+  bounds.cc
+  fused_reference.cc
+  reference.cc
+)
+target_link_libraries(kcd_reference PUBLIC kcd_expr)
