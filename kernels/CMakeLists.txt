@@ -41,11 +41,24 @@ add_library(kcd_kernels STATIC
   plan/sym_int.cc
   planner.cc
   pointwise/body.cc
+  pointwise/outputs.cc
   pointwise/pointwise.cc
   pointwise/problem.cc
   pointwise/schedule.cc
   pointwise/shape.cc
   pointwise/source.cc
+  program/call.cc
+  program/gradient.cc
+  program/grouping.cc
+  program/index.cc
+  program/layers.cc
+  program/lowering.cc
+  program/program.cc
+  program/reader.cc
+  program/reductions.cc
+  program/tensor_graph.cc
+  program/view_functions.cc
+  program/views.cc
   reduction/reduction.cc
   reduction/schedule.cc
   reduction/source.cc

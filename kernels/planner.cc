@@ -7,6 +7,7 @@
 #include "kernels/plan/operands.h"
 #include "kernels/plan/plan_builder.h"
 #include "kernels/pointwise/pointwise.h"
+#include "kernels/program/program.h"
 #include "kernels/reduction/reduction.h"
 #include "kernels/source/source.h"
 #include "proto/support/kind.h"
@@ -15,13 +16,17 @@
 namespace kcd {
 namespace {
 
+absl::Status PlanProblem(pointwise::Problem& problem, bool reduces, PlanBuilder& plan) {
+  if (plan.target().IsHost()) return host::PlanForHost(problem, plan);
+  return reduces ? reduction::PlanReduction(problem, plan)
+                 : pointwise::PlanPointwise(problem, plan);
+}
+
 absl::Status PlanFused(const v1::CompileKernelRequest& request, const Operands& operands,
                        PlanBuilder& plan) {
   pointwise::Problem problem{.captures = Captures(plan)};
   KCD_RETURN_IF_ERROR(pointwise::ReadProblem(request, operands, plan, problem));
-  if (plan.target().IsHost()) return host::PlanForHost(problem, plan);
-  return request.has_reduction() ? reduction::PlanReduction(problem, plan)
-                                 : pointwise::PlanPointwise(problem, plan);
+  return PlanProblem(problem, request.has_reduction(), plan);
 }
 
 absl::Status PlanFamily(const v1::CompileKernelRequest& request, const Operands& operands,
@@ -34,9 +39,14 @@ absl::Status PlanFamily(const v1::CompileKernelRequest& request, const Operands&
     case v1::CompileKernelRequest::kPointwise:
     case v1::CompileKernelRequest::kReduction:
       return PlanFused(request, operands, plan);
+    case v1::CompileKernelRequest::kProgram:
+      return program::PlanProgram(request, operands, plan, [&](pointwise::Problem& problem) {
+        return PlanProblem(problem, !problem.reduced.empty(), plan);
+      });
     default:
       return InvalidArgument(
-          "the request names no kernel; set `attention`, `pointwise`, `reduction` or `source`");
+          "the request names no kernel; set `attention`, `pointwise`, `reduction`, `program` or "
+          "`source`");
   }
 }
 
@@ -60,7 +70,8 @@ absl::StatusOr<PlannedKernel> PlanKernel(const v1::CompileKernelRequest& request
   if (target->IsHost() && !TraitsOf(request).runs_on_host &&
       request.kernel_case() != v1::CompileKernelRequest::KERNEL_NOT_SET) {
     return InvalidArgument(
-        "target: the host runs only `pointwise` and `reduction` kernels; name a GPU, such as "
+        "target: the host runs only `pointwise`, `reduction` and `program` requests; name a GPU, "
+        "such as "
         "sm_90a");
   }
   KCD_ASSIGN_OR_RETURN(const Operands operands, ReadOperands(request));

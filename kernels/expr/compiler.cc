@@ -45,17 +45,23 @@ class Evaluator {
       std::optional<TypedNode> value = Evaluate(term);
       KCD_RETURN_IF_ERROR(builder_.status());
       if (value && !term.children.empty()) value->varies = Varies(term, *value);
+      const std::optional<TensorRole> role = RoleOf(term);
+      if (value && scope_.whole_tensors && !role && !term.children.empty()) {
+        value->shape = scope_.whole_tensors->Broadcast(builder_, ValuesOf(term.children));
+        KCD_RETURN_IF_ERROR(builder_.status());
+      }
       steps_.push_back(
           {.computed = value,
            .value = value && rounding == Rounding::kAtOnce ? builder_.Settled(*value) : value,
-           .arguments = term.children,
+           .arguments = role ? TensorArguments(term, *role) : term.children,
            .operation = term.kind == Kind::kCall || term.kind == Kind::kOperator ? term.text : "",
            .constant = value ? builder_.graph().ConstantValue(value->node) : std::nullopt,
            .converted = builder_.TakeConverted(),
            .unconverted = builder_.TakeUnconverted(),
            .rounds_arguments = builder_.TakeRoundedArgument(),
-           .narrows = value && Narrows(term, *value),
-           .sums = term.kind == Kind::kCall && IsSum(term.text)});
+           .narrows = value && !role && Narrows(term, *value),
+           .sums = role ? role == TensorRole::kSums : term.kind == Kind::kCall && IsSum(term.text),
+           .moves = role == TensorRole::kMoves || role == TensorRole::kMeasures});
     }
     return absl::OkStatus();
   }
@@ -71,7 +77,51 @@ class Evaluator {
   Compiler::Assignments& assignments() { return assigned_; }
 
  private:
-  // Text and `None` have no value.
+  // Nothing, unless the term is one that Scope::whole_tensors evaluates.
+  std::optional<TensorRole> RoleOf(const Term& term) const {
+    if (!scope_.whole_tensors) return std::nullopt;
+    if (term.kind == Kind::kLookUp) return TensorRole::kMoves;
+    return term.kind == Kind::kCall ? scope_.whole_tensors->RoleOf(term.text) : std::nullopt;
+  }
+
+  // The terms that an argument stands for: itself, or a list's items.
+  std::vector<int> ItemsOf(int argument) const {
+    const Term& term = program_.terms[argument];
+    return term.kind == Kind::kList ? term.children : std::vector{argument};
+  }
+
+  // The terms whose elements reach the result. A gradient has none, so that asking for one changes
+  // no rounding of what it differentiates.
+  std::vector<int> TensorArguments(const Term& term, TensorRole role) {
+    std::vector<int> arguments;
+    if (role == TensorRole::kMeasures) return arguments;
+    if (term.kind == Kind::kLookUp && assigned_by_.contains(term.text)) {
+      arguments.push_back(assigned_by_[term.text]);
+    }
+    for (const int child : term.children) {
+      const std::string_view keyword = program_.terms[child].keyword;
+      const bool is_first = keyword.empty() ? child == term.children[0] : keyword == "outputs";
+      for (const int item : ItemsOf(child)) {
+        const std::optional<TypedNode>& value = steps_[item].value;
+        if (role == TensorRole::kDifferentiates) {
+          steps_[item].is_output |= is_first;
+        } else if (value && value->kind != OperandKind::kPythonNumber) {
+          arguments.push_back(item);
+        }
+      }
+    }
+    return arguments;
+  }
+
+  std::vector<TypedNode> ValuesOf(std::span<const int> terms) const {
+    std::vector<TypedNode> values;
+    for (const int term : terms) {
+      if (const std::optional<TypedNode>& value = steps_[term].value) values.push_back(*value);
+    }
+    return values;
+  }
+
+  // Text, lists and `None` have no value.
   std::optional<TypedNode> Evaluate(const Term& term) {
     switch (term.kind) {
       case Kind::kBool:
@@ -89,6 +139,7 @@ class Evaluator {
       case Kind::kLookUp:
         return LookUp(term);
       case Kind::kAssign:
+        assigned_by_[term.text] = term.children[0];
         return assigned_[std::string(term.text)] = ValueOf(term.children[0]);
       default:
         return std::nullopt;
@@ -130,6 +181,9 @@ class Evaluator {
   TypedNode ValueOf(int term) {
     if (const std::optional<TypedNode>& value = steps_[term].value) return *value;
     builder_.MoveTo(program_.terms[term].offset, "");
+    if (program_.terms[term].kind == Kind::kList) {
+      return builder_.Fail("a number is needed here, not a list");
+    }
     return builder_.Fail("a number is needed here, not text or None");
   }
 
@@ -157,6 +211,7 @@ class Evaluator {
             builder_.Leaf(*tensor->element, tensor->dtype,
                           tensor->rank == 0 ? OperandKind::kZeroDimTensor : OperandKind::kTensor);
         value.varies = true;
+        value.shape = tensor->shape;
         return value;
       }
       if (tensor->rank == 0) return builder_.LookUp(*tensor, {}, false);
@@ -189,6 +244,12 @@ class Evaluator {
   }
 
   TypedNode LookUp(const Term& term) {
+    if (scope_.whole_tensors) {
+      const TypedNode table = Named(term.text);
+      const std::vector<TypedNode> indices = Children(term);
+      if (!builder_.status().ok()) return table;
+      return scope_.whole_tensors->LookUp(builder_, term.text, table, indices);
+    }
     const auto* tensor = Find(scope_.tensors, term.text);
     if (assigned_.contains(term.text) || Find(scope_.variables, term.text) ||
         Find(scope_.scalars, term.text)) {
@@ -204,6 +265,12 @@ class Evaluator {
       const Term& arg = program_.terms[child];
       args.push_back({.value = steps_[child].value, .keyword = arg.keyword});
       if (arg.kind == Kind::kString) args.back().text = arg.text;
+      if (arg.kind == Kind::kList) args.back().items = Children(arg);
+    }
+    if (TensorScope* tensors = scope_.whole_tensors; tensors && builder_.status().ok()) {
+      return tensors->RoleOf(term.text)
+                 ? tensors->Call(builder_, term.text, args)
+                 : CallFunction(builder_, term.text, args, tensors->FunctionNames());
     }
     if (!IsReduction(term.text)) return CallFunction(builder_, term.text, args);
     if (!scope_.reducer) return builder_.Refuse("reduces, which only a `reduction` request can");
@@ -211,6 +278,7 @@ class Evaluator {
   }
 
   TypedNode Coordinate(const Term& term) {
+    if (scope_.whole_tensors) return builder_.Refuse("has no meaning here; use arange(size(x, d))");
     if (!scope_.coordinates)
       return builder_.Refuse("has no meaning here; use b, h, q_idx or kv_idx");
     const std::vector<TypedNode> args = Children(term);
@@ -235,6 +303,8 @@ class Evaluator {
   const Program& program_;
   std::vector<EvaluatedTerm> steps_;
   Compiler::Assignments assigned_;
+  // The term that gave each name its value.
+  std::map<std::string_view, int> assigned_by_;
 };
 
 // A copy of `scope` that calls none of the planner's callbacks. Its folds are variables of `graph`.
@@ -254,9 +324,12 @@ Scope Detached(Scope scope, Graph& graph) {
   return scope;
 }
 
-// How a value is rounded depends on its later uses, which trials on a copy of the graph find.
-std::vector<Rounding> ChooseRoundings(Graph graph, const Scope& scope, const Program& program,
+// How a value is rounded depends on its later uses, which trials find. They work on a copy of the
+// graph, unless a TensorScope adds to it too, whose planner takes only the nodes that it needs.
+std::vector<Rounding> ChooseRoundings(Graph& original, const Scope& scope, const Program& program,
                                       std::span<const std::string> outputs) {
+  std::optional<Graph> copy;
+  Graph& graph = scope.whole_tensors ? original : copy.emplace(original);
   const Scope detached = Detached(scope, graph);
   std::vector<Rounding> roundings(program.terms.size(), Rounding::kNever);
   for (int trial = 0; trial < kMostTrials; ++trial) {
@@ -267,7 +340,8 @@ std::vector<Rounding> ChooseRoundings(Graph graph, const Scope& scope, const Pro
     std::set<std::string_view> pending(outputs.begin(), outputs.end());
     for (size_t at = program.terms.size(); at-- > 0;) {
       const Term& term = program.terms[at];
-      evaluator.steps()[at].is_output = term.kind == Kind::kAssign && pending.erase(term.text) != 0;
+      evaluator.steps()[at].is_output |=
+          term.kind == Kind::kAssign && pending.erase(term.text) != 0;
     }
     if (!RaiseRoundings(evaluator.steps(), roundings)) return roundings;
   }

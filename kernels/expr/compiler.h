@@ -31,6 +31,37 @@ struct TableLayout {
   bool small = false;
 };
 
+class EagerBuilder;
+
+// What a function of whole tensors does, as far as the rounding of 16-bit values depends on it.
+enum class TensorRole : uint8_t {
+  kComputes,
+  kMoves,
+  kSums,
+  // It reads a shape, and no element.
+  kMeasures,
+  // It gives a gradient of its first argument, which is rounded as if it were an output.
+  kDifferentiates,
+};
+
+// Gives each value a shape of its own (TypedNode::shape), and defines the functions of whole
+// tensors. Its methods report errors through `builder`. Given the same arguments again, they must
+// return the same nodes.
+class TensorScope {
+ public:
+  virtual ~TensorScope() = default;
+
+  virtual std::span<const std::string> FunctionNames() const = 0;
+  // Nothing, if this scope has no such function.
+  virtual std::optional<TensorRole> RoleOf(std::string_view function) const = 0;
+  virtual TypedNode Call(EagerBuilder& builder, std::string_view function,
+                         std::span<const Argument> args) = 0;
+  virtual TypedNode LookUp(EagerBuilder& builder, std::string_view name, const TypedNode& table,
+                           std::span<const TypedNode> indices) = 0;
+  // The shape of an elementwise operation's result.
+  virtual int Broadcast(EagerBuilder& builder, std::span<const TypedNode> operands) = 0;
+};
+
 // The names that programs can use. An assignment hides one from then on.
 struct Scope {
   struct Variable {
@@ -50,6 +81,8 @@ struct Scope {
     std::optional<NodeId> element;
     // Called only if the tensor is looked up. Unset means TableLayout{}.
     std::function<TableLayout()> layout;
+    // As TypedNode::shape.
+    int shape = 0;
   };
   struct Scalar {
     std::string name;
@@ -77,6 +110,8 @@ struct Scope {
   std::optional<std::vector<NodeId>> coordinates;
   // Unset for a kind of kernel that cannot reduce.
   std::optional<Reducer> reducer;
+  // Null unless the code is that of a `program` request.
+  TensorScope* whole_tensors = nullptr;
   // As CompileKernelRequest.clamp_indices.
   bool clamp_indices = false;
 };

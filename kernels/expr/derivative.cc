@@ -163,23 +163,6 @@ NodeId Chosen(Graph& graph, const Node& node, size_t i) {
   }
 }
 
-// A gradient that is `value` where `active` holds, and 0 elsewhere. The select is put off for as
-// long as it can be, so that no 0 is multiplied by an infinity on the way.
-struct Adjoint {
-  NodeId value;
-  NodeId active;
-
-  NodeId Selected(Graph& graph) const {
-    return graph.Apply(kSelect, {active, value, graph.Float(graph[value].dtype, 0)});
-  }
-};
-
-Adjoint Sum(Graph& graph, Adjoint a, Adjoint b) {
-  if (a.active == b.active) return {graph.Apply(kAdd, {a.value, b.value}), a.active};
-  return {graph.Apply(kAdd, {a.Selected(graph), b.Selected(graph)}),
-          graph.Apply(kOr, {a.active, b.active})};
-}
-
 std::optional<NodeId> PassedTo(Graph& graph, NodeId id, size_t i, NodeId gradient) {
   const Node node = graph[id];
   if (node.op == kCast || node.op == kSelect) {
@@ -194,6 +177,19 @@ std::optional<NodeId> PassedTo(Graph& graph, NodeId id, size_t i, NodeId gradien
 }
 
 }  // namespace
+
+Adjoint Sum(Graph& graph, Adjoint a, Adjoint b) {
+  if (a.active == b.active) return {graph.Apply(kAdd, {a.value, b.value}), a.active};
+  return {graph.Apply(kAdd, {a.Selected(graph), b.Selected(graph)}),
+          graph.Apply(kOr, {a.active, b.active})};
+}
+
+std::optional<Adjoint> PassBack(Graph& graph, NodeId id, size_t i, Adjoint own) {
+  const Node node = graph[id];
+  const std::optional<NodeId> value = PassedTo(graph, id, i, own.value);
+  if (!value) return std::nullopt;
+  return Adjoint{*value, graph.Apply(kAnd, {own.active, Chosen(graph, node, i)})};
+}
 
 std::vector<NodeId> Gradients(Graph& graph, NodeId root, NodeId seed, std::span<const NodeId> of) {
   const std::vector<NodeId> forward = graph.Reachable({&root, 1});
@@ -213,11 +209,10 @@ std::vector<NodeId> Gradients(Graph& graph, NodeId root, NodeId seed, std::span<
     const Node node = graph[id];
     for (size_t i = 0; own && i < node.args().size(); ++i) {
       if (!varies[node.arg[i]]) continue;
-      const std::optional<NodeId> value = PassedTo(graph, id, i, own->value);
-      if (!value) continue;
-      const Adjoint passed{*value, graph.Apply(kAnd, {own->active, Chosen(graph, node, i)})};
+      const std::optional<Adjoint> passed = PassBack(graph, id, i, *own);
+      if (!passed) continue;
       std::optional<Adjoint>& total = adjoints[node.arg[i]];
-      total = total ? Sum(graph, *total, passed) : passed;
+      total = total ? Sum(graph, *total, *passed) : *passed;
     }
   }
 

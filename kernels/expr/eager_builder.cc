@@ -364,19 +364,11 @@ TypedNode EagerBuilder::LookUp(const Scope::Tensor& tensor, std::span<const Type
     const bool narrow = graph_[indices[dim].node].range.Within(RangeOf(DType::kInt32));
     const DType type = narrow ? offset_type : DType::kInt64;
     const NodeId index = graph_.Cast(type, indices[dim].node);
-    const NodeId zero = graph_.Int(type, 0);
     const NodeId size =
         graph_.Cast(type, graph_.Capture(Op::kSize, offset_type, tensor.operand, dim, {.min = 1}));
-    const NodeId wrapped = graph_.Apply(
-        Op::kSelect,
-        {graph_.Apply(Op::kLt, {index, zero}), graph_.Apply(Op::kAdd, {index, size}), index});
-    const NodeId last = graph_.Apply(Op::kSub, {size, graph_.Int(type, 1)});
-    const NodeId clamped = graph_.Apply(Op::kMax, {graph_.Apply(Op::kMin, {wrapped, last}), zero});
-    if (!clamp) {
-      faults = Join(faults, Raise(graph_.Apply(Op::kNe, {clamped, wrapped}),
-                                  fmt::format("an index is out of range for dimension {} of `{}`",
-                                              dim, tensor.name)));
-    }
+    const std::string message =
+        fmt::format("an index is out of range for dimension {} of `{}`", dim, tensor.name);
+    const NodeId clamped = InRange(Wrapped(index, size), size, clamp ? "" : message, faults);
     const NodeId stride = graph_.Capture(Op::kStride, offset_type, tensor.operand, dim, {.min = 0});
     offset = graph_.Apply(
         Op::kAdd, {offset, graph_.Apply(Op::kMul, {graph_.Cast(offset_type, clamped), stride})});
@@ -385,6 +377,22 @@ TypedNode EagerBuilder::LookUp(const Scope::Tensor& tensor, std::span<const Type
   TypedNode value = Leaf(graph_.Apply(Op::kLoad, {address, offset}), tensor.dtype, kind);
   value.faults = faults;
   return value;
+}
+
+NodeId EagerBuilder::Wrapped(NodeId index, NodeId size) {
+  const NodeId negative = graph_.Apply(Op::kLt, {index, graph_.Int(graph_[index].dtype, 0)});
+  return graph_.Apply(Op::kSelect, {negative, graph_.Apply(Op::kAdd, {index, size}), index});
+}
+
+NodeId EagerBuilder::InRange(NodeId index, NodeId size, std::string_view message, NodeId& faults) {
+  const DType type = graph_[index].dtype;
+  const NodeId last = graph_.Apply(Op::kSub, {size, graph_.Int(type, 1)});
+  const NodeId below = graph_.Apply(Op::kMin, {index, last});
+  const NodeId clamped = graph_.Apply(Op::kMax, {below, graph_.Int(type, 0)});
+  if (!message.empty()) {
+    faults = Join(faults, Raise(graph_.Apply(Op::kNe, {clamped, index}), message));
+  }
+  return clamped;
 }
 
 NodeId EagerBuilder::Raise(NodeId condition, std::string_view message) {

@@ -63,6 +63,13 @@ class EagerBuilder {
   // Adds a fault to an integer Python number where `dtype` cannot hold it.
   TypedNode Fitted(TypedNode value, DType dtype);
   TypedNode LookUp(const Scope::Tensor& tensor, std::span<const TypedNode> indices, bool clamp);
+  // An index that is kept from 0 up to `size`, which is positive and has its dtype. Where it was
+  // not in that range, `faults` gains one with `message`, unless that is empty.
+  NodeId InRange(NodeId index, NodeId size, std::string_view message, NodeId& faults);
+  // An index with `size` added where it is negative.
+  NodeId Wrapped(NodeId index, NodeId size);
+  // The faults of a value that is wrong where `condition` holds.
+  NodeId Raise(NodeId condition, std::string_view message);
 
   // The dtype that `values` promote to, which with `as_float` is a float.
   DType CommonType(std::span<const TypedNode> values, bool as_float = false);
@@ -83,8 +90,6 @@ class EagerBuilder {
   NodeId Power(NodeId base, NodeId exponent);
   NodeId LogicalFaults(Op op, TypedNode a, TypedNode b);
   void CheckLiteralOverflow(Op op, std::span<const NodeId> args, NodeId result);
-  // The faults of a value that is wrong where `condition` holds.
-  NodeId Raise(NodeId condition, std::string_view message);
 
   Graph& graph_;
   std::vector<Fault>& faults_;

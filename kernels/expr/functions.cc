@@ -380,9 +380,8 @@ const Table& Functions() {
 }
 
 // Puts the arguments in the order of the parameters, or says what is wrong with them.
-std::optional<std::string> Match(const Function& function, std::span<const Argument> args,
-                                 std::vector<Argument>& matched) {
-  const std::vector<std::string_view>& parameters = function.parameters;
+std::optional<std::string> Match(std::span<const std::string_view> parameters, size_t required,
+                                 std::span<const Argument> args, std::vector<Argument>& matched) {
   std::vector<bool> given(parameters.size());
   matched.resize(parameters.size());
   for (size_t i = 0; i < args.size(); ++i) {
@@ -400,7 +399,7 @@ std::optional<std::string> Match(const Function& function, std::span<const Argum
     given[at] = true;
     matched[at] = args[i];
   }
-  for (size_t i = 0; i < function.required; ++i) {
+  for (size_t i = 0; i < required; ++i) {
     if (!given[i]) return fmt::format("lacks its `{}`", parameters[i]);
   }
   return std::nullopt;
@@ -435,21 +434,34 @@ TypedNode ApplyOperator(EagerBuilder& builder, std::string_view spelling,
   return builder.Apply(binary.at(spelling), {a, b});
 }
 
-TypedNode CallFunction(EagerBuilder& builder, std::string_view name,
-                       std::span<const Argument> args) {
+std::optional<std::vector<Argument>> MatchArguments(EagerBuilder& builder, std::string_view name,
+                                                    std::span<const std::string_view> parameters,
+                                                    size_t required,
+                                                    std::span<const Argument> args) {
+  std::vector<Argument> matched;
+  const std::optional<std::string> complaint = Match(parameters, required, args, matched);
+  if (!complaint) return matched;
+  builder.Refuse(
+      fmt::format("{}; call it as {}({})", *complaint, name, fmt::join(parameters, ", ")));
+  return std::nullopt;
+}
+
+TypedNode CallFunction(EagerBuilder& builder, std::string_view name, std::span<const Argument> args,
+                       std::span<const std::string> other_names) {
   const auto found = Functions().find(name);
   if (found == Functions().end()) {
-    const std::string guess = DidYouMean(name, FunctionNames());
+    std::vector<std::string> names = FunctionNames();
+    names.insert(names.end(), other_names.begin(), other_names.end());
+    const std::string guess = DidYouMean(name, names);
     return builder.Fail(fmt::format("unknown function {}{}", Quoted(name),
                                     guess.empty() ? "; docs/expressions.md lists them" : guess));
   }
   const Function& function = found->second;
-  Call call{builder};
-  if (const std::optional<std::string> complaint = Match(function, args, call.args)) {
-    return builder.Refuse(fmt::format("{}; call it as {}({})", *complaint, name,
-                                      fmt::join(function.parameters, ", ")));
+  if (std::ranges::any_of(args, [](const Argument& arg) { return arg.items.has_value(); })) {
+    return builder.Refuse("needs a number here, not a list");
   }
-  return function.body(call).value;
+  auto matched = MatchArguments(builder, name, function.parameters, function.required, args);
+  return matched ? function.body({builder, *std::move(matched)}).value : builder.Float(0);
 }
 
 std::vector<std::string> FunctionNames() {

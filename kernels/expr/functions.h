@@ -12,20 +12,21 @@
 
 namespace kcd::expr {
 
-// An argument with neither a value nor a text is `None`.
-struct Argument {
-  std::optional<TypedNode> value;
-  std::optional<std::string_view> text;
-  std::string_view keyword;
-};
+// Gives one argument for each of `parameters`, of which the first `required` must be among `args`.
+// If they do not suit, it fails in `builder` and gives nothing.
+std::optional<std::vector<Argument>> MatchArguments(EagerBuilder& builder, std::string_view name,
+                                                    std::span<const std::string_view> parameters,
+                                                    size_t required,
+                                                    std::span<const Argument> args);
 
 // `spelling` is the operator as Term::text has it.
 TypedNode ApplyOperator(EagerBuilder& builder, std::string_view spelling,
                         std::span<const TypedNode> args);
 
-// Fails in `builder` if there is no such function, or the arguments do not suit it.
-TypedNode CallFunction(EagerBuilder& builder, std::string_view name,
-                       std::span<const Argument> args);
+// Fails in `builder` if there is no such function, or the arguments do not suit it. The message may
+// suggest one of `other_names`, which are the functions that the caller defines.
+TypedNode CallFunction(EagerBuilder& builder, std::string_view name, std::span<const Argument> args,
+                       std::span<const std::string> other_names = {});
 
 // The names of all functions, in alphabetical order.
 std::vector<std::string> FunctionNames();

@@ -88,6 +88,8 @@ bool CountsRepeats(std::string_view name) {
 
 }  // namespace
 
+std::span<const std::string_view> ReductionNames() { return kNames; }
+
 bool IsReduction(std::string_view name) { return std::ranges::count(kNames, name) != 0; }
 
 bool IsSum(std::string_view name) { return name == "sum" || name == "mean" || IsSpread(name); }

@@ -9,6 +9,7 @@
 
 namespace kcd::expr {
 
+std::span<const std::string_view> ReductionNames();
 bool IsReduction(std::string_view name);
 // Whether the reduction of this name adds up its row.
 bool IsSum(std::string_view name);

@@ -185,7 +185,8 @@ class Flow {
       const EvaluatedTerm& exponent = steps_[step.arguments.back()];
       const bool is_odd = std::abs(std::fmod(exponent.constant.value_or(0), 2)) == 1;
       if (exponent.value->kind == OperandKind::kPythonNumber && !is_odd) return true;
-    } else if (!IsOneOf(step, {"+",         "*",         "/",           "if",         "add",
+    } else if (!step.moves &&
+               !IsOneOf(step, {"+",         "*",         "/",           "if",         "add",
                                "mul",       "div",       "true_divide", "reciprocal", "min",
                                "max",       "minimum",   "maximum",     "clamp",      "clip",
                                "clamp_min", "clamp_max", "where",       "cast",       "item",

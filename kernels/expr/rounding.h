@@ -27,7 +27,7 @@ struct EvaluatedTerm {
   std::optional<TypedNode> computed;
   std::optional<TypedNode> value;
   // The indices of the earlier terms that are its arguments.
-  std::span<const int> arguments;
+  std::vector<int> arguments;
   // The operator or function, if it is one.
   std::string_view operation;
   std::optional<double> constant;
@@ -41,6 +41,8 @@ struct EvaluatedTerm {
   bool narrows = false;
   // Whether the term adds up a row.
   bool sums = false;
+  // Whether the term only moves its arguments' elements to other places.
+  bool moves = false;
   bool is_output = false;
 };
 

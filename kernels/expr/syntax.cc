@@ -14,6 +14,7 @@ using Kind = Term::Kind;
 
 // More than any function or tensor takes.
 constexpr size_t kMaxArguments = 16;
+constexpr size_t kMaxListItems = 128;
 
 // An operator with a higher number binds more tightly.
 enum Precedence : uint8_t {
@@ -157,6 +158,12 @@ class Parser {
       Close(open, ")");
       return value;
     }
+    if (token_.Is("[")) {
+      const Token open = token_;
+      std::vector<int> items;
+      List("]", items, kMaxListItems);
+      return Operation(Kind::kList, open, std::move(items));
+    }
     if (token_.Is("return") || token_.Is("def")) {
       Fail(token_.offset, fmt::format("there is no `{}`; write only the assignments and the "
                                       "expression of the function's body",
@@ -184,15 +191,20 @@ class Parser {
       return Operation(Kind::kCall, name, std::move(children));
     }
     if (!token_.Is("[")) return Add(Kind::kName, name);
-    while (token_.Is("[")) List("]", children);
+    while (token_.Is("[")) {
+      if (Peek().Is("]")) {
+        Advance();
+        Expected("an index");
+      }
+      List("]", children);
+    }
     return Operation(Kind::kLookUp, name, std::move(children));
   }
 
-  void List(std::string_view close, std::vector<int>& items) {
+  void List(std::string_view close, std::vector<int>& items, size_t most = kMaxArguments) {
     const Token open = Advance();
-    if (close == "]" && token_.Is(close)) Expected("an index");
     while (!token_.Is(close) && token_.kind != Token::Kind::kEnd) {
-      if (items.size() == kMaxArguments) Fail(token_.offset, "there are too many items here");
+      if (items.size() == most) Fail(token_.offset, "there are too many items here");
       std::string_view keyword;
       if (close == ")" && token_.kind == Token::Kind::kName && Peek().Is("=")) {
         keyword = Advance().text;

@@ -26,6 +26,7 @@ struct Term {
     kOperator,  // `text` is its spelling, or "if" with the children (condition, then, else).
     kCall,      // `text` is the function.
     kLookUp,    // `text` is the tensor, and the children are its indices.
+    kList,      // `[a, b]`, whose items are the children. Only a function can take one.
     kAssign,    // `text` is the name, and the child is the value.
   };
 

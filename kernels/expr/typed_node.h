@@ -2,8 +2,11 @@
 
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "kernels/expr/graph.h"
 
@@ -32,6 +35,17 @@ struct TypedNode {
   bool varies = false;
   // Whether it is an 8- or 16-bit float that rounding to its dtype would not change.
   bool exact = false;
+  // In a program, the number that its TensorScope has for the value's shape. 0 is that of a 0-d
+  // tensor.
+  int shape = 0;
+};
+
+// An argument of a call. One with no value, text or items is `None`.
+struct Argument {
+  std::optional<TypedNode> value;
+  std::optional<std::string_view> text;
+  std::optional<std::vector<TypedNode>> items;
+  std::string_view keyword;
 };
 
 inline OperandKind DominantKind(std::span<const TypedNode> operands) {

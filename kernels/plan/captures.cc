@@ -25,6 +25,19 @@ const Operand& WithIndex(const std::vector<Operand>& operands, int index) {
   return *std::ranges::find(operands, static_cast<uint32_t>(index), &Operand::index);
 }
 
+template <class Value>
+int OwnOperand(std::vector<Value>& known, const Value& value, const auto& is_it) {
+  const auto place = std::ranges::find_if(known, is_it) - known.begin();
+  if (place == std::ssize(known)) known.push_back(value);
+  return kMaxOperands + static_cast<int>(place);
+}
+
+SymInt SizeOrStride(const PlanTensor& tensor, const expr::Node& node) {
+  const SymInt size = tensor.sizes[node.dim];
+  // A dimension of size 1 may have any stride, even one that does not fit.
+  return node.op == expr::Op::kSize ? size : Select(size == 1, 0, tensor.strides[node.dim]);
+}
+
 }  // namespace
 
 SymInt LastOffset(const PlanTensor& tensor) {
@@ -51,6 +64,20 @@ void Captures::Add(const PlanScalar& scalar, expr::Scope& scope) {
   scope.scalars.push_back({scalar.name, static_cast<int>(scalar.index), scalar.dtype});
 }
 
+expr::NodeId Captures::Address(expr::Graph& graph, const PlanTensor& tensor) {
+  const int operand = OwnOperand(addresses_, tensor, [&](const PlanTensor& known) {
+    return known.in_workspace == tensor.in_workspace && known.index == tensor.index &&
+           known.byte_offset.Is(tensor.byte_offset);
+  });
+  return graph.Capture(expr::Op::kAddress, tensor.dtype, operand);
+}
+
+expr::NodeId Captures::Integer(expr::Graph& graph, SymInt value, DType dtype) {
+  if (value.IsConstant()) return graph.Int(dtype, value.example());
+  const int operand = OwnOperand(integers_, value, [&](SymInt known) { return known.Is(value); });
+  return graph.Capture(expr::Op::kSize, dtype, operand, 0, {.min = 0});
+}
+
 void Captures::AddMembers(const expr::Graph& graph, std::span<const expr::NodeId> roots,
                           ParameterStruct& parameter) const {
   for (const expr::NodeId id : graph.Reachable(roots)) {
@@ -61,15 +88,15 @@ void Captures::AddMembers(const expr::Graph& graph, std::span<const expr::NodeId
       parameter.Scalar(name, WithIndex(scalars_, node.operand));
       continue;
     }
-    const PlanTensor& tensor = WithIndex(tensors_, node.operand);
+    const int own = node.operand - kMaxOperands;
     if (node.op == expr::Op::kAddress) {
+      const PlanTensor& tensor = own < 0 ? WithIndex(tensors_, node.operand) : addresses_[own];
       parameter.Pointer(fmt::format("const {}*", expr::CType(tensor.dtype)), name,
                         plan_.AddressOf(tensor));
       continue;
     }
-    SymInt value = tensor.sizes[node.dim];
-    // A dimension of size 1 may have any stride, even one that does not fit.
-    if (node.op == expr::Op::kStride) value = Select(value == 1, 0, tensor.strides[node.dim]);
+    const SymInt value =
+        own < 0 ? SizeOrStride(WithIndex(tensors_, node.operand), node) : integers_[own];
     if (node.dtype == DType::kInt32) {
       parameter.Int32(name, value);
     } else {

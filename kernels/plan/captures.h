@@ -21,6 +21,11 @@ class Captures {
   expr::Scope::Tensor& Add(const PlanTensor& tensor, expr::Scope& scope);
   void Add(const PlanScalar& scalar, expr::Scope& scope);
 
+  // Leaves for the planner's own use: a tensor's address, and a value of the plan that is not
+  // negative and that `dtype`, which is int32 or int64, holds at every launch.
+  expr::NodeId Address(expr::Graph& graph, const PlanTensor& tensor);
+  expr::NodeId Integer(expr::Graph& graph, SymInt value, DType dtype);
+
   // Adds to `parameter` a member for each capture that `roots` are computed from, under the name
   // that an Emitter uses. EmitOptions::captures must then name that struct.
   void AddMembers(const expr::Graph& graph, std::span<const expr::NodeId> roots,
@@ -34,6 +39,9 @@ class Captures {
   PlanBuilder& plan_;
   std::vector<PlanTensor> tensors_;
   std::vector<PlanScalar> scalars_;
+  // The Node::operand of each is its place here, plus kMaxOperands.
+  std::vector<PlanTensor> addresses_;
+  std::vector<SymInt> integers_;
 };
 
 // The offset, in elements, of the last element of a tensor that is not empty.

@@ -15,8 +15,6 @@ namespace kcd {
 namespace {
 
 constexpr size_t kMaxNameBytes = 128;
-// Far past any memory, and far enough from 2^63 that plans can scale and round such numbers.
-constexpr int64_t kMaxElements = int64_t{1} << 52;
 
 absl::Status CheckName(const std::string& name, std::set<std::string>& taken) {
   if (name.empty()) return InvalidArgument("`name` is missing");

@@ -17,6 +17,8 @@ namespace kcd {
 
 inline constexpr int kMaxRank = 8;
 inline constexpr int kMaxOperands = 128;
+// Far past any memory, and far enough from 2^63 that plans can scale and round such numbers.
+inline constexpr int64_t kMaxElements = int64_t{1} << 52;
 
 struct TensorSpec {
   std::string name;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "kernels/plan/device_headers.h"
 #include "proto/support/values.h"
@@ -100,6 +101,8 @@ void PlanBuilder::AllowInPlace(const PlanTensor& output, const PlanTensor& input
 
 bool PlanBuilder::Aligned(const PlanTensor& tensor, uint32_t bytes) {
   if (tensor.example_alignment < bytes) return false;
+  if (tensor.byte_offset % bytes != 0) return false;
+  if (tensor.in_workspace) return true;
   Operand(tensor).set_alignment(std::max(Operand(tensor).alignment(), bytes));
   return true;
 }
@@ -119,16 +122,24 @@ absl::Status PlanBuilder::Require(SymBool condition, const std::string& message,
 
 v1::Address PlanBuilder::AddressOf(const PlanTensor& tensor, SymInt byte_offset) {
   v1::Address address;
-  address.set_tensor(tensor.index);
-  address.set_offset(Index(byte_offset));
+  if (tensor.in_workspace) {
+    address.set_workspace(true);
+  } else {
+    address.set_tensor(tensor.index);
+  }
+  address.set_offset(Index(tensor.byte_offset + byte_offset));
   return address;
+}
+
+SymInt PlanBuilder::ReserveWorkspace(SymInt bytes) {
+  return std::exchange(workspace_bytes_, workspace_bytes_ + CeilDiv(bytes, kWorkspaceAlignment) *
+                                                                kWorkspaceAlignment);
 }
 
 v1::Address PlanBuilder::Workspace(SymInt bytes) {
   v1::Address address;
   address.set_workspace(true);
-  address.set_offset(Index(workspace_bytes_));
-  workspace_bytes_ = workspace_bytes_ + CeilDiv(bytes, kWorkspaceAlignment) * kWorkspaceAlignment;
+  address.set_offset(Index(ReserveWorkspace(bytes)));
   return address;
 }
 
@@ -190,7 +201,7 @@ void PlanBuilder::Launch(const LaunchSpec& spec) {
 
 void PlanBuilder::Setting(const std::string& name, const std::string& value) {
   v1::Setting& setting = *result_.artifact.mutable_provenance()->add_settings();
-  setting.set_name(name);
+  setting.set_name(prefix_ + name);
   setting.set_value(value);
 }
 

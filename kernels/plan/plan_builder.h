@@ -26,6 +26,10 @@ struct PlanTensor {
   // The alignment of the example's address. A kernel may rely on more than the element's size only
   // after PlanBuilder::Aligned.
   uint32_t example_alignment;
+  // The tensor lies in the workspace, and `index` means nothing.
+  bool in_workspace = false;
+  // From the start of the operand, or of the workspace, to the first element.
+  SymInt byte_offset;
 
   int rank() const { return static_cast<int>(sizes.size()); }
 };
@@ -96,15 +100,22 @@ class PlanBuilder {
   // earlier choices. Knobs that come first are tried first, so declare those that matter most
   // early.
   int Choose(const std::string& name, const std::vector<int>& values) {
+    return knobs_.Choose(prefix_ + name, values);
+  }
+  // As Choose, for a knob that all the kernels of a plan share.
+  int ChooseForAll(const std::string& name, const std::vector<int>& values) {
     return knobs_.Choose(name, values);
   }
+  // Later knobs and settings get `prefix` before their names, to tell a plan's kernels apart.
+  void SetPrefix(std::string prefix) { prefix_ = std::move(prefix); }
   // Refuses knob values that do not go together. Planning may carry on, and Finish fails.
   void RefuseConfiguration(std::string_view reason) { knobs_.Refuse(reason); }
 
   // Addresses.
 
   v1::Address AddressOf(const PlanTensor& tensor, SymInt byte_offset = 0);
-  // A new, 256-byte aligned part of the workspace.
+  // A new, 256-byte aligned part of the workspace: its offset, or its address.
+  SymInt ReserveWorkspace(SymInt bytes);
   v1::Address Workspace(SymInt bytes);
   v1::Address FaultWord();
   bool HasFaults() const { return !result_.artifact.plan().faults().empty(); }
@@ -137,6 +148,7 @@ class PlanBuilder {
 
   Target target_;
   Knobs knobs_;
+  std::string prefix_;
   PlannedKernel result_;
   ValueProgram values_;
   SymInt workspace_bytes_;

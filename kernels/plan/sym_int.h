@@ -14,6 +14,7 @@
 #include <span>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "base/status.h"
@@ -35,6 +36,8 @@ class SymInt {
   bool Is(SymInt other) const {
     return program_ == other.program_ && index_ == other.index_ && example_ == other.example_;
   }
+  // Orders SymInts for maps. Two have equal keys exactly if one Is the other.
+  std::pair<bool, int64_t> key() const { return {IsConstant(), IsConstant() ? example_ : index_}; }
 
   // Returns the example's value, and adds a guard that every launch has the same.
   int64_t Specialise() const;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
+#include <utility>
 
 #include "kernels/expr/emitter.h"
 
@@ -12,6 +13,31 @@ namespace kcd::pointwise {
 
 using expr::NodeId;
 using expr::Op;
+
+NodeId Body::AddFold(expr::Fold kind, NodeId input, int number) {
+  for (const Folded& known : folds) {
+    if (known.kind == kind && known.input == input) return known.result;
+  }
+  const DType dtype = expr::Info(kind).gives_position ? DType::kInt64 : graph[input].dtype;
+  folds.push_back({kind, input, graph.Variable(number + static_cast<int>(folds.size()), dtype)});
+  return folds.back().result;
+}
+
+void Body::OrderFolds() {
+  const std::vector<Folded> all = std::exchange(folds, {});
+  for (const Folded& fold : std::views::reverse(all)) {
+    if (std::ranges::binary_search(graph.Reachable(Roots()), fold.result)) {
+      folds.insert(folds.begin(), fold);
+    }
+  }
+  for (Folded& fold : folds) {
+    const std::vector<NodeId> needed = graph.Reachable({&fold.input, 1});
+    for (const Folded& earlier : folds) {
+      if (!std::ranges::binary_search(needed, earlier.result)) continue;
+      fold.pass = std::max(fold.pass, earlier.pass + 1);
+    }
+  }
+}
 
 std::vector<NodeId> Body::Roots() const {
   std::vector<NodeId> roots = nodes;
@@ -32,6 +58,11 @@ size_t Body::Instructions() const {
 bool Body::NeedsPieces() const {
   constexpr size_t kMostNodesInLine = 1536;
   return graph.Reachable(Roots()).size() > kMostNodesInLine;
+}
+
+bool Body::NeedsPosition() const {
+  return std::ranges::any_of(
+      folds, [](const Folded& fold) { return expr::Info(fold.kind).gives_position; });
 }
 
 int Body::Passes() const {

@@ -39,11 +39,19 @@ struct Body {
   expr::NodeId count = -1;
   expr::NodeId position = -1;
 
+  // The result of a fold, which is added unless it is there. A new one's variable is `number` plus
+  // the count of those before it.
+  expr::NodeId AddFold(expr::Fold kind, expr::NodeId input, int number);
+  // Drops the folds that no output needs, and gives each of the others the earliest pass.
+  void OrderFolds();
+
   std::vector<expr::NodeId> Roots() const;
   // Roughly.
   size_t Instructions() const;
   // Whether one function of it all would be slow to compile.
   bool NeedsPieces() const;
+  // Whether a fold gives a position.
+  bool NeedsPosition() const;
   // Those that fold. Writing the outputs that have every element is pass number Passes().
   int Passes() const;
   // What that pass computes for each element.

@@ -2,20 +2,18 @@
 
 #include <algorithm>
 #include <functional>
-#include <ranges>
-#include <set>
 #include <utility>
 
 #include "base/text.h"
 #include "kernels/expr/compiler.h"
+#include "kernels/pointwise/outputs.h"
 #include "kernels/pointwise/shape.h"
+#include "proto/support/kind.h"
 
 namespace kcd::pointwise {
 namespace {
 
 using expr::NodeId;
-
-constexpr size_t kMaxFolds = 64;
 
 // The graph's variables are the coordinates, the tensors' elements, and then these.
 constexpr int kFirstElement = kMaxRank;
@@ -23,17 +21,12 @@ constexpr int kPosition = kFirstElement + kMaxOperands;
 constexpr int kCount = kPosition + 1;
 constexpr int kFirstFold = kCount + 1;
 
-DType NaturalType(const expr::TypedNode& value) {
-  const bool python_float = value.kind == expr::OperandKind::kPythonNumber && IsFloat(value.dtype);
-  return python_float ? DType::kFloat32 : value.dtype;
-}
-
 class Reader {
  public:
   Reader(const v1::CompileKernelRequest& request, const Operands& operands,
          const expr::Program& program, PlanBuilder& plan, Problem& problem)
       : reduction_(request.has_reduction() ? &request.reduction() : nullptr),
-        names_(reduction_ ? reduction_->outputs() : request.pointwise().outputs()),
+        names_(OutputNames(request)),
         operands_(operands),
         program_(program),
         plan_(plan),
@@ -42,15 +35,14 @@ class Reader {
 
   absl::Status Run() {
     const char* outputs = reduction_ ? "reduction.outputs" : "pointwise.outputs";
-    KCD_RETURN_IF_ERROR(At(outputs, CheckOutputNames()));
+    KCD_RETURN_IF_ERROR(At(outputs, CheckOutputNames(names_, operands_)));
     KCD_RETURN_IF_ERROR(At(outputs, AddInputs()));
     KCD_ASSIGN_OR_RETURN(sizes_, BroadcastSizes(broadcast_, plan_));
     AddCoordinates();
     if (reduction_) KCD_RETURN_IF_ERROR(At("reduction.dims", AddReducer()));
 
     expr::Compiler compiler(body_.graph, scope_);
-    const std::vector<std::string> names(names_.begin(), names_.end());
-    KCD_ASSIGN_OR_RETURN(const auto assigned, compiler.CompileAssignments(program_, names));
+    KCD_ASSIGN_OR_RETURN(const auto assigned, compiler.CompileAssignments(program_, names_));
     KCD_RETURN_IF_ERROR(At("reduction.code", CheckFolds()));
     body_.faults = body_.reduced_faults = body_.graph.Int(DType::kInt32, 0);
     for (const std::string& name : names_) {
@@ -59,7 +51,7 @@ class Reader {
     if (!body_.graph.IsZero(body_.faults) || !body_.graph.IsZero(body_.reduced_faults)) {
       problem_.captures.AddFaults(compiler.faults());
     }
-    OrderFolds();
+    body_.OrderFolds();
     AddInputStreams();
     if (!reduction_) problem_.kept = DimensionOrder({streams_[0].tensor, 1}, rank());
     return absl::OkStatus();
@@ -70,26 +62,6 @@ class Reader {
   int rank() const { return static_cast<int>(sizes_.size()); }
   bool IsOutput(const std::string& name) const {
     return std::find(names_.begin(), names_.end(), name) != names_.end();
-  }
-
-  absl::Status CheckOutputNames() const {
-    if (names_.empty())
-      return InvalidArgument(R"(there is none; list the names to write, as in ["out"])");
-    size_t count = operands_.tensors.size() + operands_.scalars.size();
-    std::set<std::string_view> seen;
-    for (const std::string& name : names_) {
-      if (!seen.insert(name).second)
-        return InvalidArgument("{} is listed twice; remove one", Quoted(name));
-      if (std::ranges::count(operands_.scalars, name, &ScalarSpec::name) != 0) {
-        return InvalidArgument("`{}` is also a scalar; rename one", name);
-      }
-      if (operands_.FindTensor(name) == nullptr && ++count > kMaxOperands) {
-        return InvalidArgument(
-            "with these the kernel passes the limit of {} tensors and scalars; split it",
-            kMaxOperands);
-      }
-    }
-    return absl::OkStatus();
   }
 
   // Adds the tensors that a launch must pass: those that are read, then those changed in place.
@@ -165,27 +137,16 @@ class Reader {
       if (reduced[at]) return InvalidArgument("dimension {} is listed twice; remove one", at);
       reduced[at] = true;
     }
-    for (const int dim : DimensionOrder(broadcast_, rank())) {
-      (reduced[dim] ? problem_.reduced : problem_.kept).push_back(dim);
-      if (sizes_[dim].example() != 1) problem_.rows_are_adjacent = reduced[dim];
-    }
+    problem_.OrderDimensions(broadcast_, reduced);
     body_.count = body_.graph.Variable(kCount, DType::kInt64, {.min = 0});
-    scope_.reducer = {.fold = [this](expr::Fold kind, NodeId input) { return Fold(kind, input); },
-                      .require_elements = [this] { needs_elements_ = true; },
-                      .forbid_repeats = std::bind_front(&Reader::ForbidRepeats, this),
-                      .count = body_.count,
-                      .dims = std::move(reduced)};
+    scope_.reducer = {
+        .fold = [this](expr::Fold kind,
+                       NodeId input) { return body_.AddFold(kind, input, kFirstFold); },
+        .require_elements = [this] { needs_elements_ = true; },
+        .forbid_repeats = std::bind_front(&Reader::ForbidRepeats, this),
+        .count = body_.count,
+        .dims = std::move(reduced)};
     return absl::OkStatus();
-  }
-
-  NodeId Fold(expr::Fold kind, NodeId input) {
-    for (const Folded& known : body_.folds) {
-      if (known.kind == kind && known.input == input) return known.result;
-    }
-    const DType dtype = expr::Info(kind).gives_position ? DType::kInt64 : body_.graph[input].dtype;
-    const int number = kFirstFold + static_cast<int>(body_.folds.size());
-    body_.folds.push_back({kind, input, body_.graph.Variable(number, dtype)});
-    return body_.folds.back().result;
   }
 
   // Eager would fold the smaller shape, and a kernel can only fold the broadcast one.
@@ -238,46 +199,11 @@ class Reader {
     return absl::OkStatus();
   }
 
-  // Drops the folds that no output needs, and gives each of the others the earliest pass.
-  void OrderFolds() {
-    const std::vector<Folded> all = std::exchange(body_.folds, {});
-    for (const Folded& fold : std::views::reverse(all)) {
-      if (std::ranges::binary_search(body_.graph.Reachable(body_.Roots()), fold.result)) {
-        body_.folds.insert(body_.folds.begin(), fold);
-      }
-    }
-    for (Folded& fold : body_.folds) {
-      const std::vector<NodeId> needed = body_.graph.Reachable({&fold.input, 1});
-      for (const Folded& earlier : body_.folds) {
-        if (!std::ranges::binary_search(needed, earlier.result)) continue;
-        fold.pass = std::max(fold.pass, earlier.pass + 1);
-      }
-    }
-  }
-
   absl::Status AddOutput(const std::string& name, const expr::Compiler::Assignments& assigned) {
-    const auto found = assigned.find(name);
-    if (found == assigned.end()) {
-      std::vector<std::string> candidates;
-      for (const auto& [candidate, value] : assigned) candidates.push_back(candidate);
-      const std::string guess = DidYouMean(name, candidates);
-      return InvalidArgument("the code never assigns {}{}", Quoted(name),
-                             guess.empty() ? "; assign it, as in `out = x + 1`" : guess);
-    }
-    const expr::TypedNode& value = found->second;
+    KCD_ASSIGN_OR_RETURN(const expr::TypedNode value, FindOutput(name, assigned));
     const bool reduced = reduction_ && !value.varies && FindTensor(name) == nullptr;
     KCD_ASSIGN_OR_RETURN(const PlanTensor* tensor, OutputTensor(name, NaturalType(value), reduced));
-    if (expr::DomainOf(value.dtype) > expr::DomainOf(tensor->dtype)) {
-      return InvalidArgument(
-          "`{0}` is {1}, but its tensor is {2}; write cast(..., {2}) to allow the loss", name,
-          Name(NaturalType(value)), Name(tensor->dtype));
-    }
-    for (int dim = 0; dim < tensor->rank(); ++dim) {
-      if (tensor->strides[dim].example() != 0 || tensor->sizes[dim].example() <= 1) continue;
-      return InvalidArgument(
-          "`{}` overlaps itself, with stride 0 in dimension {}; give each element its own place",
-          name, dim);
-    }
+    KCD_RETURN_IF_ERROR(CheckOutput(value, *tensor));
     for (const PlanTensor* input : replaceable_) {
       if (!reduced && input->rank() == rank() && SizeOf(input->dtype) == SizeOf(tensor->dtype)) {
         plan_.AllowInPlace(*tensor, *input);
@@ -340,21 +266,14 @@ class Reader {
   // A stream for each variable that the results need.
   void AddInputStreams() {
     std::vector<NodeId> roots = body_.Roots();
-    if (std::ranges::any_of(
-            body_.folds, [](const Folded& fold) { return expr::Info(fold.kind).gives_position; })) {
-      roots.push_back(body_.position);
-    }
+    if (body_.NeedsPosition()) roots.push_back(body_.position);
     for (const NodeId id : body_.graph.Reachable(roots)) {
       const expr::Node& node = body_.graph[id];
       if (node.op != expr::Op::kVariable || node.operand > kPosition) continue;
       Stream& stream = streams_.emplace_back();
       body_.nodes.push_back(id);
       if (node.operand == kPosition) {
-        stream.strides.resize(rank());
-        SymInt stride = 1;
-        for (int dim = rank() - 1; dim >= 0; --dim) {
-          if (IsReduced(dim)) stream.strides[dim] = std::exchange(stride, stride * sizes_[dim]);
-        }
+        stream.strides = problem_.PositionStrides(scope_.reducer->dims);
       } else if (node.operand < kFirstElement) {
         stream.strides.resize(rank());
         stream.strides[node.operand] = 1;
@@ -368,7 +287,7 @@ class Reader {
 
   // Null for a pointwise kernel.
   const v1::Reduction* reduction_;
-  const google::protobuf::RepeatedPtrField<std::string>& names_;
+  std::vector<std::string> names_;
   const Operands& operands_;
   const expr::Program& program_;
   PlanBuilder& plan_;
@@ -393,6 +312,23 @@ SymInt Problem::CountOf(std::span<const int> dims) const {
   SymInt count = 1;
   for (const int dim : dims) count = count * sizes[dim];
   return count;
+}
+
+std::vector<SymInt> Problem::PositionStrides(const std::vector<bool>& is_reduced) const {
+  std::vector<SymInt> strides(sizes.size());
+  SymInt stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    if (is_reduced[dim]) strides[dim] = std::exchange(stride, stride * sizes[dim]);
+  }
+  return strides;
+}
+
+void Problem::OrderDimensions(std::span<const PlanTensor> like,
+                              const std::vector<bool>& is_reduced) {
+  for (const int dim : DimensionOrder(like, static_cast<int>(sizes.size()))) {
+    (is_reduced[dim] ? reduced : kept).push_back(dim);
+    if (sizes[dim].example() != 1) rows_are_adjacent = is_reduced[dim];
+  }
 }
 
 absl::Status ReadProblem(const v1::CompileKernelRequest& request, const Operands& operands,

@@ -1,5 +1,5 @@
-// A pointwise or reduction request, checked and compiled, with its operands added to the plan.
-// Each target's planner goes on from here.
+// What one fused kernel computes, and on which memory. It comes from a pointwise or reduction
+// request, or from part of a program. Each target's planner goes on from here.
 
 #pragma once
 
@@ -13,6 +13,8 @@
 
 namespace kcd::pointwise {
 
+inline constexpr size_t kMaxFolds = 64;
+
 struct Problem {
   // Of all the inputs broadcast together.
   std::vector<SymInt> sizes;
@@ -22,7 +24,7 @@ struct Problem {
   // Whether the innermost of all is reduced.
   bool rows_are_adjacent = false;
 
-  // By their index in the plan. Streams point into it.
+  // Streams point into it.
   std::deque<PlanTensor> tensors;
   // The outputs come first.
   std::vector<Stream> streams;
@@ -30,9 +32,14 @@ struct Problem {
   Captures captures;
 
   SymInt CountOf(std::span<const int> dims) const;
+  // Those of Body::position.
+  std::vector<SymInt> PositionStrides(const std::vector<bool>& is_reduced) const;
+  // Fills in `kept`, `reduced` and `rows_are_adjacent`, after the layouts of `like`.
+  void OrderDimensions(std::span<const PlanTensor> like, const std::vector<bool>& is_reduced);
 };
 
-// `problem` starts empty.
+// Reads a pointwise or reduction request, and adds its operands to the plan. `problem` starts
+// empty.
 absl::Status ReadProblem(const v1::CompileKernelRequest& request, const Operands& operands,
                          PlanBuilder& plan, Problem& problem);
 

@@ -12,7 +12,6 @@
 namespace kcd::pointwise {
 namespace {
 
-constexpr int64_t kSmallLimit = (int64_t{1} << 31) - (1 << 16);
 // What each thread should have in flight for the SMs together to keep memory busy.
 constexpr int kBytesInFlight = 16;
 constexpr int kMaxSlots = 8;

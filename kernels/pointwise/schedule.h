@@ -17,6 +17,9 @@ inline constexpr int kTile = 64;
 inline constexpr int kTileElements = kTile * kTile / kThreads;
 enum class Access : uint8_t { kVector, kUnaligned, kBroadcast, kStrided };
 
+// Counts and offsets below this fit an int32, with room for a block to overshoot.
+inline constexpr int64_t kSmallLimit = (int64_t{1} << 31) - (1 << 16);
+
 // For all of a thread's elements together. Past this, compile time grows faster than the code does.
 inline constexpr size_t kMostInstructions = 2048;
 
@@ -87,7 +90,7 @@ class ScheduleBuilder {
 // 0 for a coordinate.
 int ElementBytes(const Stream& stream);
 
-// Whether every coordinate fits an int32, with room for a block to overshoot.
+// Whether every coordinate is below kSmallLimit.
 bool HasSmallCount(std::span<const SymInt> sizes);
 
 // `order` lists the dimensions of `sizes` and of the streams' strides, outermost first.

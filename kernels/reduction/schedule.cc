@@ -103,7 +103,7 @@ void ChooseStash(ReductionSchedule& s, ScheduleBuilder& builder, const pointwise
   // The launcher asks for this on a GPU that is too small for the cluster
   // (client/cpp/runtime/kernel.cc). As many blocks take the same steps, and are joined in the same
   // order, so no bit changes.
-  if (s.cluster > 1 && plan.Choose("clusters", {1, 0}) == 0) {
+  if (s.cluster > 1 && plan.ChooseForAll("clusters", {1, 0}) == 0) {
     s.stashed.clear();
     s.cluster = 1;
     s.split = true;

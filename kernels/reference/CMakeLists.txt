@@ -2,7 +2,9 @@ add_library(kcd_reference STATIC
   attention_reference.cc
   attention_scores.cc
   bounds.cc
+  folds.cc
   fused_reference.cc
+  program_reference.cc
   reference.cc
 )
-target_link_libraries(kcd_reference PUBLIC kcd_expr)
+target_link_libraries(kcd_reference PUBLIC kcd_expr PRIVATE kcd_kernels)

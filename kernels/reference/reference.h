@@ -113,8 +113,9 @@ void Sample(const Evidence& evidence, int64_t count, int64_t most, const RowOf& 
 // The coordinates of the element with this number in a contiguous tensor.
 void Unravel(int64_t number, std::span<const int64_t> sizes, std::span<int64_t> coordinates);
 
-// The references, for pointwise kernels and reductions and for attention.
+// The references, for pointwise kernels and reductions, for programs and for attention.
 absl::Status CheckFused(const Evidence& evidence, Tally& tally);
+absl::Status CheckProgram(const Evidence& evidence, Tally& tally);
 absl::Status CheckAttention(const Evidence& evidence, Tally& tally);
 
 }  // namespace kcd::reference

@@ -48,7 +48,21 @@ class FusedTools : public KindTools {
   }
 };
 
+class ProgramTools : public KindTools {
+ public:
+  absl::Status Check(const reference::Evidence& evidence, reference::Tally& tally) const override {
+    return reference::CheckProgram(evidence, tally);
+  }
+
+  std::optional<Request> Probe(const Request& request) const override { return request; }
+};
+
 }  // namespace
+
+const KindTools& ForPrograms() {
+  static const ProgramTools tools;
+  return tools;
+}
 
 const KindTools& ForFusedKernels() {
   static const FusedTools tools;

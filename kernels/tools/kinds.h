@@ -10,5 +10,6 @@ const KindTools& ForAttention();
 const KindTools& ForBlockMasks();
 // Pointwise kernels and reductions.
 const KindTools& ForFusedKernels();
+const KindTools& ForPrograms();
 
 }  // namespace kcd::tools

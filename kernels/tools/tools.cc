@@ -14,6 +14,8 @@ const KindTools& ToolsFor(const Request& request) {
     case Request::kPointwise:
     case Request::kReduction:
       return ForFusedKernels();
+    case Request::kProgram:
+      return ForPrograms();
     default:
       return defaults;
   }

@@ -130,6 +130,7 @@ std::string DescribeKind(const Request& request) {
     case Request::kBuildBlockMask:
       text = "the block mask";
       break;
+    case Request::kProgram:
     case Request::kReduction:
     case Request::kSource:
       break;
@@ -155,6 +156,7 @@ const KindTraits& TraitsOf(const Request& request) {
       {Request::KERNEL_NOT_SET, {}},
       {Request::kAttention,
        {.has_reference = true, .exact_last_size = {"query", "value"}, .rounds_like = "query"}},
+      {Request::kProgram, {.runs_on_host = true, .has_reference = true}},
       {Request::kPointwise, {.runs_on_host = true, .has_reference = true}},
       {Request::kReduction, {.runs_on_host = true, .has_reference = true}}};
   const auto row = rows->find(request.kernel_case());

@@ -106,3 +106,51 @@ def assert_agrees(actual, expected, precise, where):
         is_nearer = (actual.double() - precise).abs() < (actual.double() - expected).abs()
         expected = torch.where(is_nearer | (actual == precise), precise, expected)
     torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m: f"{where}: {m}")
+
+
+def run(samples):
+    """One graph for them all, so that their kernels compile side by side."""
+    return [function(*args, **kwargs) for function, args, kwargs in samples]
+
+
+def outcomes(function, samples):
+    """For each sample, its results and the gradients of its inputs."""
+    results = [tree_leaves(each) for each in function([tuple(each) for each in samples])]
+    leaves = [[x for x in each.tensors() if x.requires_grad] for each in samples]
+    ends = [x for each in results for x in each if x.requires_grad]
+    if not ends:
+        return [(each, []) for each in results]
+    # Sixteenths are the same numbers in every dtype.
+    seeds = [
+        (torch.arange(x.numel(), device=x.device) % 7 / 8 - 0.3125).view(x.shape).to(x.dtype)
+        for x in ends
+    ]
+    found = iter(torch.autograd.grad(ends, tree_leaves(leaves), seeds, materialize_grads=True))
+    return [(each, [next(found) for _ in its]) for each, its in zip(results, leaves, strict=True)]
+
+
+def assert_gradient_agrees(actual, expected, precise, where):
+    """It may instead be about as near float64's as eager's is, over the whole tensor.
+
+    A gradient's formula can magnify the last bit of a result, in which kcd and eager may differ,
+    and the sum that undoes a broadcast can cancel.
+    """
+    if actual.numel() and (actual.dtype, actual.shape) == (expected.dtype, expected.shape):
+        mine, theirs = ((each - precise).abs().max() for each in (actual, expected))
+        # The second term counts only in float32, and is PyTorch's own tolerance for it.
+        if theirs.isfinite() and mine <= max(2 * theirs, 1.3e-6 * precise.abs().max()):
+            return
+    assert_agrees(actual, expected, precise, where)
+
+
+def assert_outcomes_agree(actual, samples):
+    expected = outcomes(run, samples)
+    precise = outcomes(run, [each.in_float64() for each in samples])
+    for sample, *found in zip(samples, actual, expected, precise, strict=True):
+        assert [x.requires_grad for x in found[0][0]] == [x.requires_grad for x in found[1][0]], (
+            sample
+        )
+        for at, each in enumerate(zip(*(results for results, _ in found), strict=True)):
+            assert_agrees(*each, f"result {at} of {sample}")
+        for at, each in enumerate(zip(*(gradients for _, gradients in found), strict=True)):
+            assert_gradient_agrees(*each, f"gradient {at} of {sample}")

@@ -27,7 +27,6 @@ COPIES = [
     *("{}", "{}", "({}).clone()", "(-(-{}))", "({}).float().to(x.dtype)", "({} * 1)"),
     *("torch.where(y > 0, {0}, {0})", "({}).double().to(x.dtype)"),
 ]
-# kcd.fuse takes views only of its arguments.
 VIEWS = ["({}).t().contiguous().t()", "({}).flatten().view(x.shape)", "({})[None][0]"]
 # `a` and `b` are the same value. Each result is finite, and at most the given magnitude.
 SMOOTH_USES = [
@@ -63,10 +62,10 @@ STEEP_USES = [
 USES_EACH = 3
 
 
-def random_program(seed, views, uses):
+def random_program(seed, uses):
     """Gives a plain function of x, y, w, n and s, and the bound on each of its first results."""
     rng = random.Random(seed)
-    copies, dim = COPIES + (VIEWS if views else []), rng.choice([0, 1, -1])
+    copies, dim = COPIES + VIEWS, rng.choice([0, 1, -1])
     lines, results, bounds = ["def function(x, y, w, n, s):"], [], []
     for at in range(USES_EACH):
         # Eight seeds in a row meet every use.
@@ -105,9 +104,9 @@ def assert_finite_where_eager_is(actual, expected, what):
     return finite.float().mean()
 
 
-def check_program(seed, make_fast, *, views, grad=False):
+def check_program(seed, make_fast, *, grad=False):
     """`make_fast` is given the program's function, as kcd.fuse or torch.compile is."""
-    function, bounds = random_program(seed, views, SMOOTH_USES + ([] if grad else STEEP_USES))
+    function, bounds = random_program(seed, SMOOTH_USES + ([] if grad else STEEP_USES))
     inputs = random_inputs(seed, grad)
     actual, expected = make_fast(function)(*inputs), function(*inputs)
     # The share of each tensor that is finite in eager. The rest proves nothing.

@@ -1,7 +1,6 @@
 """kcd.fuse beside the same function in eager PyTorch, on the CPU if there is no GPU."""
 
 import math
-import random
 import re
 
 import kcd
@@ -36,12 +35,19 @@ FUNCTIONS = {
     "reduced and scaled": lambda x, g, **_: x.sum(-1, keepdim=True) * g,
     "two dimensions": lambda x, **_: (torch.var(x, (0, 2)), (x > 0).sum((2, 0), dtype=torch.int32)),
     "all dimensions": lambda x, ids, **_: (x.argmin(), x.half() * 0 + (x > 0).float().sum()),
+    "dropped and broadcast": lambda x, **_: x[..., :6] - x.sum(2),
+    "different dimensions": lambda x, **_: x.sum(0) + x.amax(2, keepdim=True) - x.mean(),
+    "views of results": lambda x, w, **_: (x * w)[1:, ::2].mT.flatten(1)[:, 3],
+    "whole rows": lambda x, ids, **_: ((x + 1)[ids], x[:, ids[0]], (x * 2)[ids, :, ids.T]),
+    "upsampling": lambda x, **_: functional.interpolate(x[None] * 2, scale_factor=(2, 3)),
+    "bits": lambda x, **_: x.view(torch.int32) >> 23,
+    "new tensors": lambda x, **_: torch.cat([x, x.new_ones(6, 6, 2)], -1),
     "look-up": lambda x, ids, w, **_: w[ids.unsqueeze(2)] + x[0][ids[:, :, None] - 6, -1],
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_is_one_kernel_with_eagers_shapes_dtypes_and_values(name, requests):
+def test_a_function_is_one_request_with_eagers_shapes_dtypes_and_values(name, requests):
     ids = torch.randint(6, (6, 6), device=DEVICE)
     check(FUNCTIONS[name], x=randn(6, 6, 8), w=randn(8), g=randn(6, 1), ids=ids)
     assert len(requests) == 1
@@ -145,20 +151,6 @@ def test_a_captured_tensor_may_have_a_name_that_the_trace_uses():
         torch.testing.assert_close(fused(x, number), fused.__wrapped__(x, number))
 
 
-def test_random_reductions_are_right_or_refused():
-    rng, refused = random.Random(0), 0
-    for _ in range(40):
-        x, y = (randn(*rng.choices([1, 3, 3], k=rng.randint(1, 3))) for _ in range(2))
-        dim, keepdim = rng.randrange(-x.ndim, x.ndim), rng.random() < 0.5
-        try:
-            check(lambda x, y, d, k: x.sum(d, keepdim=k) * y, x, y, dim, keepdim)
-        except kcd.Error as error:
-            assert "outside the fused function" in str(error)
-            assert not keepdim or x.shape[dim] == 1
-            refused += 1
-    assert 0 < refused < 20
-
-
 def test_new_sizes_numbers_and_captures_stop_costing_compiles_and_are_never_stale(requests):
     state = {}
 
@@ -225,8 +217,8 @@ def test_methods_lists_and_nested_fused_functions_work(requests):
         compiled = torch.compile(layer, fullgraph=True, backend="eager")
         torch.testing.assert_close(compiled(parts), layer(parts))
     assert len(requests) == 1
-    with pytest.raises(kcd.Error, match="`bias` requires a gradient"):
-        layer(parts)
+    layer(parts).sum().backward()
+    torch.testing.assert_close(layer.bias.grad, 2 * sum(parts).sum(0))
 
 
 def in_place(x): x += 1; return x  # noqa: E702  # fmt: skip
@@ -240,10 +232,11 @@ def in_place(x): x += 1; return x  # noqa: E702  # fmt: skip
         (lambda x: x.relu_(), "use `relu`, which is not in place"),
         (in_place, "write x = x + y"),
         (lambda x: x if x.sum() > 0 else -x, "use torch.where"),
-        (lambda x: x - x.sum(1), "pass keepdim=True"),
-        (lambda x: x.sum(0) + x.sum(1, keepdim=True), "split the function"),
-        (lambda x: x[x.long()], "for each of the 2 dimensions"),
-        (lambda x: (x + 1)[0], "index it first"),
+        (lambda x: x - x[:3], "the shapes [4, 4] and [3, 4], which do not broadcast"),
+        (lambda x: (x + 1)[x > 0], "for a mask"),
+        (lambda x: (x + 1).view(torch.int32), "only an argument can be viewed as another dtype"),
+        (lambda x: functional.pad(x, (1, 1), "reflect"), "cannot trace `pad(mode='reflect')`"),
+        (lambda x: functional.interpolate(x[None], scale_factor=1.5), "by whole factors"),
         (lambda x: {"out": x}, "this gives a dict"),
     ],
 )

@@ -1,6 +1,6 @@
 """PyTorch's own OpInfo samples through kcd.fuse, on the CPU if there is no GPU.
 
-Each sample agrees with eager, or is refused for a reason that this file lists. Every operation runs
+Each sample and its gradients agree with eager, or it is refused for a reason that this file lists. Every operation runs
 in float16 and in one other dtype. On a GPU, or with KCD_TEST_OPINFO=wide, it runs in five. Each
 takes a few samples, unless KCD_TEST_OPINFO=all.
 """
@@ -11,9 +11,8 @@ import random
 import kcd
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
-from tests.gpu.opinfo_support import EVERYTHING, NAMES, assert_agrees, samples_of
+from tests.gpu.opinfo_support import EVERYTHING, NAMES, assert_outcomes_agree, outcomes, samples_of
 from tests.gpu.torch_support import DEVICE
 
 pytest_plugins = ["tests.gpu.torch_support", "tests.gpu.opinfo_support"]
@@ -24,13 +23,16 @@ OTHER_DTYPES = [torch.bfloat16, torch.float32, torch.int64, torch.bool]
 # Beside those that the backend has too.
 MORE = """
     __radd__ __rsub__ __rmul__ __rdiv__ __rmod__ __rpow__ __rand__ __ror__ __rxor__ positive dot
-    half bfloat16 double byte int zeros_like ones_like unsqueeze
+    half bfloat16 double byte int zeros_like ones_like unsqueeze view view_as reshape reshape_as
+    flatten unflatten ravel squeeze permute transpose t T mT movedim expand expand_as broadcast_to
+    select narrow chunk split unbind flip roll repeat tile repeat_interleave stack gather
+    index_select __getitem__ nn.functional.pad nn.functional.embedding
+    nn.functional.pixel_shuffle nn.functional.pixel_unshuffle nn.functional.group_norm
+    nn.functional.batch_norm nn.functional.instance_norm nn.functional.normalize nn.functional.glu
+    nn.functional.mse_loss nn.functional.l1_loss nn.functional.binary_cross_entropy_with_logits
 """
 # kcd.fuse lacks these, and must refuse every sample.
-LACKING = """
-    addcdiv cat var_mean std_mean nn.functional.prelu nn.functional.nll_loss
-    nn.functional.cross_entropy
-"""
+LACKING = "addcdiv var_mean std_mean nn.functional.prelu"
 # Only these others may refuse a sample, and only for this reason.
 REFUSALS = {
     "round": "has no parameter `decimals`",
@@ -38,6 +40,15 @@ REFUSALS = {
     "min": "along a dimension; use `amin`",
     "any": "over no dimensions reduces nothing",
     "all": "over no dimensions reduces nothing",
+    "repeat_interleave": "only with one number",
+    "gather": "for a mask",
+    "__getitem__": "for a mask",
+    "nn.functional.pad": "cannot trace `pad(mode=",
+    "nn.functional.embedding": "cannot trace `embedding(",
+    "narrow": "cannot become a Python number",
+    "nn.functional.batch_norm": "keeps no running statistics",
+    "nn.functional.instance_norm": "keeps no running statistics",
+    "nn.functional.normalize": "cannot trace `normalize(p=",
 } | dict.fromkeys(("full_like", "zeros_like", "ones_like"), "alone; move its result to cpu")
 # Eager takes a bool for these on a GPU alone, and kcd nowhere.
 NO_BOOLS = ("abs", "nn.functional.softsign")
@@ -51,32 +62,17 @@ def fused(name, sample):
     return sample._replace(function=kcd.fuse(function))
 
 
-def assert_drops_no_gradient(name, sample):
-    """A call may go through only if eager's result has no gradient either."""
-    sample = sample.mapped(lambda x: x.detach().requires_grad_(x.is_floating_point()))
-    try:
-        fused(name, sample)()
-    except kcd.Error as error:
-        # A 0-d tensor on the CPU serves a GPU's kernel only as a number, which has no gradient.
-        is_elsewhere = any(x.device.type != DEVICE for x in sample.tensors())
-        assert ("is on the CPU" if is_elsewhere else "requires a gradient") in str(error), sample
-    else:
-        assert not any(each.requires_grad for each in tree_leaves(sample())), sample
-
-
 def runs_and_agrees(name, sample):
     try:
-        actual = tree_leaves(fused(name, sample)())
+        actual = outcomes(lambda _: [fused(name, sample)()], [sample])
     except kcd.Error as error:
         reason = "cannot trace" if name in LACKING.split() else REFUSALS.get(name)
+        # A 0-d tensor on the CPU serves a GPU's kernel only as a number, which has no gradient.
+        if any(x.requires_grad and x.device.type != DEVICE for x in sample.tensors()):
+            reason = "is on the CPU"
         assert reason and reason in str(error), f"{sample}: {error}"
         return False
-    expected = tree_leaves(sample())
-    is_16_bit = any(each.dtype in (torch.float16, torch.bfloat16) for each in expected)
-    precise = tree_leaves(sample.in_float64()()) if is_16_bit else expected
-    for at, each in enumerate(zip(actual, expected, precise, strict=True)):
-        assert_agrees(*each, f"result {at} of {sample}")
-    assert_drops_no_gradient(name, sample)
+    assert_outcomes_agree(actual, [sample])
     return True
 
 
@@ -84,7 +80,10 @@ def runs_and_agrees(name, sample):
 def test_samples_agree_with_eager_or_are_refused(op_db, name):
     # A refusal compiles nothing, but may leave too few samples of the rest.
     most = 30 if name in REFUSALS else 2
-    found = {x: samples_of(op_db, name, x, most) for x in (torch.float16, *OTHER_DTYPES)}
+    found = {
+        dtype: samples_of(op_db, name, dtype, most, grad=dtype.is_floating_point)
+        for dtype in (torch.float16, *OTHER_DTYPES)
+    }
     if name in NO_BOOLS:
         found[torch.bool] = []
     if name == "__rmod__":

@@ -19,7 +19,7 @@ def test_the_backend_is_finite_wherever_eager_is(seed, grad):
         fast = compiled(function)
         return lambda *args: calls.append((fast, *args)) or fast(*args)
 
-    check_program(seed, on_kcd, views=True, grad=grad)
+    check_program(seed, on_kcd, grad=grad)
     explanation = kcd.torch.explain(*calls[0])
     assert kernels(explanation) and bool(kernels(explanation, "backward")) == grad
     assert left(explanation) <= {"aten.select_backward.default"}

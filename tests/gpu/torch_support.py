@@ -21,7 +21,7 @@ if DEVICE == "cpu":
 @pytest.fixture
 def requests(package, monkeypatch):
     """Readies kcd.torch as if newly imported, and lists what it asks to have compiled."""
-    from kcd._tracing import fusion, program
+    from kcd._tracing import fused, program
     from kcd.torch import _dispatch
 
     asked, real = [], program.compiler_for
@@ -36,7 +36,7 @@ def requests(package, monkeypatch):
         monkeypatch.setattr(_dispatch, "runs_kernels", lambda tensor: True)
     monkeypatch.setattr(program, "compiler_for", compiler_for)
     monkeypatch.setattr(program, "_programs", {})
-    monkeypatch.setattr(fusion, "_plans", {})
+    monkeypatch.setattr(fused, "_plans", {})
     torch.manual_seed(0)
 
     yield asked

@@ -1,4 +1,4 @@
-add_library(kcd_host_kernel STATIC host_kernel.cc)
+add_library(kcd_host_kernel STATIC host_kernel.cc simulator.cc)
 target_link_libraries(kcd_host_kernel PUBLIC kcd_client kcd_kernels kcd_test_support
                       PRIVATE kcd_worker_protocol)
 target_compile_definitions(kcd_host_kernel PRIVATE KCD_CXX_COMPILER="${CMAKE_CXX_COMPILER}")
@@ -7,4 +7,5 @@ kcd_add_test(scalar_test SOURCES scalar_test.cc LIBRARIES kcd_host_kernel rapidc
 kcd_add_test(pointwise_test SOURCES pointwise_test.cc LIBRARIES kcd_host_kernel)
 kcd_add_test(random_kernel_test SOURCES random_kernel_test.cc gpu_kernel.cc
              LIBRARIES kcd_host_kernel kcd_cli_support rapidcheck)
+kcd_add_test(program_test SOURCES program_test.cc LIBRARIES kcd_host_kernel kcd_reference)
 kcd_add_test(attention_test SOURCES attention_test.cc LIBRARIES kcd_client kcd_kernels rapidcheck)

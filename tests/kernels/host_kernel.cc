@@ -12,12 +12,14 @@
 #include <cstring>
 #include <new>
 #include <numeric>
+#include <set>
 
 #include "base/file.h"
 #include "client/cpp/runtime/binder.h"
 #include "daemon/worker/host_compiler.h"
 #include "kernels/expr/interpreter.h"
 #include "kernels/planner.h"
+#include "tests/kernels/simulator.h"
 #include "tests/support/scratch.h"
 
 namespace kcd::test {
@@ -44,6 +46,30 @@ void WriteElement(char* place, DType dtype, int value) {
   if (dtype == DType::kFloat32) bits = std::bit_cast<uint32_t>(static_cast<float>(value));
   if (dtype == DType::kBFloat16) bits = std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16;
   std::memcpy(place, &bits, SizeOf(dtype));
+}
+
+// A source that comes again is built once in a process.
+absl::StatusOr<Entry> EntryOf(const v1::Artifact& artifact, const v1::Launch& launch) {
+  const v1::SourceFile& source =
+      artifact.modules(static_cast<int>(launch.module())).inputs().source();
+  std::set<std::string> symbols;
+  for (const v1::Step& step : artifact.plan().steps()) {
+    if (step.launch().module() == launch.module()) symbols.insert(step.launch().symbol());
+  }
+  std::string text = source.text();
+  for (const std::string& symbol : symbols) {
+    text += fmt::format(R"(
+      extern "C" [[gnu::visibility("default")]] void enter_{0}(kcd::test::Machine* m, const void* p) {{
+        Enter(kcd::{1}::{0}, m, p);
+      }})",
+                        symbol, source.name().substr(0, source.name().find('.')));
+  }
+  static auto* const built = new std::map<std::string, void*>;
+  void*& library = (*built)[text];
+  if (library == nullptr) {
+    KCD_ASSIGN_OR_RETURN(library, CompileForHost(text));
+  }
+  return reinterpret_cast<Entry>(dlsym(library, ("enter_" + launch.symbol()).c_str()));
 }
 
 }  // namespace
@@ -161,28 +187,32 @@ absl::StatusOr<void*> CompileForHost(const std::string& source) {
   return library;
 }
 
-absl::Status HostKernel::Compile(const v1::CompileKernelRequest& request) {
+absl::Status HostKernel::Compile(v1::CompileKernelRequest request) {
+  request.set_configuration(request_.configuration());
   KCD_ASSIGN_OR_RETURN(PlannedKernel planned, PlanKernel(request));
-  if (planned.artifact.target().starts_with("host")) {
-    v1::Module& module = *planned.artifact.mutable_modules(0);
-    const ScratchFolder folder;
-    const worker::Report report =
-        worker::CompileForHost(KCD_CXX_COMPILER, module.inputs(), folder / "");
-    if (!module.MergeFromString(report.compiled()) || report.has_rejected()) {
-      return FailedPrecondition("{}\n{}", report.rejected(), module.inputs().source().text());
-    }
-    KCD_ASSIGN_OR_RETURN(auto program, client::HostProgram::Load(planned.artifact));
-    variants_.push_back({.artifact = std::move(planned.artifact), .program = std::move(program)});
-    return absl::OkStatus();
+  // Blocks run one at a time here. Without clusters they take the same steps, in several launches.
+  if (std::ranges::count(planned.knobs, "clusters", &Knob::name) != 0) {
+    request.set_configuration(request.configuration() + " clusters=0");
+    KCD_ASSIGN_OR_RETURN(planned, PlanKernel(request));
   }
-  KCD_ASSIGN_OR_RETURN(void* library,
-                       CompileForHost(planned.artifact.modules(0).inputs().source().text() + R"(
-    extern "C" [[gnu::visibility("default")]] void Run(const void* params, unsigned first,
-                                                       unsigned end, unsigned threads) {
-      RunBlocks(kcd::pointwise::kcd_pointwise, params, first, end, threads);
-    })"));
-  variants_.push_back(
-      {std::move(planned.artifact), reinterpret_cast<Entry>(dlsym(library, "Run"))});
+  Variant variant{.artifact = std::move(planned.artifact)};
+  if (variant.artifact.target().starts_with("host")) {
+    for (v1::Module& module : *variant.artifact.mutable_modules()) {
+      const ScratchFolder folder;
+      const worker::Report report =
+          worker::CompileForHost(KCD_CXX_COMPILER, module.inputs(), folder / "");
+      if (!module.MergeFromString(report.compiled()) || report.has_rejected()) {
+        return FailedPrecondition("{}\n{}", report.rejected(), module.inputs().source().text());
+      }
+    }
+    KCD_ASSIGN_OR_RETURN(variant.program, client::HostProgram::Load(variant.artifact));
+  } else {
+    for (const v1::Step& step : variant.artifact.plan().steps()) {
+      KCD_ASSIGN_OR_RETURN(variant.entries.emplace_back(),
+                           EntryOf(variant.artifact, step.launch()));
+    }
+  }
+  variants_.push_back(std::move(variant));
   return absl::OkStatus();
 }
 
@@ -210,11 +240,15 @@ absl::StatusOr<HostTensors> HostKernel::Run(HostTensors tensors,
   KCD_RETURN_IF_ERROR(bound.status());
 
   const v1::LaunchPlan& plan = *bound->plan;
+  workspace_bytes_ = bound->workspace_bytes;
   for (int i = 0; i < plan.tensors_size(); ++i) {
     if (bound->tensors[i].passed) continue;
     const client::Layout& layout = bound->tensors[i].layout;
     const HostTensor& output = tensors[plan.tensors(i).name()] =
         HostTensor::Make(*ParseDType(plan.tensors(i).dtype()), layout.sizes, layout.strides);
+    // Few results have these bits, so an element that is skipped is noticed.
+    if (last_blocks == UINT32_MAX)
+      std::fill_n(output.data.get(), bound->tensors[i].extent_bytes, '\xfe');
     operands.words[i] = reinterpret_cast<uint64_t>(output.data.get());
   }
   KCD_RETURN_IF_ERROR(CheckWords(*bound, operands.words));
@@ -225,14 +259,27 @@ absl::StatusOr<HostTensors> HostKernel::Run(HostTensors tensors,
 
   uint32_t fault = 0;
   std::string parameters = bound->parameters;
+  const HostTensor workspace =
+      HostTensor::Make(DType::kUint8, {static_cast<int64_t>(bound->workspace_bytes)});
+  std::fill_n(workspace.data.get(), bound->workspace_bytes, '\xfe');
   PatchParameters(*bound,
-                  {.words = operands.words, .fault_word = reinterpret_cast<uint64_t>(&fault)},
+                  {operands.words, reinterpret_cast<uint64_t>(workspace.data.get()),
+                   reinterpret_cast<uint64_t>(&fault)},
                   parameters.data());
   for (const auto& step : bound->steps) {
     const auto& launch = std::get<client::BoundLaunch>(step);
     const uint32_t blocks = launch.grid[0];
-    variants_[last_].entry(&parameters[launch.parameters[0]],
-                           blocks - std::min(blocks, last_blocks), blocks, launch.block[0]);
+    const auto module = static_cast<int>(plan.steps(launch.step).launch().module());
+    const v1::SourceFile& source = variants_[last_].artifact.modules(module).inputs().source();
+    if (launch.shared_bytes > kDynamicSharedBytes)
+      return FailedPrecondition("too much shared memory");
+    KCD_RETURN_IF_ERROR(
+        Simulate(variants_[last_].entries[launch.step], &parameters[launch.parameters[0]],
+                 {.blocks = {blocks, launch.grid[1]},
+                  .threads = launch.block[0],
+                  .first = blocks - std::min(blocks, last_blocks),
+                  .cooperative = source.name() != "pointwise.cu" ||
+                                 source.text().find("__syncthreads") != std::string::npos}));
   }
   if (fault != 0) return absl::OutOfRangeError(plan.faults(static_cast<int>(fault) - 1));
   return tensors;

@@ -1,5 +1,5 @@
 // Runs generated code on the CPU, through the real planner and the real binder: any for the host
-// target, and a GPU's pointwise kernels.
+// target, and a GPU's pointwise kernels, reductions and programs.
 //
 // A misaligned vector access, a signed overflow or a touch past a tensor's end stops the process.
 
@@ -17,6 +17,7 @@
 #include "client/cpp/runtime/host_program.h"
 #include "kcd/v1/artifact.pb.h"
 #include "kernels/expr/ops.h"
+#include "tests/kernels/machine.h"
 
 namespace kcd::test {
 
@@ -73,21 +74,22 @@ class HostKernel {
   size_t variants() const { return variants_.size(); }
   // Of the variant that ran last.
   std::string Setting(const std::string& name) const;
+  uint64_t workspace_bytes() const { return workspace_bytes_; }
 
  private:
-  using Entry = void (*)(const void* params, unsigned first, unsigned end, unsigned threads);
   struct Variant {
     v1::Artifact artifact;
     // One or the other.
-    Entry entry = nullptr;
+    std::vector<Entry> entries;
     std::shared_ptr<const client::HostProgram> program;
   };
 
-  absl::Status Compile(const v1::CompileKernelRequest& request);
+  absl::Status Compile(v1::CompileKernelRequest request);
 
   v1::CompileKernelRequest request_;
   std::vector<Variant> variants_;
   size_t last_ = 0;
+  uint64_t workspace_bytes_ = 0;
 };
 
 }  // namespace kcd::test

@@ -44,7 +44,7 @@ constexpr std::array kFolding = {"amax({0}) + 1",
                                  "any({0} > 99) + 1",
                                  "all({0} < {1} + 70) + 1"};
 
-enum class Where : uint8_t { kHost, kGpu };
+enum class Where : uint8_t { kHost, kSimulatedGpu, kGpu };
 
 // A few elements, the last often among them, get values that no other has. Otherwise a kernel could
 // skip most of a long row and still find its extremes.
@@ -60,7 +60,7 @@ void PlantExtremes(std::mt19937_64& random, const HostTensor& tensor) {
 struct Case {
   Case(uint64_t seed, bool reduces, Where where) : random(seed), where(where) {
     // A GPU has other schedules for long rows, and for inputs that lie across each other.
-    const uint64_t kind = where == Where::kGpu ? random() % 4 : 0;
+    const uint64_t kind = where == Where::kHost ? 0 : random() % 4;
     const bool crossed = kind == 3;
     if (crossed) {
       sizes = {Pick(Sizes{2, 5, 17}), Pick(Sizes{17, 40, 70}), Pick(Sizes{17, 40})};
@@ -106,7 +106,7 @@ struct Case {
 
   v1::CompileKernelRequest Request() const {
     v1::CompileKernelRequest request = PointwiseRequest(code, outputs, tensors);
-    request.set_target(where == Where::kHost ? "host" : "");
+    if (where != Where::kSimulatedGpu) request.set_target(where == Where::kHost ? "host" : "");
     if (std::ranges::count(reduced, true) == 0) return request;
     v1::Reduction& reduction = *request.mutable_reduction();
     reduction.set_code(code);
@@ -253,6 +253,10 @@ TEST_CASE("A random pointwise kernel gives the interpreter's values on any layou
 
 TEST_CASE("A random reduction gives the interpreter's values over any dimensions") {
   CHECK(HoldsForRandomCases(Where::kHost, true, 20));
+}
+
+TEST_CASE("A GPU's schedule for a random reduction gives the interpreter's values on the CPU") {
+  CHECK(HoldsForRandomCases(Where::kSimulatedGpu, true, 20));
 }
 
 TEST_CASE("A random pointwise kernel gives the interpreter's values on a GPU", "[.][gpu]") {

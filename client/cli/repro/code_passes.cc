@@ -161,6 +161,7 @@ class Code {
     if (node.kind == Kind::kString) return '"' + text + '"';
     if (node.kind == Kind::kCall) return fmt::format("{}({})", text, absl::StrJoin(parts, ", "));
     if (node.kind == Kind::kLookUp) return fmt::format("{}[{}]", text, absl::StrJoin(parts, ", "));
+    if (node.kind == Kind::kList) return fmt::format("[{}]", absl::StrJoin(parts, ", "));
     if (node.kind != Kind::kOperator) return text;
     if (parts.size() == 3) return fmt::format("({} if {} else {})", parts[1], parts[0], parts[2]);
     if (parts.size() == 2) return fmt::format("({} {} {})", parts[0], text, parts[1]);

@@ -12,17 +12,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def fuse(function: Function) -> Function:
-    """Makes a function of PyTorch tensors run as one pointwise or reduction kernel.
+    """Makes a function of PyTorch tensors run as a few fused kernels, and its gradient too.
 
-    It records no gradient. Wherever PyTorch has to see its operators, the function is left to
-    PyTorch: under a compiler, a tracer, a mode or a transform, and on a subclass of Tensor.
+    Wherever PyTorch has to see its operators, the function is left to PyTorch: under a compiler,
+    a tracer, a mode or a transform, on a subclass of Tensor, and if it has an autograd.Function.
     """
     if not callable(function):
         raise Error(f"kcd.fuse takes a function, not a {type(function).__name__}")
     from torch.compiler import is_compiling
 
     from ._attachments import any_subclass, is_watched, under_function_mode
-    from ._tracing.fusion import Fused
+    from ._tracing.fused import Fused
 
     run = Fused(function).run
 

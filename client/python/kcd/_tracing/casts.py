@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from .trace import Kind, Trace, dtype_name
 from .values import Symbolic, Value, Vector, as_row
 
 NARROW = (torch.float16, torch.bfloat16)
-# These take a 0-d operand as it is, where others round it to the 16 bits of the result.
-_SCALING = (operator.mul, operator.truediv, torch.mul, torch.div, torch.true_divide)
 
 
 def trace_of(operands: Any) -> Any:
@@ -87,9 +84,7 @@ def as_number(value: Any) -> Value:
     if value.ndim:
         raise refusal(f"a number is needed here, and this has shape {list(value.shape)}")
     trace: Trace = value.trace
-    number = trace.emit(f"item({value.name})", Kind(value.dtype))
-    trace.items.add(number.name)
-    return number
+    return trace.emit(f"item({value.name})", Kind(value.dtype))
 
 
 def to(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,9 +103,9 @@ def to(value: Any, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
-def needs_promoting(trace: Trace) -> bool:
+def needs_promoting() -> bool:
     """Whether PyTorch may promote otherwise than the language. It is slow to find out more."""
-    return trace.rank_changed or torch.get_default_dtype() is not torch.float32
+    return torch.get_default_dtype() is not torch.float32
 
 
 def promoted(
@@ -133,10 +128,7 @@ def promoted(
     def result() -> torch.dtype:
         return trace.infer(function, args, kwargs).dtype  # type: ignore[no-any-return]
 
-    if torch.get_default_dtype() is not torch.float32:
-        _apply_default_dtype(trace, operands, tensors, result)
-    if trace.rank_changed:
-        _apply_ranks(trace, operands, tensors, result, function in _SCALING)
+    _apply_default_dtype(trace, operands, tensors, result)
     return operands
 
 
@@ -154,33 +146,3 @@ def _apply_default_dtype(
         operands[at] = cast(symbolic(trace, operands[at]), dtype)
     for at in () if tensors else floats:
         operands[at] = trace.constant(operands[at], dtype)
-
-
-def _apply_ranks(
-    trace: Trace,
-    operands: list[Any],
-    tensors: list[int],
-    result: Callable[[], torch.dtype],
-    scales: bool,
-) -> None:
-    """A 0-d tensor counts for less in promotion.
-
-    The language cannot tell that a value has become one, or stopped being one.
-    """
-    typed = {
-        at: each
-        for at in tensors
-        if (each := operands[at]).dtype is not torch.bool
-        and not (type(each) is Value and each.name in trace.items)
-    }
-    if len({each.dtype for each in typed.values()}) < 2:
-        return
-    common = trace.infer(lambda *all: functools.reduce(torch.add, all), typed.values()).dtype
-    # True division and the like go straight to a float.
-    if not common.is_floating_point and result().is_floating_point:
-        return
-    for at, each in typed.items():
-        if each.dtype != common:
-            each = symbolic(trace, each)
-            is_scale = scales and common in NARROW and not each.ndim
-            operands[at] = as_number(each) if is_scale else cast(each, common)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .casts import NARROW
+from .fusion import Fusion
 from .trace import Trace, dtype_name
-from .values import Value
 
 _SUM = re.compile(r"(add|sub)\(.*|\S+ [+-] \S+")
 _POWER = re.compile(r"(?:pow\(\w+, (?:exponent=)?|\w+ \*\* )f(\d+)\)?")
@@ -20,12 +20,19 @@ _NUMBER = re.compile(r"\b[if]\d+\b")
 _OPERAND = re.compile(r"\b[tv]\d+\b")
 
 
-def as_on_the_cpu(trace: Trace, name: str, text: str) -> str:
+def as_on_its_device(trace: Fusion, name: str, text: str) -> str:
+    """Call it for each line, in order."""
+    if trace.device.type == "cpu":
+        return _as_on_the_cpu(trace, name, text)
+    return as_on_a_gpu(trace, name, text, trace.from_cpu)
+
+
+def _as_on_the_cpu(trace: Trace, name: str, text: str) -> str:
     """There, eager rounds a number that it adds to 16 bits, but not the limit of `threshold`.
 
     Nor does it take a float16 power for a root, which would make that of -inf NaN.
     """
-    dtype = Value(trace, name).dtype
+    dtype = trace.dtype_of(name)
     if dtype in NARROW and _SUM.fullmatch(text):
         return _NUMBER.sub(rf"cast(\g<0>, {dtype_name(dtype)})", text)
     power = _POWER.fullmatch(text) if dtype is torch.float16 else None
@@ -46,13 +53,13 @@ def as_on_a_gpu(trace: Trace, name: str, text: str, from_cpu: set[str]) -> str:
     if operands and operands <= from_cpu:
         from_cpu.add(name)
     elif operands & from_cpu and _SUM.fullmatch(text):
-        dtype = Value(trace, name).dtype
+        dtype = trace.dtype_of(name)
 
         def unrounded(found: Any) -> str:
-            is_wider = found[0] in from_cpu and Value(trace, found[0]).dtype != dtype
+            is_wider = found[0] in from_cpu and trace.dtype_of(found[0]) != dtype
             return f"item({found[0]})" if is_wider else str(found[0])
 
         # The other side must give the result its dtype.
-        if dtype in NARROW and any(Value(trace, each).dtype == dtype for each in operands):
+        if dtype in NARROW and any(trace.dtype_of(each) == dtype for each in operands):
             return _OPERAND.sub(unrounded, text)
     return text

@@ -44,11 +44,11 @@ _WITH_PARAMETERS = "celu elu hardshrink hardtanh leaky_relu softplus softshrink 
 def infix(symbol: str, function: Operation) -> Operation:
     def apply(left: Any, right: Any) -> Any:
         if type(left) is type(right) is Value and left.trace is right.trace:
-            if needs_promoting(left.trace):
+            if needs_promoting():
                 left, right = promoted(function, (left, right), {})
             return left.trace.emit(f"{left.name} {symbol} {right.name}", (function, (left, right)))
         trace = left.trace if isinstance(left, Symbolic) else right.trace
-        if needs_promoting(trace):
+        if needs_promoting():
             left, right = promoted(function, (left, right), {})
         first, second = trace.text(left), trace.text(right)
         if first is None or second is None:
@@ -90,7 +90,7 @@ def _elementwise(name: str) -> Operation:
             raise untraceable(name + "_")
         operands = [*args, *kwargs.values()]
         trace = trace_of(operands)
-        if not has_parameters and needs_promoting(trace):
+        if not has_parameters and needs_promoting():
             operands = promoted(function, args, kwargs)
         origin = (function, args, kwargs)
         if has_parameters or "alpha" in kwargs:
@@ -187,8 +187,9 @@ def new_full(
         except (RuntimeError, OverflowError):
             raise refusal(f"{fill_value} does not fit {dtype}; use a wider dtype") from None
     value = like.trace.constant(fill_value, dtype)
-    for length in reversed([size] if isinstance(size, int) else size):
-        if not like.trace.has_rows:
-            raise refusal("kcd cannot trace a new tensor of this size; use a number, or full_like")
+    shape = [size] if isinstance(size, int) else size
+    if shape and not like.trace.has_rows:
+        return value.expand(shape)
+    for length in reversed(shape):
         value = Vector(like.trace, [value] * length)
     return value

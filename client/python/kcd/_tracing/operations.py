@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from . import elementwise, reductions
+from . import elementwise, indexing, layers, reductions, views
 from .autocast import honouring_autocast
-from .casts import cast, clone, to, trace_of
+from .casts import cast, clone, symbolic, to, trace_of
 from .elementwise import Operation
 from .trace import Kind
 from .values import Symbolic, Value, untraceable
@@ -37,7 +37,9 @@ _NEVER_CAST = """
     to type type_as _to_copy clone contiguous cuda unsqueeze index __getitem__ full_like zeros_like
     ones_like new_full new_zeros new_ones new_tensor masked_fill __add__ __radd__ __sub__ __rsub__
     __mul__ __rmul__ __truediv__ __floordiv__ __mod__ __and__ __or__ __eq__ __ne__ __lt__ __le__
-    __gt__ __ge__
+    __gt__ __ge__ view view_as reshape reshape_as flatten unflatten ravel squeeze permute transpose t
+    swapaxes swapdims movedim moveaxis expand expand_as broadcast_to select narrow chunk split
+    unbind detach gather index_select embedding
 """
 
 _TABLE: dict[Any, Operation] = {}
@@ -61,13 +63,34 @@ def _converter(dtype: torch.dtype, value: Any, **_: Any) -> Any:
     return cast(value, dtype)
 
 
+def _new_filled(fill: int, like: Any, *sizes: Any, size: Any = None, **options: Any) -> Any:
+    shape = size if size is not None else sizes[0] if len(sizes) == 1 else sizes
+    return elementwise.new_full(like, shape, fill, **options)
+
+
 def _cuda(value: Any, device: Any = None, *_: Any, **__: Any) -> Any:
     value.trace.move(torch.device("cuda" if device is None else device))
     return value
 
 
+def _of_whole_tensors(name: str, operation: Operation) -> Operation:
+    """For one that a mod cannot use. Its first argument becomes a Value, if it is a tensor."""
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        trace = trace_of((*args, *kwargs.values()))
+        if trace.has_rows or kwargs.pop("out", None) is not None:
+            raise untraceable(name if trace.has_rows else f"{name}_")
+        if args:
+            return operation(symbolic(trace, args[0]), *args[1:], **kwargs)
+        return operation(**{key: symbolic(trace, each) for key, each in kwargs.items()})
+
+    return apply
+
+
 def _call_operations() -> dict[str, Operation]:
     table = elementwise.FUNCTIONS.copy()
+    for name, operation in (views.FUNCTIONS | indexing.FUNCTIONS | layers.FUNCTIONS).items():
+        table[name] = _of_whole_tensors(name, operation)
     table |= {name: functools.partial(reductions.reduce, name) for name in _REDUCTIONS.split()}
     table |= {name: functools.partial(reductions.spread, name) for name in ("var", "std")}
     table |= {name: functools.partial(reductions.extreme, name) for name in ("max", "min")}
@@ -75,7 +98,7 @@ def _call_operations() -> dict[str, Operation]:
         table[name] = functools.partial(_converter, getattr(torch, dtype))
     for name, fill in (("zeros", 0), ("ones", 1)):
         table[f"{name}_like"] = functools.partial(elementwise.full_like, fill_value=fill)
-        table[f"new_{name}"] = functools.partial(elementwise.new_full, fill_value=fill)
+        table[f"new_{name}"] = functools.partial(_new_filled, fill)
     for name in ("contiguous", "positive", "__pos__"):
         table[name] = lambda value, *_, **__: value
     table |= dict.fromkeys(("to", "type_as", "_to_copy"), to)
@@ -84,15 +107,10 @@ def _call_operations() -> dict[str, Operation]:
         "type": lambda value, dtype=None, **_: cast(value, dtype),
         "clone": clone,
         "cuda": _cuda,
-        "logsumexp": reductions.logsumexp,
-        "layer_norm": reductions.layer_norm,
-        "rms_norm": reductions.rms_norm,
         "full_like": elementwise.full_like,
         "new_full": elementwise.new_full,
         "new_tensor": lambda like, data, **kwargs: elementwise.new_full(like, (), data, **kwargs),
         "unsqueeze": reductions.unsqueeze,
-        "softmax": reductions.softmax,
-        "log_softmax": functools.partial(reductions.softmax, log=True),
         "addcmul": elementwise.addcmul,
         "rsub": elementwise.rsub,
         "masked_fill": elementwise.masked_fill,

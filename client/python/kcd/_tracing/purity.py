@@ -46,7 +46,7 @@ def key_of(function: Any, names: Sequence[str], arguments: Sequence[Any]) -> lis
     values = [*map(function.__globals__.get, names)]
     for each in arguments:
         if type(each) in _TENSORS:
-            key += (each.dtype, each.shape, each.device)
+            key += (each.dtype, each.shape, each.device, each.requires_grad)
         else:
             key.append(None)
             values.append(each)

@@ -1,16 +1,15 @@
-"""The reductions of traced values, and the layers that are made of them."""
+"""The reductions of traced values."""
 
 from __future__ import annotations
 
 import functools
-import math
 import numbers
 from typing import Any
 
 import torch
 
 from .casts import NARROW, cast, clone, narrowed, symbolic, trace_of, widened
-from .elementwise import FUNCTIONS, Operation, where
+from .elementwise import FUNCTIONS, Operation
 from .sources import refusal
 from .values import Value, Vector, untraceable
 
@@ -102,77 +101,3 @@ def dot(left: Any, right: Any) -> Any:
     trace = trace_of((left, right))
     terms = widened(symbolic(trace, left)) * widened(symbolic(trace, right))
     return narrowed(terms.sum(), torch.promote_types(left.dtype, right.dtype))
-
-
-def logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Any:
-    if not input.dtype.is_floating_point:
-        input = cast(input, torch.get_default_dtype())
-    value = widened(input)
-
-    def shift(keep: bool) -> Any:
-        # An empty row has no maximum, and needs none.
-        if not input.numel():
-            return 0
-        most = value.amax(dim, keep)
-        return where(most.isinf(), 0, most)
-
-    total = (value - shift(True)).exp().sum(dim, keepdim)
-    return narrowed(total.log() + shift(keepdim), input.dtype)
-
-
-def softmax(
-    input: Any, dim: Any = None, dtype: Any = None, *, log: bool = False, _stacklevel: int = 0
-) -> Any:
-    if dim is None:
-        # PyTorch's old rule.
-        dim = 0 if input.ndim in (0, 1, 3) else 1
-    input = input if dtype is None else cast(input, dtype)
-    _require_floats("softmax", input)
-    if not input.numel():
-        return clone(input)
-    value = widened(input)
-    shifted = value - value.amax(dim, keepdim=True)
-    total = (powers := shifted.exp()).sum(dim, keepdim=True)
-    return narrowed(shifted - total.log() if log else powers / total, input.dtype)
-
-
-def _require_floats(name: str, value: Any) -> None:
-    if not value.dtype.is_floating_point:
-        raise refusal(f"`{name}` needs floats, not {value.dtype}; call .float() first")
-
-
-def _normalize(input: Any, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool) -> Any:
-    shape = (shape,) if isinstance(shape, int) else shape
-    if tuple(input.shape[-len(shape) :]) != tuple(shape):
-        raise refusal(f"shape {list(input.shape)} does not end in {list(shape)}")
-    _require_floats("layer_norm" if centre else "rms_norm", input)
-    dims = tuple(range(-len(shape), 0))
-    value = widened(symbolic(trace_of((input, weight, bias)), input))
-    if centre and input.numel():
-        # Eager finds the mean without a sum, so that of equal elements is exact, however large.
-        value = value - value.mean(dims, True).clamp(value.amin(dims, True), value.amax(dims, True))
-    if eps is None:
-        eps = torch.finfo(value.dtype).eps
-    if centre or input.dtype is torch.float16 or not (isinstance(eps, float) and eps > 0):
-        mean_square = value.square().mean(dims, True)
-    else:
-        # On a GPU, eager's mean can be finite where the sum is not. `eps` hides what underflows.
-        mean_square = (value * (value * (1 / max(math.prod(shape), 1)))).sum(dims, True)
-    value = value * (mean_square + eps).rsqrt()
-    value = value if weight is None else value * weight
-    return narrowed(value if bias is None else value + bias, input.dtype)
-
-
-def layer_norm(
-    input: Any,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
-    eps: Any = 1e-5,
-    *_: Any,
-) -> Any:
-    return _normalize(input, normalized_shape, weight, bias, eps, centre=True)
-
-
-def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    return _normalize(input, normalized_shape, weight, None, eps, centre=False)

@@ -9,17 +9,17 @@ same meaning give the same text.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import numbers
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .._attachments import is_watched
 from . import sources as _sources
-from .axes import broadcast_shapes
 from .sources import Sources, refusal
 from .values import Value, Vector, as_row, untraceable
 
@@ -52,13 +52,17 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def broadcast_shapes(shapes: Iterable[Sequence[int]]) -> tuple[int, ...]:
+    """Sizes that do not match are left for the daemon to report."""
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in each if size != 1), 1) for each in columns)[::-1]
+
+
 class Trace:
     """One run of a mod, whose values are all 0-d as far as it can tell."""
 
     # Whether a value with dimensions is a Vector of 0-d ones.
     has_rows = True
-    # Whether some value has become 0-d, or stopped being so.
-    rank_changed = False
     # PyTorch's flex_attention turns autocast off for its mods.
     follows_autocast = False
 
@@ -67,8 +71,6 @@ class Trace:
         self.lines: list[str] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
-        # The names of the 0-d values that count as Python's numbers.
-        self.items: set[str] = set()
         # Filled in, slowly, if there is one.
         self.sources = sources
         # Whether the result will be differentiated.
@@ -199,13 +201,14 @@ class Trace:
         if value.name not in self._kinds:
             if self._origins is None:
                 raise _outlived()
-            for line, origin in enumerate(self._origins):
-                if f"v{line}" not in self._kinds:
-                    kind = self.infer(*origin) if type(origin) is tuple else origin
-                    self._kinds[f"v{line}"] = kind() if callable(kind) else kind
-                if f"v{line}" == value.name:
-                    break
+            for line in range(len(self._kinds) - len(_VARIABLES), int(value.name[1:]) + 1):
+                origin = self._origins[line]
+                kind = self.infer(*origin) if type(origin) is tuple else origin
+                self._kinds[f"v{line}"] = kind() if callable(kind) else kind
         return self._kinds[value.name]
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self.kind(Value(self, name)).dtype
 
     def infer(self, function: Callable[..., Any], args: Any, kwargs: Any = None) -> Kind:
         shapes: list[Sequence[int]] = []

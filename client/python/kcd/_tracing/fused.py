@@ -1,0 +1,159 @@
+"""Calls a fused function: traces it, or finds that it need not, and runs its plan."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import _get_sequence_nr  # type: ignore[attr-defined]
+
+from . import operations
+from .autocast import autocast_state
+from .fusion import Fusion
+from .plan import Plan, plan_of
+from .purity import globals_if_pure, key_of
+from .sources import Sources, refusal
+from .values import Value
+
+_MOST_REMEMBERED = 1024
+# A function that has had more plans than this most likely slices at places that keep changing.
+_MOST_STEADY_PLANS = 8
+
+_plans: dict[Hashable, Plan] = {}
+
+
+def _device_among(arguments: Sequence[Any]) -> torch.device | None:
+    """That of the first tensor with dimensions, since a 0-d one may be on the CPU."""
+    device = None
+    for each in arguments:
+        if isinstance(each, Tensor):
+            if each.ndim or not each.is_cpu:
+                return each.device
+            device = each.device
+        elif type(each) in (list, tuple) and (inner := _device_among(each)):
+            return inner
+    return device
+
+
+def _trace_again(
+    function: Any, args: Any, kwargs: Any, first: Fusion, sources: Sources | None = None
+) -> Fusion:
+    again = Fusion(first.device, sources, slices_early=first.slices_early)
+    try:
+        again.call(function, args, kwargs)
+    finally:
+        again.close()
+    return again
+
+
+def _sources(function: Any, args: Any, kwargs: Any, first: Fusion) -> Sources:
+    found = Sources([], [])
+    same = _trace_again(function, args, kwargs, first, found).lines == first.lines
+    return found if same else Sources([], [])
+
+
+def _applies_a_function(function: Any, args: Any, kwargs: Any, first: Fusion) -> bool:
+    """Whether it applies an autograd.Function, which takes traced values for plain objects.
+
+    Nothing else makes a node of autograd's while gradients are off.
+    """
+    before = _get_sequence_nr()
+    with torch.no_grad():
+        _trace_again(function, args, kwargs, first)
+    return bool(_get_sequence_nr() != before)
+
+
+def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[Plan, type | None]:
+    """Also gives the type that holds the results, unless there is only one."""
+    try:
+        returned = trace.call(function, args, kwargs)
+        count = 1 if type(returned) is Value else len(returned)
+        kinds = [(each.dtype, each.ndim) for each in trace.tensors]
+        key = (trace.device.type, count, *trace.lines, *trace.from_cpu, *kinds)
+        plan = _plans.get(key)
+        if plan is None:
+            if len(_plans) >= _MOST_REMEMBERED:
+                _plans.clear()
+            sources = functools.partial(_sources, function, args, kwargs, trace)
+            plan = _plans[key] = plan_of(trace, count, sources)
+        return plan, None if type(returned) is Value else type(returned)
+    finally:
+        trace.close()
+
+
+class _Replay(NamedTuple):
+    plan: Plan
+    holder: type | None
+    # Which argument is in each slot.
+    positions: list[int]
+    numbers: list[Any]
+    on_cpu: bool
+
+
+class Fused:
+    """A function is traced at every call, unless it is pure and has had such arguments before."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._code = getattr(function, "__code__", None)
+        self._globals = globals_if_pure(function, _safe_attributes())
+        self._replays: dict[Hashable, _Replay] = {}
+        self._first_plans: set[Plan] = set()
+        # The last plan whose trace made nodes of autograd's, but applied no autograd.Function.
+        self._vetted: Plan | None = None
+
+    def run(self, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        function = self._function
+        given = (*args, *kwargs.values()) if kwargs else args
+        key = None
+        if self._globals is not None and function.__code__ is self._code:
+            parts = key_of(function, self._globals, given)
+            if parts is not None:
+                state = autocast_state(), torch.get_default_dtype(), torch.is_grad_enabled()
+                key = (*state, *kwargs, *parts)
+        if replay := self._replays.get(key):
+            plan, holder, positions, numbers, on_cpu = replay
+            results = plan.run([given[at] for at in positions], numbers, on_cpu)
+            return holder(results) if holder else results[0]
+        if Value in map(type, given):
+            # It is called from another function that is being traced.
+            return function(*args, **kwargs)
+        return self._trace_and_run(args, kwargs, given, key)
+
+    def _trace_and_run(self, args: Any, kwargs: Any, given: Sequence[Any], key: Hashable) -> Any:
+        function = self._function
+        device = _device_among(given)
+        if device is None:
+            raise refusal("a fused function needs a PyTorch tensor among its arguments")
+        unsteady = len(self._first_plans) > _MOST_STEADY_PLANS
+        trace, before = Fusion(device, slices_early=unsteady), _get_sequence_nr()
+        plan, holder = _plan_for(function, args, kwargs, trace)
+        if not unsteady:
+            self._first_plans.add(plan)
+        if _get_sequence_nr() != before and torch.is_grad_enabled() and plan is not self._vetted:
+            if _applies_a_function(function, args, kwargs, trace):
+                return function(*args, **kwargs)
+            self._vetted = plan
+
+        on_cpu = device.type == "cpu"
+        results = plan.run(trace.tensors, trace.numbers, on_cpu)
+        positions = [at for at, each in enumerate(given) if isinstance(each, Tensor)]
+        # Not if PyTorch made a tensor for it, or it met one twice, or read a scalar from the CPU.
+        if key and sorted(map(id, trace.tensors)) == sorted(id(given[at]) for at in positions):
+            if len(self._replays) >= _MOST_REMEMBERED:
+                self._replays.clear()
+            where = {id(given[at]): at for at in positions}
+            positions = [where[id(each)] for each in trace.tensors]
+            self._replays[key] = _Replay(plan, holder, positions, trace.numbers, on_cpu)
+        return holder(results) if holder else results[0]
+
+
+@functools.cache
+def _safe_attributes() -> set[str]:
+    dtypes = (name for name, thing in vars(torch).items() if isinstance(thing, torch.dtype))
+    others = ("nn", "functional", "dtype", "shape", "ndim", "size", "dim", "numel", "T", "mT")
+    return {*operations.names(), *dtypes, *dir(math), *others}

@@ -1,0 +1,231 @@
+"""PyTorch's softmaxes, norms and losses on whole tensors, in the functions of docs/programs.md."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import views
+from .casts import cast, narrowed, symbolic, widened
+from .sources import refusal
+from .trace import Kind
+from .values import Value, untraceable
+
+
+def _layer(name: str, input: Value, *args: Any, shape: Sequence[int] | None = None) -> Value:
+    """A str among `args` is text. The result has the input's dtype, and by default its shape."""
+    if not input.dtype.is_floating_point:
+        raise refusal(f"`{name}` needs floats, not {input.dtype}; call .float() first")
+    trace = input.trace
+    texts = [each if each is None or type(each) is str else trace.text(each) for each in args]
+    kind = Kind(input.dtype, tuple(input.shape if shape is None else shape))
+    return trace.emit(f"{name}({input.name}, {', '.join(map(str, texts))})", kind)
+
+
+def _softmax(
+    name: str, input: Value, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0
+) -> Value:
+    if dim is None:
+        # PyTorch's old rule.
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+    return _layer(name, input if dtype is None else cast(input, dtype), str(int(dim)))
+
+
+def _logsumexp(input: Value, dim: Any, keepdim: bool = False) -> Value:
+    if not input.dtype.is_floating_point:
+        input = cast(input, torch.get_default_dtype())
+    return input.trace.reduce("logsumexp", input, dim, keepdim, None)
+
+
+def _row(input: Value, shape: Any) -> str:
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    if not shape or input.shape[-len(shape) :] != shape:
+        raise refusal(f"shape {list(input.shape)} does not end in {list(shape)}")
+    return views.sizes_of(input, range(-len(shape), 0))
+
+
+def _layer_norm(
+    input: Value,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    *_: Any,
+) -> Value:
+    return _layer("layer_norm", input, _row(input, normalized_shape), weight, bias, eps)
+
+
+def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
+    return _layer("rms_norm", input, _row(input, normalized_shape), weight, eps)
+
+
+def _group_norm(
+    input: Value, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *_: Any
+) -> Value:
+    return _layer("group_norm", input, str(int(num_groups)), weight, bias, eps)
+
+
+def _with_statistics(
+    input: Value, mean: Any, variance: Any, weight: Any, bias: Any, eps: Any
+) -> Any:
+    """A batch or instance norm that is not training."""
+    if mean is None or variance is None:
+        raise refusal("a norm that is not training needs its running mean and variance")
+    wide = widened(input)
+
+    def per_channel(given: Any) -> Any:
+        return symbolic(input.trace, given).to(wide.dtype).reshape(-1, *[1] * (input.ndim - 2))
+
+    value = (wide - per_channel(mean)) * (per_channel(variance) + eps).rsqrt()
+    value = value if weight is None else value * per_channel(weight)
+    return narrowed(value if bias is None else value + per_channel(bias), input.dtype)
+
+
+def _refuse_statistics(*given: Any) -> None:
+    if any(each is not None for each in given):
+        raise refusal(
+            "a fused function changes no tensor in place, and so keeps no running statistics; "
+            "apply this norm outside it"
+        )
+
+
+def _batch_norm(
+    input: Value,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = None,
+    eps: Any = 1e-5,
+) -> Any:
+    if not training:
+        return _with_statistics(input, running_mean, running_var, weight, bias, eps)
+    _refuse_statistics(running_mean, running_var)
+    return _layer("batch_norm", input, weight, bias, eps)
+
+
+def _instance_norm(
+    input: Value,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: Any = None,
+    eps: Any = 1e-5,
+) -> Any:
+    if not use_input_stats:
+        return _with_statistics(input, running_mean, running_var, weight, bias, eps)
+    _refuse_statistics(running_mean, running_var)
+    return _layer("group_norm", input, f"size({input.name}, 1)", weight, bias, eps)
+
+
+def _normalize(
+    input: Value, p: float = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
+) -> Any:
+    if p != 2 or out is not None:
+        raise untraceable("normalize(p=...)" if out is None else "normalize_")
+    wide = widened(input)
+    squares = wide.square().sum(dim, keepdim=True)
+    # As in eager, a norm of 0 passes no gradient on.
+    norm = narrowed(squares.where(squares != 0, 0).sqrt(), input.dtype)
+    return input / norm.clamp_min(eps)
+
+
+def _glu(input: Value, dim: int = -1) -> Any:
+    if input.shape[dim] % 2:
+        raise refusal(f"`glu` needs an even size in dimension {dim} of {list(input.shape)}")
+    linear, gate = widened(input).chunk(2, dim)
+    return narrowed(linear * gate.sigmoid(), input.dtype)
+
+
+def _reduction(reduction: str, size_average: Any, reduce: Any) -> str:
+    if size_average is not None or reduce is not None:
+        raise refusal("`size_average` and `reduce` are deprecated; pass `reduction`")
+    if reduction not in ("none", "sum", "mean"):
+        raise refusal(f'`reduction` is {reduction!r}; use "none", "sum" or "mean"')
+    return reduction
+
+
+def _classification_loss(
+    name: str,
+    input: Value,
+    target: Any,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: int = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Value:
+    if not 0 <= label_smoothing <= 1:
+        raise refusal(f"`label_smoothing` is {label_smoothing}; it must be from 0 to 1")
+    if target.dtype.is_floating_point and target.dtype != input.dtype:
+        input = cast(input, torch.promote_types(input.dtype, target.dtype))
+    each = input.shape[:1] + input.shape[2:] if input.ndim > 1 else ()
+    more = [label_smoothing] if label_smoothing else []
+    arguments = (target, weight, ignore_index, repr(_reduction(reduction, size_average, reduce)))
+    return _layer(name, input, *arguments, *more, shape=each if reduction == "none" else ())
+
+
+def _reduced(losses: Any, dtype: torch.dtype, reduction: str) -> Any:
+    return narrowed(losses if reduction == "none" else getattr(losses, reduction)(), dtype)
+
+
+def _distance_loss(
+    measure: str,
+    input: Value,
+    target: Any,
+    size_average: Any = None,
+    reduce: Any = None,
+    reduction: str = "mean",
+    weight: Any = None,
+) -> Any:
+    if weight is not None:
+        raise refusal("kcd cannot trace this loss with a `weight`; multiply by it, and then sum")
+    target = symbolic(input.trace, target)
+    losses = getattr(widened(input) - widened(target), measure)()
+    dtype = torch.promote_types(input.dtype, target.dtype)
+    return _reduced(losses, dtype, _reduction(reduction, size_average, reduce))
+
+
+def _binary_cross_entropy_with_logits(
+    input: Value,
+    target: Any,
+    weight: Any = None,
+    size_average: Any = None,
+    reduce: Any = None,
+    reduction: str = "mean",
+    pos_weight: Any = None,
+) -> Any:
+    target = symbolic(input.trace, target)
+    if target.shape != input.shape:
+        raise refusal(f"the target has shape {list(target.shape)}, not {list(input.shape)}")
+    x, t = widened(input), widened(target)
+    tail = torch.nn.functional.logsigmoid(x)
+    if pos_weight is not None:
+        tail = tail * ((widened(symbolic(input.trace, pos_weight)) - 1) * t + 1)
+    losses = (1 - t) * x - tail
+    losses = losses if weight is None else losses * weight
+    return _reduced(losses, target.dtype, _reduction(reduction, size_average, reduce))
+
+
+FUNCTIONS: dict[str, views.Operation] = {
+    **{name: functools.partial(_softmax, name) for name in ("softmax", "log_softmax")},
+    **{x: functools.partial(_classification_loss, x) for x in ("cross_entropy", "nll_loss")},
+    "logsumexp": _logsumexp,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
+    "batch_norm": _batch_norm,
+    "instance_norm": _instance_norm,
+    "normalize": _normalize,
+    "glu": _glu,
+    "mse_loss": functools.partial(_distance_loss, "square"),
+    "l1_loss": functools.partial(_distance_loss, "abs"),
+    "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
+}

@@ -1,0 +1,174 @@
+"""Runs a traced function as one program, and gives autograd its gradient, which is another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._library import Error
+from . import devices
+from .fusion import Fusion
+from .program import program_of
+from .sources import Sources, place
+from .trace import Traced
+
+_NARROWING = re.compile(r"^(v\d+ = cast\([tv]\d+, b?float16)\)$")
+# The operands of a line that can get a gradient through it.
+_DIFFERENTIATED = re.compile(r"(?<!size\()(?<!item\()(?<!detach\()\b[tv]\d+\b")
+_TENSOR = re.compile(r"\bt(\d+)\b")
+
+# For each result, the slots of the tensors that its gradient reaches.
+Reach = Sequence[frozenset[int]]
+
+
+class Plan:
+    """One text, for tensors of given dtypes and ranks on one kind of device.
+
+    `lines` come before the outputs, and `results` are the outputs' expressions.
+    """
+
+    def __init__(
+        self, lines: Sequence[str], results: Sequence[str], reach: Reach, traced: Traced
+    ) -> None:
+        self._lines = lines
+        self._results = results
+        self._reach = reach
+        self._outputs = [f"out{number}" for number in range(len(results))]
+        code = "\n".join([*lines, *map("{} = {}".format, self._outputs, results)])
+        self._sources = sources = traced.sources()
+        self._program = program_of(traced._replace(texts=(code,), sources=lambda: sources))
+        slots = sorted({*map(int, _TENSOR.findall(code))})
+        self._inputs = [(self._program.names[slot], slot) for slot in slots]
+        self._differentiable = sorted(frozenset().union(*reach))
+        self._gradients: dict[tuple[tuple[int, ...], ...], Plan] = {}
+
+    def run(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
+        """Gives a tuple of results."""
+        if torch.is_grad_enabled():
+            for slot in self._differentiable:
+                if tensors[slot].requires_grad:
+                    return _Recorded.apply(self, numbers, on_cpu, *tensors)  # type: ignore[no-untyped-call]
+        return self.launch(tensors, numbers, on_cpu)
+
+    def launch(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
+        variant, scalars = self._program.variant(numbers)
+        operands = {name: tensors[slot] for name, slot in self._inputs}
+        kernel = variant.kernels.get(on_cpu) or variant.compile(
+            on_cpu, self._family(on_cpu), operands
+        )
+        try:
+            results = kernel(**operands, **scalars)
+        except Error as error:
+            # Any other error may be an earlier kernel's fault, whose lines are not these.
+            if error.code != "INVALID_ARGUMENT":
+                raise
+            raise Error(self._program.reworded(str(error)), error.code) from None
+        return results if type(results) is tuple else (results,)
+
+    def _family(self, on_cpu: bool) -> Callable[..., dict[str, Any]]:
+        target = {"target": "host"} if on_cpu else {}
+        return lambda texts, _: target | {"program": {"code": texts[0], "outputs": self._outputs}}
+
+    def reached_by(self, results: Sequence[int], wanted: Sequence[bool]) -> tuple[int, ...]:
+        """The wanted slots that the gradients of these results reach."""
+        reached = frozenset().union(*(self._reach[at] for at in results))
+        return tuple(slot for slot in sorted(reached) if wanted[slot])
+
+    def gradient(
+        self,
+        results: tuple[int, ...],
+        slots: tuple[int, ...],
+        tensors: Sequence[Tensor],
+        numbers: Sequence[Any],
+    ) -> Plan:
+        """It takes `tensors`, which are this plan's and then a gradient for each of `results`."""
+        if plan := self._gradients.get((results, slots)):
+            return plan
+        first = len(self._lines)
+        lines = [*self._lines, *(f"v{first + at} = {x}" for at, x in enumerate(self._results))]
+        seeds = range(len(tensors) - len(results), len(tensors))
+        outputs = ", ".join(f"v{first + at}" for at in results)
+        given = ", ".join(f"t{slot}" for slot in seeds)
+        texts = [f"grad([{outputs}], t{slot}, [{given}])" for slot in slots]
+        reach = frozenset(seeds).union(*(self._reach[at] for at in results))
+        names, places = self._sources
+        sources = Sources(names and [*names, *[""] * len(results)], places)
+        traced = Traced((), tensors, numbers, lambda: sources)
+        plan = self._gradients[results, slots] = Plan(lines, texts, [reach] * len(slots), traced)
+        return plan
+
+    def prepare_gradient(
+        self,
+        results: dict[int, Tensor],
+        wanted: Sequence[bool],
+        tensors: Sequence[Tensor],
+        numbers: Sequence[Any],
+        on_cpu: bool,
+    ) -> None:
+        """Starts to compile the likeliest gradient, for which each result stands in for its own."""
+        if self._gradients:
+            return
+        tensors = [*tensors, *results.values()]
+        plan = self.gradient((*results,), self.reached_by([*results], wanted), tensors, numbers)
+        operands = {name: tensors[slot] for name, slot in plan._inputs}
+        plan._program.variant(numbers)[0].start(on_cpu, plan._family(on_cpu), operands)
+
+
+class _Recorded(torch.autograd.Function):
+    """It keeps only the inputs. The gradient computes again what else it needs."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, numbers: Any, on_cpu: bool, *tensors: Tensor) -> Any:
+        results = plan.launch(tensors, numbers, on_cpu)
+        wanted = ctx.needs_input_grad[3:]
+        recorded = {at: x for at, x in enumerate(results) if plan.reached_by([at], wanted)}
+        ctx.mark_non_differentiable(*(x for at, x in enumerate(results) if at not in recorded))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.call = plan, numbers, on_cpu
+        plan.prepare_gradient(recorded, wanted, tensors, numbers, on_cpu)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        plan, numbers, on_cpu = ctx.call
+        given = {at: each for at, each in enumerate(gradients) if each is not None}
+        slots = plan.reached_by([*given], ctx.needs_input_grad[3:])
+        found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if slots:
+            tensors = [*ctx.saved_tensors, *given.values()]
+            gradient = plan.gradient((*given,), slots, tensors, numbers)
+            for slot, each in zip(slots, gradient.run(tensors, numbers, on_cpu), strict=True):
+                found[3 + slot] = each
+        return tuple(found)
+
+
+def plan_of(trace: Fusion, count: int, sources: Callable[[], Sources]) -> Plan:
+    """The trace's last `count` lines are its results, and it is still open."""
+    lines: list[str] = []
+    reach = {
+        f"t{at}": frozenset([at]) for at, x in enumerate(trace.tensors) if x.is_floating_point()
+    }
+    for name, _, text in (line.partition(" = ") for line in trace.lines):
+        try:
+            lines.append(f"{name} = {devices.as_on_its_device(trace, name, text)}")
+            is_float = trace.dtype_of(name).is_floating_point
+        except (RuntimeError, TypeError, ValueError, OverflowError, IndexError) as error:
+            places = sources().places
+            where = places[len(lines)] if places else place()
+            raise Error(f"{where}: eager PyTorch refuses this: {error}") from None
+        operands = _DIFFERENTIATED.findall(text) if is_float else ()
+        reach[name] = frozenset().union(*(reach.get(each, ()) for each in operands))
+
+    results = [line.partition(" = ")[2] for line in lines[-count:]]
+    for result in results:
+        if result[0] == "v":
+            # The store rounds it, which leaves a kernel free to use its quicker forms.
+            at = int(result[1:])
+            lines[at] = _NARROWING.sub(r"\1, rounding='late')", lines[at])
+    traced = Traced((), trace.tensors, trace.numbers, sources)
+    return Plan(lines[:-count], results, [reach.get(x, frozenset()) for x in results], traced)

@@ -1,0 +1,287 @@
+"""The views and joins of whole tensors, in the functions of docs/programs.md.
+
+PyTorch itself works out each shape, and refuses what it would refuse, on a tensor of one element.
+Sizes are written as `size(x, d)` where they can be, so that one text serves many shapes.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .casts import cast, symbolic, trace_of
+from .sources import refusal
+from .trace import Kind
+from .values import Value, untraceable
+
+Operation = Callable[..., Any]
+# The most that a list of the language holds.
+_LONGEST_LIST = 128
+
+
+def _hollow(shape: Sequence[int]) -> torch.Tensor:
+    return torch.empty((), dtype=torch.bool, device="cpu").expand(shape)
+
+
+def _plain(argument: Any) -> Any:
+    return _hollow(argument.shape) if isinstance(argument, Value | torch.Tensor) else argument
+
+
+def shape_after(name: str, value: Value, *args: Any, **kwargs: Any) -> torch.Size:
+    named = {key: _plain(each) for key, each in kwargs.items()}
+    return getattr(_hollow(value.shape), name)(*map(_plain, args), **named).shape  # type: ignore[no-any-return]
+
+
+def moved(value: Value, function: str, arguments: Any, shape: Sequence[int]) -> Value:
+    text = f"{function}({value.trace.text(value)}, {arguments})"
+    return value.trace.emit(text, Kind(value.dtype, tuple(shape)))
+
+
+def sizes_of(value: Value, dims: Sequence[int]) -> str:
+    return f"[{', '.join(f'size({value.name}, {dim})' for dim in dims)}]"
+
+
+def dim_of(value: Value, dim: Any, more: int = 0) -> int:
+    rank = value.ndim + more
+    if not -rank <= (dim := operator.index(dim)) < rank:
+        raise IndexError(f"dimension {dim} is out of range for {rank} dimensions")
+    return int(dim % rank)
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    sizes = [*map(str, shape)]
+    kept = len([*itertools.takewhile(bool, map(operator.eq, value.shape, shape))])
+    sizes[:kept] = (f"size({value.name}, {dim})" for dim in range(kept))
+    if kept < len(shape) and math.prod(shape):
+        sizes[kept] = "-1"
+    return moved(value, "reshape", f"[{', '.join(sizes)}]", shape)
+
+
+def unsqueeze(value: Value, dim: int) -> Value:
+    return moved(value, "unsqueeze", int(dim), shape_after("unsqueeze", value, dim))
+
+
+def _reshaping(name: str, input: Value, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
+        trace: Any = input.trace
+        if (tensor := trace.input_of(input)) is None:
+            raise refusal("only an argument can be viewed as another dtype; view it first")
+        return trace.wrap(tensor.view(*args, **kwargs))
+    return reshape(input, shape_after(name, input, *args, **kwargs))
+
+
+def permuted(value: Value, function: Callable[[torch.Tensor], torch.Tensor]) -> Value:
+    # Each dimension's size is its number.
+    order = [*function(_hollow([*range(value.ndim)])).shape]
+    return moved(value, "permute", order, [value.shape[dim] for dim in order])
+
+
+def _permuting(name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
+    return permuted(input, operator.methodcaller(name, *args, **kwargs))
+
+
+def _expanding(name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
+    shape = shape_after(name, input, *args, **kwargs)
+    old = (None,) * (len(shape) - input.ndim) + (*input.shape,)
+    sizes = [-1 if before == size else size for before, size in zip(old, shape, strict=True)]
+    return moved(input, "expand", sizes, shape)
+
+
+def _early(value: Value) -> torch.Tensor | None:
+    """The input that PyTorch is to slice, if it is to."""
+    trace: Any = value.trace
+    tensor: torch.Tensor | None = trace.input_of(value) if trace.slices_early else None
+    return None if tensor is None or (tensor.requires_grad and torch.is_grad_enabled()) else tensor
+
+
+def sliced(value: Value, dim: int, part: slice) -> Any:
+    index = (*[slice(None)] * dim, part)
+    if (tensor := _early(value)) is not None:
+        return symbolic(value.trace, tensor[index])
+    shape = _hollow(value.shape)[index].shape
+    # Any bound past this is as good as the end.
+    most = 2**52
+    bounds = [
+        each if each is None else max(-most, min(operator.index(each), most))
+        for each in (part.start, part.stop, part.step)
+    ]
+    return moved(value, "slice", ", ".join(map(str, (dim, *bounds))), shape)
+
+
+def select(input: Value, dim: int, index: int) -> Any:
+    if (tensor := _early(input)) is not None:
+        return symbolic(input.trace, tensor.select(dim, index))
+    shape = shape_after("select", input, dim, index)
+    return moved(input, "select", f"{dim_of(input, dim)}, {operator.index(index)}", shape)
+
+
+def _narrow(input: Value, dim: int, start: int, length: int) -> Any:
+    start, length, dim = operator.index(start), operator.index(length), dim_of(input, dim)
+    shape_after("narrow", input, dim, start, length)
+    start += input.shape[dim] if start < 0 else 0
+    return sliced(input, dim, slice(start, start + length))
+
+
+def _parts(name: str, input: Value, sizes: Any, dim: int) -> tuple[Value, ...]:
+    dim = dim_of(input, dim)
+    lengths = [part.shape[dim] for part in getattr(_hollow(input.shape), name)(sizes, dim)]
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return tuple(sliced(input, dim, slice(*each)) for each in bounds)
+
+
+def _chunk(input: Value, chunks: int, dim: int = 0) -> tuple[Value, ...]:
+    return _parts("chunk", input, chunks, dim)
+
+
+def _split(tensor: Value, split_size: Any = None, dim: int = 0, **named: Any) -> tuple[Value, ...]:
+    return _parts("split", tensor, named.get("split_size_or_sections", split_size), dim)
+
+
+def _unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
+    return tuple(select(input, dim, at) for at in range(input.shape[dim]))
+
+
+def _integers(given: Sequence[Any]) -> list[int]:
+    """Of a call that takes them one by one, or in a sequence."""
+    items = given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
+    return [*map(operator.index, items)]
+
+
+def _flip(input: Value, *given: Any, dims: Any = None) -> Value:
+    return moved(input, "flip", _integers(given if dims is None else [dims]), input.shape)
+
+
+def _roll(input: Value, shifts: Any, dims: Any = None) -> Value:
+    shifts, dims = _integers([shifts]), [] if dims is None else _integers([dims])
+    if len(shifts) != max(len(dims), 1):
+        raise refusal(f"`roll` is given {len(shifts)} shifts for {len(dims)} dimensions")
+    value = input if dims else reshape(input, [input.numel()])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        value = moved(value, "roll", f"{shift}, {dim_of(value, dim)}", value.shape)
+    return value if dims else reshape(value, input.shape)
+
+
+def _repeat(input: Value, *given: Any, repeats: Any = None) -> Value:
+    counts = _integers(given if repeats is None else [repeats])
+    if len(counts) < input.ndim:
+        raise refusal(f"`repeat` needs a count for each of {input.ndim} dimensions")
+    sizes = (1,) * (len(counts) - input.ndim) + input.shape
+    return moved(input, "repeat", counts, [*map(operator.mul, sizes, counts)])
+
+
+def _tile(input: Value, *given: Any, dims: Any = None) -> Value:
+    counts = _integers(given if dims is None else [dims])
+    return _repeat(input, [1] * (input.ndim - len(counts)) + counts)
+
+
+def repeat_interleave(input: Value, repeats: Any, dim: Any = None, **_: Any) -> Value:
+    if isinstance(repeats, Value | torch.Tensor):
+        raise refusal("kcd can trace `repeat_interleave` only with one number for `repeats`")
+    if dim is None or not input.ndim:
+        input, dim = reshape(input, [input.numel()]), 0
+    dim, shape = dim_of(input, dim), [*input.shape]
+    shape[dim] *= (repeats := operator.index(repeats))
+    return moved(input, "repeat_interleave", f"{repeats}, {dim}", shape)
+
+
+def _joined(name: str, values: Sequence[Value], dim: int, shape: Sequence[int]) -> Value:
+    trace = values[0].trace
+    dtype = functools.reduce(torch.promote_types, {each.dtype for each in values})
+    names = (trace.text(each if each.dtype == dtype else cast(each, dtype)) for each in values)
+    return trace.emit(f"{name}([{', '.join(map(str, names))}], {dim})", Kind(dtype, tuple(shape)))
+
+
+def _values(tensors: Sequence[Any]) -> list[Value]:
+    if len(tensors) > _LONGEST_LIST:
+        raise refusal(f"kcd can join at most {_LONGEST_LIST} tensors at once; join them in steps")
+    return [symbolic(trace_of(tensors), each) for each in tensors]
+
+
+def cat(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Value:
+    given = _values(tensors)
+    dtype = functools.reduce(torch.promote_types, {each.dtype for each in given})
+    # PyTorch passes over an empty vector, whatever the others' shapes.
+    values = [each for each in given if each.shape != (0,)] or given[:1]
+    values = [each if each.dtype == dtype else cast(each, dtype) for each in values]
+    dim, shape = dim if axis is None else axis, [*values[0].shape]
+    dim = 0 if shape == [0] else dim_of(values[0], dim)
+    shape[dim] = sum(each.shape[dim] for each in values)
+    return _joined("cat", values, dim, shape)
+
+
+def _stack(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Value:
+    values = _values(tensors)
+    dim, shape = dim_of(values[0], dim if axis is None else axis, more=1), [*values[0].shape]
+    shape.insert(dim, len(values))
+    return _joined("stack", values, dim, shape)
+
+
+def _pad(input: Value, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
+    if mode != "constant":
+        raise untraceable(f"pad(mode={mode!r})")
+    widths, shape = _integers([pad]), [*input.shape]
+    for at, width in enumerate(widths[: 2 * len(shape)]):
+        shape[-1 - at // 2] += width
+    return moved(input, "pad", f"{widths}, {input.trace.text(value or 0)}", shape)
+
+
+def _interpolate(
+    input: Value, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
+) -> Value:
+    given, old = scale_factor if size is None else size, input.shape[2:]
+    factors = [*given] if isinstance(given, Sequence) else [given] * len(old)
+    if size is not None:
+        factors = [new / max(before, 1) for new, before in zip(factors, old, strict=True)]
+    if not mode.startswith("nearest") or any(each < 1 or each % 1 for each in factors):
+        raise refusal("kcd can trace `interpolate` only to the nearest element, by whole factors")
+    for dim, factor in zip(range(2, input.ndim), factors, strict=True):
+        input = repeat_interleave(input, int(factor), dim)
+    return input
+
+
+def _pixel_shuffle(input: Value, upscale_factor: int) -> Any:
+    parted = input.unflatten(-3, (-1, upscale_factor, upscale_factor))
+    return parted.movedim((-4, -3), (-3, -1)).flatten(-4, -3).flatten(-2)
+
+
+def _pixel_unshuffle(input: Value, downscale_factor: int) -> Any:
+    parted = input.unflatten(-2, (-1, downscale_factor)).unflatten(-1, (-1, downscale_factor))
+    return parted.movedim((-3, -1), (-4, -3)).flatten(-5, -3)
+
+
+def _detach(input: Value) -> Value:
+    return input.trace.emit(f"detach({input.name})", lambda: input.trace.kind(input))
+
+
+def _each(operation: Operation, names: str) -> dict[str, Operation]:
+    return {name: functools.partial(operation, name) for name in names.split()}
+
+
+FUNCTIONS: dict[str, Operation] = {
+    **_each(_reshaping, "view view_as reshape reshape_as flatten unflatten ravel squeeze"),
+    **_each(_permuting, "permute transpose t swapaxes swapdims movedim moveaxis"),
+    **_each(_expanding, "expand expand_as broadcast_to"),
+    **dict.fromkeys(("cat", "concat", "concatenate"), cat),
+    "select": select,
+    "narrow": _narrow,
+    "chunk": _chunk,
+    "split": _split,
+    "unbind": _unbind,
+    "flip": _flip,
+    "roll": _roll,
+    "repeat": _repeat,
+    "tile": _tile,
+    "repeat_interleave": repeat_interleave,
+    "stack": _stack,
+    "pad": _pad,
+    "interpolate": _interpolate,
+    "pixel_shuffle": _pixel_shuffle,
+    "pixel_unshuffle": _pixel_unshuffle,
+    "detach": _detach,
+}

@@ -1,0 +1,128 @@
+// Turns part of a TensorGraph into the scalar code and the streams of one kernel.
+
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "kernels/pointwise/problem.h"
+#include "kernels/program/index.h"
+
+namespace kcd::program {
+
+// The variables that are in memory: inputs, folds, and those that are stored. Any other is
+// computed wherever it is used.
+using Buffers = std::map<NodeId, PlanTensor>;
+
+// A tensor that a kernel writes.
+struct Write {
+  expr::TypedNode value;
+  Shape shape;
+  const PlanTensor* destination = nullptr;
+  // The variable whose buffer that is, or -1 for an output of the program.
+  NodeId variable = -1;
+  // It has an element for each row, and not for each element of the kernel's shape.
+  bool reduced = false;
+};
+
+// What one kernel does. The shapes of its folds' arguments differ from `shape` only in dimensions
+// of size 1, and those of its writes have as many elements as `shape`, or as it has rows.
+struct Work {
+  Shape shape;
+  // Those that its folds run over.
+  std::vector<int> dims;
+  // In order.
+  std::vector<NodeId> folds;
+  std::vector<Write> writes;
+};
+
+// Asks for a variable to be computed once, into a buffer.
+struct Store {
+  NodeId variable = -1;
+};
+// Says that the work does not suit one kernel, in any frame.
+struct Misfit {};
+// What must change before a frame can be lowered.
+using Need = std::variant<Split, Cut, Store, Misfit>;
+
+class Lowering {
+ public:
+  // All but `captures`, which has the program's scalars, must outlive it.
+  Lowering(TensorGraph& graph, const Buffers& buffers, const Work& work, Captures captures);
+
+  // Adds the work within `frame`, whose axes are those of any frame before it. After a Need, the
+  // lowering is of no more use.
+  std::optional<Need> Add(const Frame& frame);
+  // Call it once, after at least one frame.
+  pointwise::Problem& Finish();
+
+  // The buffers that other kernels must have written, and the inputs.
+  const std::set<NodeId>& reads() const { return reads_; }
+  // At how many positions in the last frame each of the other variables was computed.
+  const std::map<NodeId, int>& copies() const { return copies_; }
+  size_t streams() const { return written_.size() + read_.size(); }
+  // A measure of the time taken so far.
+  size_t effort() const { return effort_; }
+
+ private:
+  struct Access {
+    // Null for a coordinate.
+    const PlanTensor* buffer;
+    Index index;
+    NodeId node;
+  };
+
+  void AddWrite(const Write& write);
+  void AddFold(NodeId variable);
+
+  // Each gives a node of the kernel's graph, which means nothing once there is a Need.
+  NodeId Lower(NodeId root, const Position& at);
+  NodeId LowerVariable(NodeId variable, const Position& at);
+  NodeId Expand(NodeId variable, const Position& at);
+  NodeId LowerIndexed(const Definition& definition, const Position& at);
+  NodeId LowerJoined(NodeId variable, const Position& at);
+  NodeId Read(const PlanTensor& buffer, const Position& at);
+  NodeId StreamOf(const PlanTensor* buffer, const Index& index, DType dtype);
+  NodeId NodeOf(const Index& index, DType dtype);
+
+  Index Zero() const { return Index::Constant(0, frame_.sizes.size()); }
+  // `total += index * factor`, where the result is at most `most`.
+  void Accumulate(Index& total, const Index& index, SymInt factor, SymInt most);
+  Index OffsetIn(const PlanTensor& tensor, const Position& at);
+  // The same elements of a tensor of another shape. `memory` is where that tensor is, if known.
+  Position Reshaped(const Position& at, const Shape& from, const Shape& to,
+                    const PlanTensor* memory = nullptr);
+  void Unravel(Index index, std::span<const int> dims, const Shape& shape, const PlanTensor* memory,
+               Position& at);
+  const PlanTensor* MemoryOf(const Array& array) const;
+  // `tensor` as the frame sees it at `offset`.
+  const PlanTensor& View(const PlanTensor& tensor, const Index& offset);
+  NodeId Fail(Need need, DType dtype);
+
+  TensorGraph& graph_;
+  const Buffers& buffers_;
+  const Work& work_;
+  pointwise::Problem problem_;
+  expr::Graph& nodes_ = problem_.body.graph;
+
+  Frame frame_;
+  // A reduced write may use no stream of a tensor, and so loads what it needs by itself.
+  bool for_rows_ = false;
+  // Of the frame: each fold's result, and the position in its argument that the frame has.
+  std::map<NodeId, std::pair<NodeId, Position>> folds_;
+  std::map<NodeId, int> copies_;
+  std::optional<Need> need_;
+
+  // By position and `for_rows_`.
+  std::map<std::vector<int64_t>, std::map<NodeId, NodeId>> lowered_;
+  std::vector<Access> read_;
+  std::vector<pointwise::Stream> written_;
+  std::set<NodeId> reads_;
+  size_t effort_ = 0;
+};
+
+}  // namespace kcd::program

@@ -1,0 +1,319 @@
+#include "kernels/program/views.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "kernels/pointwise/schedule.h"
+
+namespace kcd::program {
+namespace {
+
+using expr::Op;
+
+// A gather's gradient compares every index with every place that it could name. That is done only
+// where it takes at most this many steps for each element of the larger tensor.
+constexpr int kMostComparisons = 64;
+
+// Whether every element is the same, so that no index map changes the node.
+bool IsUniform(const Array& x) { return x.graph->ShapeOf(x.node).empty(); }
+
+expr::Range RangeOf(const Array& x) { return x.graph->nodes()[x.node].range; }
+
+Indexed Identity(int rank) {
+  Indexed indexed;
+  for (int dim = 0; dim < rank; ++dim) indexed.dims.push_back({.dim = dim});
+  return indexed;
+}
+
+// `indices` follow `x` among the arguments.
+Definition IndexMap(const Array& x, Shape shape, Indexed form, Rule rule,
+                    std::span<const Array> indices = {}) {
+  const std::vector<SymInt> strides = x.graph->LayoutOf(x);
+  std::vector<SymInt> layout(shape.size());
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (form.dims[dim].dim >= 0) layout[form.dims[dim].dim] = strides[dim];
+  }
+  std::vector<Array> args = {x};
+  args.insert(args.end(), indices.begin(), indices.end());
+  return {std::move(form), std::move(shape), x.dtype(), std::move(args), {x},
+          std::move(rule), std::move(layout)};
+}
+
+Array Mapped(Definition definition) {
+  const Array x = definition.args[0];
+  if (IsUniform(x)) return {x.graph, x.node, definition.shape};
+  return x.graph->Define(std::move(definition), RangeOf(x));
+}
+
+// Each dimension takes the stride that its first step has in `x`, as it would in a view.
+std::vector<SymInt> ReshapedLayout(const Array& x, const Shape& shape) {
+  const std::vector<int64_t> strides = Examples(x.graph->LayoutOf(x));
+  std::vector<SymInt> layout(shape.size());
+  if (IsEmpty(shape)) return layout;
+  int from = x.rank() - 1;
+  int64_t below = 1;
+  int64_t step = 1;
+  for (size_t dim = shape.size(); dim-- > 0; step *= shape[dim].example()) {
+    if (shape[dim].Is(1)) continue;
+    while (below * x.shape[from].example() <= step) below *= x.shape[from--].example();
+    layout[dim] = strides[from] * (step / below);
+  }
+  return layout;
+}
+
+// The gradient of a slice of something whose size along `dim` is `size`.
+Array Unslice(Array g, int dim, SymInt start, SymInt step, SymInt size) {
+  const Array zero = g.Constant(0);
+  if (step > 1) {
+    // Each element takes its place in a run of `step`. The runs of slices that interleave then
+    // coincide, and one split of the frame serves them all. What passes the end is a gap.
+    const SymInt place = Known(start % step);
+    Shape spread = g.shape;
+    spread[dim] = spread[dim] * step;
+    g = Reshape(Pad(Unsqueeze(g, dim + 1), dim + 1, place, Known(step - 1 - place), zero), spread);
+    start = start - place;
+    if (start + spread[dim] > size) g = Slice(g, dim, 0, Known(size - start));
+  }
+  return Pad(g, dim, Known(start), Known(size - start - g.shape[dim]), zero);
+}
+
+// The gradient of a gather from a tensor of `shape`.
+absl::StatusOr<Array> Scatter(const Array& g, const Shape& shape,
+                              const std::vector<Coordinate>& from) {
+  std::vector<int> picks = AllDimensions(g.shape.size());
+  Shape places;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    std::erase(picks, from[dim].dim);
+    if (from[dim].index) places.push_back(shape[dim]);
+  }
+  Shape picked;
+  for (const int dim : picks) picked.push_back(g.shape[dim]);
+  if (Min(Product(picked), Product(places)) > kMostComparisons) {
+    return InvalidArgument(
+        "needs the gradient of a gather that takes {} elements from among {}, and kcd has one only "
+        "where either is at most {}; use `gather` for one element of each row, or else pass in the "
+        "gathered tensor",
+        Product(picked).example(), Product(places).example(), kMostComparisons);
+  }
+
+  // The places become further dimensions, after the gradient's own.
+  const int rank = g.rank() + static_cast<int>(places.size());
+  const auto widened = [&](const Array& x) {
+    Shape longer = x.shape;
+    longer.resize(longer.size() + places.size(), 1);
+    return Reshape(x, longer);
+  };
+  Array hit{g.graph, g.graph->nodes().Bool(true)};
+  std::vector<int> order = picks;
+  for (int dim = 0, next = g.rank(); dim < std::ssize(shape); ++dim) {
+    const std::optional<Array>& index = from[dim].index;
+    order.push_back(index ? next++ : from[dim].dim);
+    if (!index) continue;
+    const Array place = Coordinates(*g.graph, shape[dim], order.back(), rank);
+    hit = Apply(Op::kAnd, hit, Equal(widened(*index).As(place.dtype()), place));
+  }
+  const Array total = Sum(Where(hit, widened(g), g.Constant(0)), picks);
+  return Reshape(Permute(total, order), shape);
+}
+
+Array ProductGradient(const Array& g, const Array& x, std::span<const int> dims) {
+  const Array zero = x.Constant(0);
+  const Array one = x.Constant(1);
+  const Array is_zero = Equal(x, zero);
+  const Array factor = Where(is_zero, one, x);
+  // With a zero among the others, the product of those is still their zero times the rest.
+  const Array others_zero = Sum(is_zero.As(x.dtype()), dims) - is_zero.As(x.dtype());
+  const Array zeros = Where(is_zero, x, zero);
+  const Array of_zeros = Where(Equal(others_zero, one), Sum(zeros, dims) - zeros, zero);
+  const Array rest = Fold(expr::Fold::kProd, factor, dims) / factor;
+  return g * Where(Equal(others_zero, zero), rest, rest * of_zeros);
+}
+
+Array FoldGradient(const Folded& fold, const Array& x, const Array& g, const Array& result) {
+  if (fold.kind == expr::Fold::kSum) return x.With(g.node);
+  if (fold.kind == expr::Fold::kProd) return ProductGradient(g, x, fold.dims);
+  // Equal extremes share it.
+  const Array chosen = Equal(x, result).As(x.dtype());
+  return g / Sum(chosen, fold.dims) * chosen;
+}
+
+}  // namespace
+
+Array Arange(TensorGraph& graph, SymInt count) {
+  const DType dtype = count < pointwise::kSmallLimit ? DType::kInt32 : DType::kInt64;
+  if (count.Is(1)) return {&graph, graph.nodes().Int(dtype, 0), {count}};
+  return graph.Define({.form = Iota{}, .shape = {count}, .dtype = dtype}, {.min = 0});
+}
+
+Array Coordinates(TensorGraph& graph, SymInt count, int dim, int rank) {
+  Shape shape(rank, 1);
+  shape[dim] = count;
+  return Reshape(Arange(graph, count), shape);
+}
+
+Array Count(const Array& x, std::span<const int> dims) {
+  SymInt count = 1;
+  for (const int dim : dims) count = count * x.shape[dim];
+  return x.graph->Integer(count).As(x.dtype());
+}
+
+Array Reshape(const Array& x, const Shape& shape) {
+  // Broadcasting adds leading dimensions of size 1 by itself.
+  if (shape.size() >= x.shape.size() && Same(std::span(shape).last(x.shape.size()), x.shape) &&
+      !IsEmpty(shape)) {
+    return {x.graph, x.node, shape};
+  }
+  const Rule rule = [from = x.shape](const Array& g, const Array&, size_t) {
+    return Reshape(g, from);
+  };
+  return Mapped({Reshaped{}, shape, x.dtype(), {x}, {x}, rule, ReshapedLayout(x, shape)});
+}
+
+Array Unsqueeze(const Array& x, int dim) {
+  Shape shape = x.shape;
+  shape.insert(shape.begin() + dim, 1);
+  return Reshape(x, shape);
+}
+
+Array Squeeze(const Array& x, std::span<const int> dims) {
+  Shape shape = x.shape;
+  for (size_t i = dims.size(); i-- > 0;) shape.erase(shape.begin() + dims[i]);
+  return Reshape(x, shape);
+}
+
+Array Permute(const Array& x, std::span<const int> order) {
+  if (std::ranges::is_sorted(order)) return x;
+  Indexed form = Identity(x.rank());
+  Shape shape;
+  std::vector<int> inverse(order.size());
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    form.dims[order[dim]].dim = inverse[order[dim]] = dim;
+    shape.push_back(x.shape[order[dim]]);
+  }
+  return Mapped(IndexMap(x, shape, form, [inverse](const Array& g, const Array&, size_t) {
+    return Permute(g, inverse);
+  }));
+}
+
+Array Slice(const Array& x, int dim, SymInt start, SymInt count, SymInt step) {
+  if (Same(count, x.shape[dim])) return x;
+  if (count.Is(0) || count.Is(1)) step = 1;
+  Indexed form = Identity(x.rank());
+  form.dims[dim].start = start;
+  form.dims[dim].step = step;
+  Shape shape = x.shape;
+  shape[dim] = count;
+  const SymInt size = x.shape[dim];
+  return Mapped(IndexMap(x, shape, form, [=](const Array& g, const Array&, size_t) {
+    return Unslice(g, dim, start, step, size);
+  }));
+}
+
+Array Flip(const Array& x, int dim) {
+  if (x.shape[dim].Is(0) || x.shape[dim].Is(1)) return x;
+  const Array place = Coordinates(*x.graph, x.shape[dim], dim, x.rank());
+  const Array index = x.graph->Integer(x.shape[dim] - 1).As(place.dtype()) - place;
+  Indexed form = Identity(x.rank());
+  form.dims[dim] = {.arg = 1};
+  Definition definition =
+      IndexMap(x, x.shape, form, [=](const Array& g, const Array&, size_t) { return Flip(g, dim); },
+               {&index, 1});
+  definition.layout = x.graph->LayoutOf(x);
+  return Mapped(std::move(definition));
+}
+
+Array Join(std::span<const Array> parts, int dim) {
+  TensorGraph& graph = *parts[0].graph;
+  std::vector<Array> args;
+  std::vector<SymInt> starts;
+  Shape shape = parts[0].shape;
+  shape[dim] = 0;
+  expr::Range range = RangeOf(parts[0]);
+  for (const Array& part : parts) {
+    if (part.shape[dim].Is(0)) continue;
+    args.push_back(part);
+    starts.push_back(std::exchange(shape[dim], shape[dim] + part.shape[dim]));
+    range = {std::min(range.min, RangeOf(part).min), std::max(range.max, RangeOf(part).max)};
+  }
+  if (args.empty()) return parts[0];
+  const auto is_first = [&](const Array& part) { return part.node == args[0].node; };
+  if (args.size() == 1 || (IsUniform(args[0]) && std::ranges::all_of(args, is_first))) {
+    return {&graph, args[0].node, shape};
+  }
+  const Rule rule = [=](const Array& g, const Array&, size_t i) {
+    return Slice(g, dim, starts[i], args[i].shape[dim]);
+  };
+  const auto varied = std::ranges::find_if_not(args, IsUniform);
+  std::vector<SymInt> layout = graph.LayoutOf(varied == args.end() ? args[0] : *varied);
+  return graph.Define({Joined{dim}, shape, args[0].dtype(), args, args, rule, std::move(layout)},
+                      range);
+}
+
+Array Pad(const Array& x, int dim, SymInt before, SymInt after, const Array& fill) {
+  std::array parts = {x.With(fill.node), x, x.With(fill.node)};
+  parts[0].shape[dim] = before;
+  parts[2].shape[dim] = after;
+  return Join(parts, dim);
+}
+
+Array Gather(const Array& x, const Shape& shape, const std::vector<Coordinate>& from) {
+  Indexed form;
+  std::vector<Array> indices;
+  for (const Coordinate& coordinate : from) {
+    if (coordinate.index) indices.push_back(*coordinate.index);
+    form.dims.push_back(
+        {.dim = coordinate.dim, .arg = coordinate.index ? static_cast<int>(indices.size()) : -1});
+  }
+  const Rule rule = [from, source = x.shape](const Array& g, const Array&, size_t) {
+    return Scatter(g, source, from);
+  };
+  Definition definition = IndexMap(x, shape, form, rule, indices);
+  definition.layout.clear();
+  return Mapped(std::move(definition));
+}
+
+Array Fold(expr::Fold kind, const Array& x, std::span<const int> dims) {
+  Folded form{kind};
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (std::ranges::count(dims, dim) != 0 && !x.shape[dim].Is(1)) form.dims.push_back(dim);
+  }
+  const Shape shape = Kept(x.shape, dims);
+  expr::Graph& nodes = x.graph->nodes();
+  const bool gives_position = expr::Info(kind).gives_position;
+  if (form.dims.empty()) return gives_position ? x.With(nodes.Int(DType::kInt64, 0)) : x;
+  if (kind == expr::Fold::kAny && nodes.IsZero(x.node)) return {x.graph, x.node, shape};
+  const Rule rule = [form, x](const Array& g, const Array& result, size_t) {
+    return FoldGradient(form, x, g, result);
+  };
+  const DType dtype = gives_position ? DType::kInt64 : x.dtype();
+  return x.graph->Define({form, shape, dtype, {x}, {x}, rule, x.graph->LayoutOf(x)});
+}
+
+Array Sum(const Array& x, std::span<const int> dims) { return Fold(expr::Fold::kSum, x, dims); }
+
+Array Mean(const Array& x, std::span<const int> dims) { return Sum(x, dims) / Count(x, dims); }
+
+Array SumTo(const Array& x, const Shape& shape) {
+  const int extra = x.rank() - static_cast<int>(shape.size());
+  std::vector<int> dims;
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (dim < extra || shape[dim - extra].Is(1)) dims.push_back(dim);
+  }
+  return Reshape(Sum(x, dims), shape);
+}
+
+Array WithGradient(const Array& value, std::vector<Array> sources, Rule rule) {
+  Definition definition = IndexMap(value, value.shape, Identity(value.rank()), std::move(rule));
+  definition.sources = std::move(sources);
+  return value.graph->Define(std::move(definition), RangeOf(value));
+}
+
+Array LaidOutLike(const Array& value, const Array& like) {
+  Definition definition = IndexMap(value, value.shape, Identity(value.rank()),
+                                   [](const Array& g, const Array&, size_t) { return g; });
+  definition.layout = like.graph->LayoutOf(like);
+  return value.graph->Define(std::move(definition), RangeOf(value));
+}
+
+}  // namespace kcd::program
