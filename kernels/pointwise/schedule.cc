@@ -95,7 +95,7 @@ SymBool ScheduleBuilder::RunsAreAligned(const Stream& stream, size_t dim, int wi
 void ScheduleBuilder::ChooseWidth(int most_elements) {
   int widest = 1;
   for (const Stream& stream : s_.streams) {
-    if (!stream.reduced) widest = std::max(widest, ElementBytes(stream));
+    if (!stream.reduced) widest = std::max(widest, LaneBytes(stream));
   }
   s_.width = s_.sizes[0].Is(1) ? 1 : std::min(kVectorBytes / widest, most_elements);
   for (; s_.width > 1; s_.width /= 2) {
@@ -130,7 +130,7 @@ void ScheduleBuilder::ChooseTiles(size_t rank) {
 }
 
 Access ScheduleBuilder::ChooseAccess(const Stream& stream) {
-  if (s_.width == 1 || s_.width * ElementBytes(stream) > kVectorBytes) return Access::kStrided;
+  if (s_.width == 1 || s_.width * LaneBytes(stream) > kVectorBytes) return Access::kStrided;
   if (stream.strides[0].Is(0)) return Access::kBroadcast;
   const size_t dim = stream.transposed ? 1 : 0;
   if (!Holds(IsAdjacent(stream, dim))) {
@@ -149,6 +149,10 @@ void ScheduleBuilder::ChooseAccesses() {
 }
 
 int ElementBytes(const Stream& stream) { return stream.tensor ? SizeOf(stream.tensor->dtype) : 0; }
+
+int LaneBytes(const Stream& stream) {
+  return !stream.written && stream.strides[0].Is(0) ? 0 : ElementBytes(stream);
+}
 
 bool HasSmallCount(std::span<const SymInt> sizes) {
   SymInt count = 1;

@@ -89,6 +89,9 @@ class ScheduleBuilder {
 
 // 0 for a coordinate.
 int ElementBytes(const Stream& stream);
+// For a stream of a Schedule, what each element of a run adds to the bytes that it moves. That is 0
+// for an input which at every launch has one element for the whole run.
+int LaneBytes(const Stream& stream);
 
 // Whether every coordinate is below kSmallLimit.
 bool HasSmallCount(std::span<const SymInt> sizes);

@@ -46,7 +46,7 @@ int MostElements(const pointwise::Body& body) {
 int MostSlots(const ReductionSchedule& s, int most_elements, PlanBuilder& plan) {
   int bytes = 0;
   for (const pointwise::Stream& stream : s.streams) {
-    if (!stream.written) bytes = std::max(bytes, s.width * pointwise::ElementBytes(stream));
+    if (!stream.written) bytes = std::max(bytes, s.width * pointwise::LaneBytes(stream));
   }
   const int wanted = std::clamp(kBytesInFlight / std::max(bytes, 1), 1, kMostSlots);
   const int most = std::min(kMostSlots, most_elements / s.width);

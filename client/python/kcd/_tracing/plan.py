@@ -40,7 +40,9 @@ class Plan:
         self._outputs = [f"out{number}" for number in range(len(results))]
         code = "\n".join([*lines, *map("{} = {}".format, self._outputs, results)])
         self._sources = sources = traced.sources()
-        self._program = program_of(traced._replace(texts=(code,), sources=lambda: sources))
+        self._program = program_of(
+            traced._replace(texts=(code,), sources=lambda: sources, are_mods=False)
+        )
         slots = sorted({*map(int, _TENSOR.findall(code))})
         self._inputs = [(self._program.names[slot], slot) for slot in slots]
         self._differentiable = sorted(frozenset().union(*reach))

@@ -17,10 +17,10 @@ from .._library import Error
 from .trace import Traced
 
 _MOST_REMEMBERED = 512
-_RESERVED = re.compile(
-    r"[ntv]\d+|(grad|full|out\d*)(_.*)?|(q|kv)_(idx|indices|num_blocks)|(u?int|b?float)\d*(_.*)?"
-    r"|b|h|score|query|key|value|lse|max_scores|batch|heads|query_length|key_length|inf|nan|pi|bool"
-    r"|dropout_seed"
+_RESERVED = re.compile(r"[ntv]\d+|out\d+|(u?int|b?float)\d*(_.*)?|inf|nan|pi|bool")
+_RESERVED_IN_ATTENTION = re.compile(
+    r"(grad|full|out\d*)(_.*)?|(q|kv)_(idx|indices|num_blocks)|b|h|score|query|key|value|lse"
+    r"|max_scores|batch|heads|query_length|key_length|dropout_seed"
 )
 _SLOT = re.compile(r"\b([fint])(\d+)\b")
 _PLACE = re.compile(r"(?:\w+\.(\w+), line (\d+), column \d+: )([^\n]*).*", re.DOTALL)
@@ -63,6 +63,7 @@ class Program:
             name = variable.rpartition(".")[2]
             usable = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
             taken = name in self.names or _RESERVED.fullmatch(name)
+            taken = taken or (traced.are_mods and _RESERVED_IN_ATTENTION.fullmatch(name))
             self.names.append(name if usable and not taken else f"t{slot}")
         self._warned: set[str] = set()
         self._first = Variant(self, traced.numbers, {})

@@ -46,6 +46,7 @@ class Traced(NamedTuple):
     numbers: Sequence[Any]
     # Slow, so it is called only for new texts.
     sources: Callable[[], Sources]
+    are_mods: bool = True
 
 
 def dtype_name(dtype: torch.dtype) -> str:
