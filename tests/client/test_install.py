@@ -3,8 +3,11 @@
 import os
 import subprocess
 
+import numpy as np
+import pytest
+
 from tests.client.user import finish, read_artifact
-from tests.support.daemon import BUILD_DIR
+from tests.support.daemon import BUILD_DIR, SOURCE_DIR, example
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.22)
@@ -63,6 +66,45 @@ def test_a_program_builds_against_the_installed_package_and_its_schema(user, sch
     user.write_artifact("affine.kcd", read_artifact(schema, "affine"))
     version = user.kcdctl("--version").split()[1]
     assert finish(user.start(user.folder / "build/outside")) == f"{version} 4 8"
+
+
+LAYER_NORM = """
+#include <fstream>
+#include <iostream>
+#include <kcd/kcd.hpp>
+
+int main() {
+  std::ifstream file("layer_norm.json");
+  const std::string request(std::istreambuf_iterator<char>(file), {});
+  float x[2][4] = {{1, 2, 4, 9}, {0, 0, 1, 5}}, dy[2][4] = {{1, 0, 2, 0}, {3, 1, 0, 1}};
+  float w[4] = {1, 2, 3, 4}, b[4] = {5, 6, 7, 8}, y[2][4], dx[2][4], dw[4], db[4];
+  const auto rows = [](auto name, void* data) { return kcd::Tensor(name, "float32", data, {2, 4}); };
+  const auto row = [](auto name, void* data) { return kcd::Tensor(name, "float32", data, {4}); };
+  kcd::Client().Compile(request).Call({rows("x", x), rows("dy", dy), rows("y", y), rows("dx", dx),
+                                       row("w", w), row("b", b), row("dw", dw), row("db", db)});
+  std::cout << y[1][3] << " " << dx[0][2] << " " << dw[0] << " " << db[0];
+}
+"""
+
+
+def test_a_layer_norm_and_its_gradients_run_from_cpp_and_from_kcdctl(user):
+    request = example("layer_norm.json", target="host")
+    for tensor in request["tensors"]:
+        tensor |= {"dtype": "float32", "shape": [2, 4][-len(tensor["shape"]) :]}
+    user.write("layer_norm.json", request)
+    (user.folder / "main.cc").write_text(LAYER_NORM)
+    library, include = BUILD_DIR / "lib", SOURCE_DIR / "client/cpp/include"
+    flags = (f"-I{include}", f"-L{library}", f"-Wl,-rpath,{library}", "-lkcd")
+    finish(user.start("c++", "-std=c++17", "main.cc", *flags, "-o", "main"))
+    # From eager PyTorch, in float64.
+    expected = [14.79099, 1.378881, -3.156146, 4]
+    printed = finish(user.start(user.folder / "main"))
+    assert [*map(float, printed.split())] == pytest.approx(expected, rel=1e-5)
+
+    np.save(user.folder / "x.npy", [[1, 2, 4, 9], [0, 0, 1, 5]])
+    np.save(user.folder / "dy.npy", [[1, 0, 2, 0], [3, 1, 0, 1]])
+    user.kcdctl("run", "layer_norm.json", "--in=x=x.npy", "--in=dy=dy.npy", "--out=dw=dw.npy")
+    assert np.load(user.folder / "dw.npy")[0] == pytest.approx(expected[2], rel=1e-5)
 
 
 def test_the_library_exports_only_kcd_functions():

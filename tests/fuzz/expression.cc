@@ -1,4 +1,4 @@
-// Any text is planned or refused, as a pointwise kernel's code and as either kind of mod.
+// Any text is planned or refused, as a program, a pointwise kernel and either kind of mod.
 
 #include "base/text.h"
 #include "kernels/expr/syntax.h"
@@ -37,6 +37,9 @@ void Try(std::string_view input) {
   request.mutable_scalars(0)->set_dtype("int64");
   if (!program->ends_in_expression) {
     AddTensor(request, "x", "bfloat16", {8, 64});
+    request.mutable_program()->set_code(text);
+    request.mutable_program()->add_outputs("out");
+    Plan(request);
     request.mutable_pointwise()->set_code(text);
     request.mutable_pointwise()->add_outputs("out");
   } else {

@@ -13,13 +13,15 @@ from tests.support.stock_client import Schema
 EXPRESSIONS = [
     "t = x * grid; out = where(t > 0, t, table[n]) // 3",
     "out = clamp(cast(x, float32), min=0.5) ** 2 + index(0)  # a comment",
+    "y = cat([softmax(x, 1), slice(grid, 1, 3, None, 2)], -1); out = grad(sum(y * y), grid)",
+    "out = cross_entropy(reshape(layer_norm(pad(x, [2, -2]), 64), [64, -1]), table % size(x, 0))",
     "tanh(score / 20) * 20 + grid[h][kv_idx % 64]",
     "q_idx >= kv_idx and not table[q_idx >> 2] != n or -b & 1 == 0",
 ]
 
 
 def seeds(scratch):
-    manual = (SOURCE_DIR / "docs/expressions.md").read_text()
+    manual = "".join((SOURCE_DIR / f"docs/{x}.md").read_text() for x in ("expressions", "programs"))
     for text in EXPRESSIONS + [f"out = {name}(x)" for name in re.findall(r"`(\w+)", manual)]:
         yield "expression", text.encode()
 

@@ -97,6 +97,15 @@ def test_a_fused_function(run):
     assert_close(fused(x, residual, weight), expected)
 
 
+def test_a_program(run):
+    x, w, dy = (randn(*shape, dtype=torch.bfloat16) for shape in ((9, 768), (768,), (9, 768)))
+    names = run(manual.example("programs.md", "layer_norm("), x=x, w=w, dy=dy)
+    exact = [each.double().requires_grad_() for each in (x, w)]
+    y = torch.layer_norm(exact[0], [768], exact[1])
+    expected = [each.bfloat16() for each in (y, *torch.autograd.grad(y, exact, dy.double()))]
+    assert_close([names[name] for name in ("y", "dx", "dw")], expected)
+
+
 def test_the_backend(run, backend):
     model, x = torch.nn.LayerNorm(8, device=DEVICE), randn(3, 8)
     for text in (

@@ -74,6 +74,21 @@ def test_50_operations_with_a_miscompiled_one_shrink_to_that(user, faulty, failu
     assert failure in message
 
 
+def test_a_program_with_a_miscompiled_operation_is_noticed_and_shrinks_to_that(user):
+    user.break_the_compiler()
+    code = (
+        "a = cat([x * 2, flip(y, 0)], 1); b = erf(softmax(a, 1) * 30)\n"
+        "c = reshape(b, [2, -1]); out = grad(sum(c * c), y) + sum(c)"
+    )
+    request = fused("", names="xy") | {"program": {"code": code, "outputs": ["out"]}}
+    del request["pointwise"]
+    user.write("big.json", request)
+    user.kcdctl("minify", "big.json", "-o", "small.repro")
+    small = code_in(user.folder / "small.repro")
+    assert "erf(" in small and operations_in(small) <= 2
+    assert "`out` differs from the float64" in user.refusal("replay", "small.repro")
+
+
 def test_a_fault_that_needs_certain_values_keeps_them_as_an_input(user):
     user.break_the_compiler()
     user.write(

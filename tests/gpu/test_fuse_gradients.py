@@ -1,0 +1,179 @@
+"""What autograd sees of kcd.fuse, on the CPU if there is no GPU."""
+
+import runpy
+
+import kcd
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from tests.gpu.fused_case import EXAMPLES
+from tests.gpu.torch_support import DEVICE, randn
+
+pytest_plugins = ["tests.gpu.torch_support"]
+pytestmark = pytest.mark.usefixtures("requests")
+
+
+def outcome(function, *args, leaves=None):
+    """Which results record a gradient, the results, and each leaf's gradient or None."""
+    leaves = leaves or [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
+    results = function(*args)
+    results = results if isinstance(results, tuple) else (results,)
+    loss = sum((x * x.detach().cos()).sum() for x in results if x.requires_grad)
+    gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
+    return [x.requires_grad for x in results], results, gradients
+
+
+def check(function, *args, **options):
+    assert_close(outcome(kcd.fuse(function), *args, **options), outcome(function, *args, **options))
+
+
+def test_a_small_llama_with_fused_layers_follows_eagers_loss_curve(requests):
+    train = runpy.run_path(str(EXAMPLES / "train_llama.py"))["train"]
+    eager, fused = train(lambda function: function), train(kcd.fuse)
+    assert eager[-1] < eager[0] / 3
+    assert fused == pytest.approx(eager, rel=2e-3)
+    # Four functions, and the gradient of each.
+    assert len(requests) == 8
+
+
+def test_a_result_records_a_gradient_only_where_eagers_does():
+    def function(x, y, z):
+        with torch.no_grad():
+            scale = x.abs().amax()
+        return x / scale, (y > 0).float(), y.detach() * 2, z * 2, x.argmax(), y.view_as(x).long()
+
+    check(function, randn(3, 4, grad=True), randn(12, grad=True), randn(4))
+
+
+def test_only_the_results_that_are_used_pass_a_gradient_back():
+    x, y = randn(5, grad=True), torch.zeros(5, device=DEVICE, requires_grad=True)
+    used, _ = kcd.fuse(lambda x, y: (x * 2, y.sqrt() * x))(x, y)
+    used.sum().backward()
+    assert y.grad is None
+    assert x.grad.tolist() == [2] * 5
+
+
+def test_gradients_reach_captured_tensors_and_a_tensor_that_is_passed_twice():
+    norm, table = torch.nn.LayerNorm(8, device=DEVICE), randn(100, 8, grad=True)
+    scale, x = randn(grad=True), randn(200, 8, grad=True)
+    ids = torch.randint(100, (200,), device=DEVICE)
+
+    def function(x, y, ids):
+        return norm(x * y + functional.embedding(ids, table, padding_idx=3)) * scale.exp()
+
+    wide = {"rtol": 1e-4, "atol": 1e-4}
+    leaves = [x, table, scale, *norm.parameters()]
+    found = (outcome(f, x, x, ids, leaves=leaves) for f in (kcd.fuse(function), function))
+    assert_close(*found, **wide)
+
+
+def test_a_function_that_is_replayed_follows_which_arguments_need_a_gradient():
+    def look_up(table, ids):
+        return table[ids].sin()
+
+    fused, ids = kcd.fuse(look_up), torch.arange(100, device=DEVICE).flip(0)
+    table = randn(100, 3)
+    for _ in range(2):
+        assert_close(fused(table.detach(), ids), look_up(table, ids).detach())
+        table.requires_grad_()
+        with torch.no_grad():
+            assert not fused(table, ids).requires_grad
+        assert_close(outcome(fused, table, ids), outcome(look_up, table, ids))
+
+
+def test_only_the_inputs_are_kept_and_one_that_changes_is_noticed():
+    kept = []
+    x, w = randn(4, 8, grad=True) * 1, randn(8, grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        kcd.fuse(lambda x, w: functional.layer_norm(x.exp(), [8], w).relu())(x, w)
+    assert [each.data_ptr() for each in kept] == [x.data_ptr(), w.data_ptr()]
+
+    out = kcd.fuse(torch.sin)(x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_gives_the_same_gradient(reentrant):
+    x = randn(4, 8, grad=True)
+    checkpoint(kcd.fuse(lambda x: x.softmax(0).log()), x, use_reentrant=reentrant)[
+        0
+    ].sum().backward()
+    assert_close(x.grad, torch.autograd.grad(x.log_softmax(0)[0].sum(), x)[0])
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def test_a_function_with_a_gradient_of_its_own_keeps_it():
+    x = randn(6, grad=True)
+    # The first has the same trace.
+    check(lambda x: x.exp() * 2, x)
+    check(lambda x: Reversed.apply(x.exp()) * 2, x)
+
+
+def test_turning_gradients_on_inside_is_refused():
+    with torch.no_grad(), pytest.raises(kcd.Error, match="cannot be turned on inside"):
+        kcd.fuse(torch.enable_grad()(lambda x: x * 2))(randn(3, grad=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: functional.layer_norm(x, w.shape, w, w),
+        lambda x, w: functional.rms_norm(x * 50, w.shape, w),
+        lambda x, w: functional.silu(functional.group_norm(x.view(-1, 96, 5), 8, w, w)),
+        lambda x, w: (x * w).softmax(-1),
+    ],
+)
+def test_a_16_bit_gradient_is_no_further_from_float64_than_eagers(function, dtype):
+    x, w = randn(600, 96, dtype=dtype, grad=True), randn(96, dtype=dtype, grad=True)
+
+    def gradients(function, *inputs):
+        out = function(*inputs)
+        seed = torch.arange(out.numel(), device=DEVICE).view_as(out) % 7 / 8 - 0.3125
+        return torch.autograd.grad(out, inputs, seed.to(out.dtype))
+
+    exact = gradients(function, *(each.double() for each in (x, w)))
+    found = (gradients(each, x, w) for each in (kcd.fuse(function), function))
+    for mine, theirs, right in zip(*found, exact, strict=True):
+        assert (mine - right).norm() <= 1.1 * (theirs - right).norm()
+
+
+def test_a_gathers_gradient_past_the_limit_is_an_error_with_a_way_round():
+    x, ids = randn(100, 3, grad=True), torch.arange(100, device=DEVICE)
+    out = kcd.fuse(lambda x, ids: (x * 2)[ids])(x, ids)
+    with pytest.raises(kcd.Error, match="takes 100 elements from among 100.*pass in the gathered"):
+        out.sum().backward()
+
+
+def test_slices_at_places_that_keep_changing_stop_costing_requests(requests):
+    fused, table, x = (
+        kcd.fuse(lambda x, table, at: x * table[at : at + 2]),
+        randn(99, 4),
+        randn(2, 4),
+    )
+    for at in range(40):
+        assert_close(fused(x, table, at), x * table[at : at + 2])
+    assert len(requests) == 10
+
+
+def test_an_error_has_the_functions_own_names():
+    def function(h, value):
+        return h + value
+
+    first, second = randn(3), randn(3).to_sparse()
+    with pytest.raises(kcd.Error, match="tensor `value` is sparse"):
+        kcd.fuse(function)(first, second)
