@@ -2,6 +2,8 @@
 // tests/gpu/test_programs.py and the tests of kcd.fuse hold their meaning to eager PyTorch's.
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
 #include <random>
 
 #include "kernels/planner.h"
@@ -189,6 +191,89 @@ TEST_CASE("One variant of a program serves new sizes, unless a view of them lose
   CHECK(variants_after(3, 7) == 3);
   CHECK(variants_after(1, 2) == 4);
   CHECK(variants_after(0, 32) == 5);
+}
+
+// {0} and {1} are values, {2} and {3} dimensions, and {4} is a small number. Many draws are refused.
+constexpr std::array kSteps = {"{0} * 0.5 + {1}",
+                               "where({0} > 20, {1}, -{0})",
+                               "{0} + arange(size({0}, -1))",
+                               "transpose({0}, {2}, {3})",
+                               "reshape({0}, [{4}, -1])",
+                               "reshape({0}, [size({1}, {2}), -1, 2])",
+                               "unsqueeze({0}, {2})",
+                               "expand(unsqueeze({0}, -1), [-1, -1, {4}])",
+                               "slice({0}, {2}, {3}, None, {4})",
+                               "slice({0}, {2}, 0, size({0}, {2}) // 2)",
+                               "slice({0}, {2}, 8)",
+                               "select({0}, {2}, {3})",
+                               "cat([{0}, {1}, {0} * 2], {2})",
+                               "stack([{0}, {1}], {2})",
+                               "pad({0}, [{4}, {3}], 7)",
+                               "pad({0}, [0, 8, {2}, {4}])",
+                               "roll({0}, {4}, {2})",
+                               "flip({0}, {2})",
+                               "repeat_interleave({0}, {4}, {2})",
+                               "index_select({0}, {2}, t % size({0}, {2}))",
+                               "gather({0}, {2}, argmax({1} > 30, {2}, True))",
+                               "sum({0}, {2})",
+                               "{0} - amax({1}, {2}, True)",
+                               "{0} * mean({0}, [{2}, {3}], True)",
+                               "softmax({0} / 16, {2})",
+                               "layer_norm({0}, size({0}, -1), eps=1)",
+                               "grad({0}, x, {0})",
+                               "grad(sum({0} * {1}), y)"};
+
+HostTensors RandomInputs(std::mt19937_64& random, std::span<const DType> dtypes, size_t rank) {
+  constexpr std::array<int64_t, 10> kSizes = {1, 2, 3, 4, 6, 8, 8, 16, 24, 40};
+  Sizes shape(rank);
+  for (int64_t& size : shape) size = random() % 40 == 0 ? 0 : kSizes[random() % kSizes.size()];
+  const auto make = [&](DType dtype, const Sizes& sizes) {
+    return random() % 2 == 0 ? Filled(dtype, sizes) : RandomView(random, dtype, sizes);
+  };
+  return {{"x", make(dtypes[0], shape)},
+          {"y", make(dtypes[1], {shape.begin() + (rank > 2), shape.end()})},
+          {"t", make(kInt64, {3})}};
+}
+
+// KCD_TEST_PROGRAMS sets how many there are.
+TEST_CASE("A random program's GPU schedules give the reference's values, also at other sizes") {
+  const char* count = std::getenv("KCD_TEST_PROGRAMS");
+  const int seed = GENERATE_COPY(range(0, count ? std::stoi(count) : 40));
+  std::mt19937_64 random(seed);
+  const auto pick = [&](const auto& items) { return items[random() % items.size()]; };
+  const std::array dtypes = {pick(std::array{kBFloat16, kFloat32}), pick(std::array{kBFloat16, kFloat64})};
+  const size_t rank = 1 + random() % 3;
+  HostTensors tensors = RandomInputs(random, dtypes, rank);
+
+  std::string code;
+  Names names = {"y", "x"};
+  for (const size_t steps = 2 + random() % 6; names.size() < 2 + steps;) {
+    const Names values = {random() % 4 != 0 ? names.back() : pick(names), pick(names)};
+    const std::array numbers = {random() % 4, random() % 4, random() % 4};
+    const std::string name = fmt::format("v{}", names.size());
+    const std::string line =
+        fmt::format("{} = {}\n", name,
+                    fmt::format(fmt::runtime(pick(kSteps)), values[0], values[1],
+                                static_cast<int>(numbers[0]) - 2, static_cast<int>(numbers[1]) - 2,
+                                numbers[2] + 1));
+    const absl::Status status = PlanKernel(ProgramRequest(code + line, {name}, tensors)).status();
+    REQUIRE((status.ok() || absl::IsInvalidArgument(status)));
+    if (!status.ok()) continue;
+    code += line;
+    names.push_back(name);
+  }
+
+  const Names outputs(names.end() - 2, names.end());
+  HostKernel kernel(ProgramRequest(code, outputs, tensors));
+  for (int run = 0; run < 3; ++run, tensors = RandomInputs(random, dtypes, rank)) {
+    const v1::CompileKernelRequest request = ProgramRequest(code, outputs, tensors);
+    CAPTURE(seed, run, request.DebugString());
+    const absl::StatusOr<HostTensors> results = kernel.Run(tensors);
+    // Only an index into an empty dimension can be a fault.
+    if (absl::IsOutOfRange(results.status())) continue;
+    REQUIRE(results.status() == PlanKernel(request).status());
+    if (results.ok()) CHECK(Verdict(request, *results) == "");
+  }
 }
 
 std::string Chain(const std::string& step, int count) {
