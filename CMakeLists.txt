@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(kcd VERSION 0.2.0 DESCRIPTION "A kernel compile daemon" LANGUAGES C CXX)
+project(kcd VERSION 0.3.0 DESCRIPTION "A kernel compile daemon" LANGUAGES C CXX)
 
 option(KCD_BUILD_TESTS "Build the tests" ON)
 option(KCD_WERROR "Treat compiler warnings as errors" OFF)

@@ -11,6 +11,9 @@ namespace {
 
 // Lowering recurses through this many variables at most, and every deeper one is stored.
 constexpr int kDeepest = 48;
+// A value is stored once it is computed from more folds than this. In a chain of norms, each pass
+// would otherwise compute all those before it again.
+constexpr size_t kMostFoldsBehind = 16;
 // A join that would cut a group's frames past this many is stored, if that is another way.
 constexpr size_t kMostFrames = 32;
 // Past this many streams, a thread runs out of registers for its loads.
@@ -35,8 +38,8 @@ class Grouper {
     std::vector<NodeId> roots;
     for (const Write& output : outputs_)
       roots.insert(roots.end(), {output.value.node, output.value.faults});
-    variables_ = graph_.VariablesOf(roots);
-    BufferFoldsAndDeepVariables();
+    nodes_ = graph_.Reachable(roots);
+    AddFirstBuffers();
     while (!PlaceAll()) {
       if (effort_ <= kMostEffort) continue;
       return InvalidArgument("program.code: it has too many views and joins to plan; split it");
@@ -48,46 +51,62 @@ class Grouper {
   // A group, or what stands in its way.
   using Outcome = std::variant<Group, Store, Misfit>;
 
-  void AddBuffer(NodeId variable) {
-    const Array array{&graph_, variable, graph_.ShapeOf(variable)};
-    buffers_[variable] = {.name = fmt::format("buffer{}", buffers_.size()),
-                          .dtype = graph_.StoredType(variable),
-                          .sizes = array.shape,
-                          .strides = DenseStrides(array.shape, graph_.OrderOf(array)),
-                          .example_alignment = pointwise::kVectorBytes,
-                          .in_workspace = true};
+  void AddBuffer(NodeId node) {
+    const Array array{&graph_, node, graph_.ShapeOf(node)};
+    buffers_[node] = {.name = fmt::format("buffer{}", buffers_.size()),
+                      .dtype = graph_.StoredType(node),
+                      .sizes = array.shape,
+                      .strides = DenseStrides(array.shape, graph_.OrderOf(array)),
+                      .example_alignment = pointwise::kVectorBytes,
+                      .in_workspace = true};
   }
 
-  void BufferFoldsAndDeepVariables() {
-    const expr::Graph& nodes = graph_.nodes();
-    std::vector<int> depths(nodes.size());
-    for (NodeId id = 0; id < nodes.size(); ++id) {
-      for (const NodeId arg : nodes[id].args()) depths[id] = std::max(depths[id], depths[arg]);
-      if (!std::ranges::binary_search(variables_, id)) continue;
-      const Definition& definition = *graph_.DefinitionOf(id);
-      for (const Array& arg : definition.args)
-        depths[id] = std::max(depths[id], depths[arg.node] + 1);
-      if (definition.As<Folded>() || depths[id] > kDeepest) {
-        AddBuffer(id);
-        depths[id] = 0;
+  // Gives buffers to the folds, and to the nodes whose computation has grown too long.
+  void AddFirstBuffers() {
+    // What it takes to compute a node from memory.
+    struct Reach {
+      int depth = 0;
+      std::set<NodeId> folds;
+    };
+    std::map<NodeId, Reach> reaches;
+    for (const NodeId id : nodes_) {
+      Reach reach;
+      const auto add = [&](NodeId arg, int step) {
+        const Reach& of = reaches[arg];
+        reach.depth = std::max(reach.depth, of.depth + step);
+        reach.folds.insert(of.folds.begin(), of.folds.end());
+      };
+      for (const NodeId arg : graph_.nodes()[id].args()) add(arg, 0);
+      if (const Definition* definition = graph_.DefinitionOf(id)) {
+        for (const Array& arg : definition->args) add(arg.node, 1);
       }
+      if (FoldOf(id) || reach.depth > kDeepest || reach.folds.size() > kMostFoldsBehind) {
+        AddBuffer(id);
+        reach = {.folds = {id}};
+      }
+      reaches[id] = std::move(reach);
     }
   }
 
-  Write WriteOf(NodeId variable) {
-    const PlanTensor& buffer = buffers_.at(variable);
-    const NodeId no_faults = graph_.nodes().Int(DType::kInt32, 0);
-    return {.value = {.node = variable, .faults = no_faults, .exact = true},
-            .shape = buffer.sizes,
-            .destination = &buffer,
-            .variable = variable};
+  const Folded* FoldOf(NodeId node) const {
+    const Definition* definition = graph_.DefinitionOf(node);
+    return definition ? definition->As<Folded>() : nullptr;
   }
 
-  Work WorkOf(NodeId variable) {
-    const Definition& definition = *graph_.DefinitionOf(variable);
-    const Folded* fold = definition.As<Folded>();
-    return fold ? Work{definition.args[0].shape, fold->dims, {variable}}
-                : Work{.shape = definition.shape, .writes = {WriteOf(variable)}};
+  Write WriteOf(NodeId node) {
+    const PlanTensor& buffer = buffers_.at(node);
+    const NodeId no_faults = graph_.nodes().Int(DType::kInt32, 0);
+    return {.value = {.node = node, .faults = no_faults, .exact = true},
+            .shape = buffer.sizes,
+            .destination = &buffer,
+            .stored = node};
+  }
+
+  Work WorkOf(NodeId node) {
+    if (const Folded* fold = FoldOf(node)) {
+      return {graph_.DefinitionOf(node)->args[0].shape, fold->dims, {node}};
+    }
+    return {.shape = graph_.ShapeOf(node), .writes = {WriteOf(node)}};
   }
 
   // Starts afresh. False if it must do so again, or has run out of effort.
@@ -95,10 +114,11 @@ class Grouper {
     groups_.clear();
     homes_.clear();
     computed_.clear();
-    for (const NodeId variable : variables_) {
-      if (graph_.DefinitionOf(variable)->As<Input>() || !buffers_.contains(variable)) continue;
-      if (!homes_.contains(variable) && !PlaceAfterItsNeeds(WorkOf(variable), variable))
-        return false;
+    for (const NodeId node : nodes_) {
+      const auto buffer = buffers_.find(node);
+      if (buffer == buffers_.end() || !buffer->second.in_workspace || homes_.contains(node))
+        continue;
+      if (!PlaceAfterItsNeeds(WorkOf(node), node)) return false;
     }
     return std::ranges::all_of(outputs_, [&](const Write& output) {
       return IsEmpty(output.shape) ||
@@ -107,8 +127,8 @@ class Grouper {
   }
 
   // False if it needs a variable to be stored that a group already computes for itself.
-  bool PlaceAfterItsNeeds(Work work, NodeId variable) {
-    std::vector<std::pair<Work, NodeId>> pending = {{std::move(work), variable}};
+  bool PlaceAfterItsNeeds(Work work, NodeId node) {
+    std::vector<std::pair<Work, NodeId>> pending = {{std::move(work), node}};
     while (!pending.empty()) {
       const std::optional<Store> store = Place(pending.back().first, pending.back().second);
       if (effort_ > kMostEffort) return false;
@@ -123,9 +143,9 @@ class Grouper {
     return true;
   }
 
-  // `work` is one fold or one write, of `variable` or else of an output.
-  std::optional<Store> Place(const Work& work, NodeId variable) {
-    Outcome alone = Refine({work, {Frame::Whole(work.shape, work.dims)}}, variable);
+  // `work` is one fold or one write, of `node` or else of an output.
+  std::optional<Store> Place(const Work& work, NodeId node) {
+    Outcome alone = Refine({work, {Frame::Whole(work.shape, work.dims)}}, node);
     if (effort_ > kMostEffort) return Store{};
     if (const Store* store = std::get_if<Store>(&alone)) return *store;
     Group& own = std::get<Group>(alone);
@@ -141,24 +161,24 @@ class Grouper {
       std::optional<Group> joined = Together(groups_[at], work, used.contains(at));
       if (!joined || WouldWaitForItself(at, used)) continue;
       if (++tries > kMostTries) break;
-      Outcome outcome = Refine(*std::move(joined), variable);
+      Outcome outcome = Refine(*std::move(joined), node);
       Group* group = std::get_if<Group>(&outcome);
       if (!group || HomesOf(group->reads).contains(at) ||
           group->streams > std::max(kComfortableStreams, groups_[at].streams + 2)) {
         continue;
       }
-      Settle(std::move(*group), at, variable);
+      Settle(std::move(*group), at, node);
       return std::nullopt;
     }
     groups_.emplace_back();
-    Settle(std::move(own), groups_.size() - 1, variable);
+    Settle(std::move(own), groups_.size() - 1, node);
     return std::nullopt;
   }
 
-  void Settle(Group group, size_t at, NodeId variable) {
+  void Settle(Group group, size_t at, NodeId node) {
     computed_.insert(group.computes.begin(), group.computes.end());
     groups_[at] = std::move(group);
-    homes_[variable] = at;
+    homes_[node] = at;
   }
 
   // The group with `work` added, if their shapes allow it.
@@ -187,8 +207,8 @@ class Grouper {
     return joined;
   }
 
-  // Splits and cuts the group's frames until each can be lowered. `variable` is being placed.
-  Outcome Refine(Group group, NodeId variable) {
+  // Splits and cuts the group's frames until each can be lowered. `node` is being placed.
+  Outcome Refine(Group group, NodeId node) {
     std::vector<Frame> pending = std::exchange(group.frames, {});
     std::ranges::reverse(pending);
     group.reads.clear();
@@ -210,7 +230,7 @@ class Grouper {
       } else if (const Cut* cut = std::get_if<Cut>(&*need)) {
         // A row cannot be shared between kernels.
         const bool too_many = group.frames.size() + pending.size() + 2 > kMostFrames;
-        if (frame.reduced[cut->axis] || (too_many && cut->variable != variable)) {
+        if (frame.reduced[cut->axis] || (too_many && cut->variable != node)) {
           return Store{cut->variable};
         }
         pending.push_back(frame.Part(cut->axis, cut->place, frame.sizes[cut->axis] - cut->place));
@@ -224,11 +244,10 @@ class Grouper {
     return group;
   }
 
-  std::set<size_t> HomesOf(const std::set<NodeId>& variables) const {
+  std::set<size_t> HomesOf(const std::set<NodeId>& nodes) const {
     std::set<size_t> homes;
-    for (const NodeId variable : variables) {
-      if (const auto found = homes_.find(variable); found != homes_.end())
-        homes.insert(found->second);
+    for (const NodeId node : nodes) {
+      if (const auto found = homes_.find(node); found != homes_.end()) homes.insert(found->second);
     }
     return homes;
   }
@@ -256,7 +275,7 @@ class Grouper {
     std::set<size_t> seen;
     std::vector<size_t> order;
     for (size_t at = 0; at < groups_.size(); ++at) {
-      const auto is_output = [](const Write& write) { return write.variable < 0; };
+      const auto is_output = [](const Write& write) { return write.stored < 0; };
       if (std::ranges::any_of(groups_[at].work.writes, is_output)) Visit(at, seen, order);
     }
     std::set<NodeId> read;
@@ -265,7 +284,7 @@ class Grouper {
     for (const size_t at : order) {
       Work& work = ordered.emplace_back(std::move(groups_[at])).work;
       std::erase_if(work.writes, [&](const Write& write) {
-        return write.variable >= 0 && !read.contains(write.variable);
+        return write.stored >= 0 && !read.contains(write.stored);
       });
       for (const NodeId fold : work.folds) {
         if (read.contains(fold)) work.writes.emplace_back(WriteOf(fold)).reduced = true;
@@ -278,7 +297,8 @@ class Grouper {
   std::span<const Write> outputs_;
   const Captures& captures_;
   Buffers& buffers_;
-  std::vector<NodeId> variables_;
+  // Those that the outputs need.
+  std::vector<NodeId> nodes_;
 
   std::vector<Group> groups_;
   // The group that computes each buffer.

@@ -90,8 +90,8 @@ void Lowering::AddWrite(const Write& write) {
 
   for_rows_ = write.reduced;
   expr::TypedNode value = write.value;
-  const bool computes = write.variable >= 0 && !folds_.contains(write.variable);
-  value.node = computes ? Expand(write.variable, at) : Lower(value.node, at);
+  const bool computes = write.stored >= 0 && !folds_.contains(write.stored);
+  value.node = computes ? Expand(write.stored, at) : Lower(value.node, at);
   value.faults = Lower(value.faults, at);
   if (need_) return;
 
@@ -114,71 +114,74 @@ NodeId Lowering::Lower(NodeId root, const Position& at) {
   for (std::vector<NodeId> pending = {root}; !pending.empty();) {
     const NodeId id = pending.back();
     pending.pop_back();
-    if (known.contains(id) || !missing.insert(id).second) continue;
+    if (known.contains(id) || !missing.insert(id).second || buffers_.contains(id)) continue;
     pending.insert(pending.end(), source[id].args().begin(), source[id].args().end());
   }
   effort_ += missing.size() + 1;
 
   for (const NodeId id : missing) {
-    const expr::Node& node = source[id];
-    std::vector<NodeId> args;
-    for (const NodeId arg : node.args()) args.push_back(known.at(arg));
-    NodeId lowered = -1;
-    if (node.op == Op::kVariable) {
-      lowered = LowerVariable(id, at);
-    } else if (node.op == Op::kConstant) {
-      lowered = IsFloat(node.dtype) ? nodes_.Float(node.dtype, node.value.f)
-                                    : nodes_.Int(node.dtype, node.value.i);
-    } else if (node.op == Op::kScalar) {
-      lowered = nodes_.Capture(Op::kScalar, node.dtype, node.operand);
-    } else {
-      lowered =
-          node.op == Op::kCast ? nodes_.Cast(node.dtype, args[0]) : nodes_.Apply(node.op, args);
-    }
-    known[id] = lowered;
+    const bool is_tensor = source[id].op == Op::kVariable || buffers_.contains(id);
+    known[id] =
+        is_tensor ? LowerTensor(id, at) : Operation(id, [&](NodeId arg) { return known.at(arg); });
   }
   return known.at(root);
 }
 
-// `at` is in a shape that the variable broadcasts to.
-NodeId Lowering::LowerVariable(NodeId variable, const Position& at) {
-  const Definition& definition = *graph_.DefinitionOf(variable);
-  const Shape& shape = definition.shape;
+NodeId Lowering::Operation(NodeId id, const std::function<NodeId(NodeId)>& lower) {
+  const expr::Node& node = graph_.nodes()[id];
+  if (node.op == Op::kScalar) return nodes_.Capture(Op::kScalar, node.dtype, node.operand);
+  if (node.op == Op::kConstant) {
+    return IsFloat(node.dtype) ? nodes_.Float(node.dtype, node.value.f)
+                               : nodes_.Int(node.dtype, node.value.i);
+  }
+  std::vector<NodeId> args;
+  for (const NodeId arg : node.args()) args.push_back(lower(arg));
+  return node.op == Op::kCast ? nodes_.Cast(node.dtype, args[0]) : nodes_.Apply(node.op, args);
+}
+
+// A variable or a buffer. `at` is in a shape that it broadcasts to.
+NodeId Lowering::LowerTensor(NodeId node, const Position& at) {
+  const Shape& shape = graph_.ShapeOf(node);
+  const DType dtype = graph_.nodes()[node].dtype;
   // What an empty tensor's element is computed from never reaches a result.
-  if (need_ || IsEmpty(shape)) return nodes_.Int(definition.dtype, 0);
+  if (need_ || IsEmpty(shape)) return nodes_.Int(dtype, 0);
   Position own(at.end() - std::ssize(shape), at.end());
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     if (shape[dim].Is(1)) own[dim] = Zero();
   }
   std::map<NodeId, NodeId>& known = lowered_[KeyOf(own, for_rows_)];
-  if (const auto found = known.find(variable); found != known.end()) return found->second;
+  if (const auto found = known.find(node); found != known.end()) return found->second;
 
-  if (const auto fold = folds_.find(variable); fold != folds_.end()) {
+  if (const auto fold = folds_.find(node); fold != folds_.end()) {
     const auto& [result, row] = fold->second;
     for (size_t dim = 0; dim < shape.size(); ++dim) {
-      if (!shape[dim].Is(1) && !Same(own[dim], row[dim])) return Fail(Misfit{}, definition.dtype);
+      if (!shape[dim].Is(1) && !Same(own[dim], row[dim])) return Fail(Misfit{}, dtype);
     }
     return result;
   }
-  if (const auto buffer = buffers_.find(variable); buffer != buffers_.end()) {
-    reads_.insert(variable);
-    return known[variable] = nodes_.Cast(definition.dtype, Read(buffer->second, own));
+  if (const auto buffer = buffers_.find(node); buffer != buffers_.end()) {
+    reads_.insert(node);
+    return known[node] = nodes_.Cast(dtype, Read(buffer->second, own));
   }
-  if (!definition.args.empty() && ++copies_[variable] > kMostCopies) {
-    return Fail(Store{variable}, definition.dtype);
+  if (!graph_.DefinitionOf(node)->args.empty() && ++copies_[node] > kMostCopies) {
+    return Fail(Store{node}, dtype);
   }
-  return known[variable] = Expand(variable, own);
+  return known[node] = Expand(node, own);
 }
 
-NodeId Lowering::Expand(NodeId variable, const Position& at) {
-  const Definition& definition = *graph_.DefinitionOf(variable);
+// Computes the node, even if it has a buffer.
+NodeId Lowering::Expand(NodeId node, const Position& at) {
+  if (!graph_.DefinitionOf(node)) {
+    return Operation(node, [&](NodeId arg) { return Lower(arg, at); });
+  }
+  const Definition& definition = *graph_.DefinitionOf(node);
   if (const Size* size = definition.As<Size>()) {
     return nodes_.Cast(DType::kInt64,
                        problem_.captures.Integer(nodes_, size->value, IndexType(size->value)));
   }
   if (definition.As<Iota>()) return NodeOf(at[0], definition.dtype);
   if (definition.As<Indexed>()) return LowerIndexed(definition, at);
-  if (definition.As<Joined>()) return LowerJoined(variable, at);
+  if (definition.As<Joined>()) return LowerJoined(node, at);
   const Array& source = definition.args[0];
   return Lower(source.node, Reshaped(at, definition.shape, source.shape, MemoryOf(source)));
 }

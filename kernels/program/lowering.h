@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -14,7 +15,7 @@
 
 namespace kcd::program {
 
-// The variables that are in memory: inputs, folds, and those that are stored. Any other is
+// The nodes that are in memory: inputs, folds, and those that are stored. Any other is
 // computed wherever it is used.
 using Buffers = std::map<NodeId, PlanTensor>;
 
@@ -23,8 +24,8 @@ struct Write {
   expr::TypedNode value;
   Shape shape;
   const PlanTensor* destination = nullptr;
-  // The variable whose buffer that is, or -1 for an output of the program.
-  NodeId variable = -1;
+  // The node whose buffer that is, or -1 for an output of the program.
+  NodeId stored = -1;
   // It has an element for each row, and not for each element of the kernel's shape.
   bool reduced = false;
 };
@@ -81,8 +82,9 @@ class Lowering {
 
   // Each gives a node of the kernel's graph, which means nothing once there is a Need.
   NodeId Lower(NodeId root, const Position& at);
-  NodeId LowerVariable(NodeId variable, const Position& at);
-  NodeId Expand(NodeId variable, const Position& at);
+  NodeId Operation(NodeId id, const std::function<NodeId(NodeId)>& lower);
+  NodeId LowerTensor(NodeId node, const Position& at);
+  NodeId Expand(NodeId node, const Position& at);
   NodeId LowerIndexed(const Definition& definition, const Position& at);
   NodeId LowerJoined(NodeId variable, const Position& at);
   NodeId Read(const PlanTensor& buffer, const Position& at);

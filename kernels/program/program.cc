@@ -49,8 +49,8 @@ void PlaceBuffers(std::span<const Group> groups, Buffers& buffers, PlanBuilder& 
   std::vector<const PlanTensor*> spent;
   for (const Group& group : groups) {
     for (const Write& write : group.work.writes) {
-      if (write.variable < 0) continue;
-      PlanTensor& buffer = buffers.at(write.variable);
+      if (write.stored < 0) continue;
+      PlanTensor& buffer = buffers.at(write.stored);
       const auto fits = std::ranges::find_if(
           spent, [&](const PlanTensor* other) { return Same(bytes(*other), bytes(buffer)); });
       if (fits == spent.end()) {

@@ -103,7 +103,7 @@ Result Grad(Call& c) {
     faults = c.builder().Join(faults, Reshape(any, {}).node);
   }
   KCD_ASSIGN_OR_RETURN(const Array gradient, Gradient(roots, seeds, input));
-  return c.Result(LaidOutLike(gradient, input), of.dtype, faults);
+  return c.Result(LaidOut(gradient, c.graph().OrderOf(input)), of.dtype, faults);
 }
 
 }  // namespace

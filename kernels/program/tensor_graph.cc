@@ -135,20 +135,21 @@ std::vector<int> TensorGraph::OrderOf(const Array& array) {
   return pointwise::DimensionOrder({&like, 1}, array.rank());
 }
 
-std::vector<NodeId> TensorGraph::VariablesOf(std::span<const NodeId> roots) const {
+std::vector<NodeId> TensorGraph::Reachable(std::span<const NodeId> roots) {
   std::vector<bool> needed(nodes_.size());
   for (const NodeId root : roots) needed[root] = true;
-  std::vector<NodeId> variables;
+  std::vector<NodeId> found;
   for (NodeId id = nodes_.size() - 1; id >= 0; --id) {
     if (!needed[id]) continue;
     for (const NodeId arg : nodes_[id].args()) needed[arg] = true;
-    const Definition* definition = DefinitionOf(id);
-    if (definition == nullptr || IsEmpty(definition->shape)) continue;
-    variables.push_back(id);
-    for (const Array& arg : definition->args) needed[arg.node] = true;
+    if (IsEmpty(ShapeOf(id))) continue;
+    found.push_back(id);
+    if (const Definition* definition = DefinitionOf(id)) {
+      for (const Array& arg : definition->args) needed[arg.node] = true;
+    }
   }
-  std::ranges::reverse(variables);
-  return variables;
+  std::ranges::reverse(found);
+  return found;
 }
 
 const TensorGraph::Facts& TensorGraph::FactsOf(NodeId node) {

@@ -137,8 +137,9 @@ class TensorGraph {
   // The narrowest dtype that is known to hold the node's values.
   DType StoredType(NodeId node) { return FactsOf(node).stored_type; }
 
-  // The variables that the values of `roots` come from, directly or not, in order.
-  std::vector<NodeId> VariablesOf(std::span<const NodeId> roots) const;
+  // `roots` and the nodes that their values come from, through definitions too, in order. Empty
+  // ones are left out.
+  std::vector<NodeId> Reachable(std::span<const NodeId> roots);
 
  private:
   struct Facts {

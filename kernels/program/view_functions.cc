@@ -132,7 +132,8 @@ Result Repeat(Call& c, const TypedNode& value, int dim, SymInt count, bool insid
   KCD_ASSIGN_OR_RETURN(copies, Checked(copies));
   shape[dim] = Known(shape[dim] * count);
   return c.Moved(value, [&](const Array& x) {
-    return Reshape({x.graph, Unsqueeze(x, dim + inside).node, copies}, shape);
+    return LaidOut(Reshape({x.graph, Unsqueeze(x, dim + inside).node, copies}, shape),
+                   inside ? MemoryFormatOf(x) : AllDimensions(shape.size()));
   });
 }
 
@@ -349,6 +350,9 @@ void AddViews(FunctionTable& t) {
   add("index_select", {kInput, {"dim", kDim}, {"index", kTensor}}, 3, [](Call& c) {
     return Index(c, c.Value("input"), c.Dim("dim"), c.Values("index"), /*wraps=*/false,
                  "`index_select`'s tensor");
+  });
+  add("contiguous", {kInput}, 1, [](Call& c) {
+    return Moved(c, [](const Array& x) { return LaidOut(x, AllDimensions(x.shape.size())); });
   });
   add("detach", {kInput}, 1, [](Call& c) {
     return Moved(c,

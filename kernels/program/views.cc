@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "kernels/plan/plan_builder.h"
 #include "kernels/pointwise/schedule.h"
 
 namespace kcd::program {
@@ -46,18 +47,33 @@ Array Mapped(Definition definition) {
   return x.graph->Define(std::move(definition), RangeOf(x));
 }
 
-// Each dimension takes the stride that its first step has in `x`, as it would in a view.
+std::vector<SymInt> DenseLayout(const Shape& shape, std::span<const int> order) {
+  const std::vector<int64_t> sizes = Examples(shape);
+  return DenseStrides(Shape(sizes.begin(), sizes.end()), order);
+}
+
+// That of a view, if eager could take one, and else that of a contiguous copy.
 std::vector<SymInt> ReshapedLayout(const Array& x, const Shape& shape) {
   const std::vector<int64_t> strides = Examples(x.graph->LayoutOf(x));
   std::vector<SymInt> layout(shape.size());
   if (IsEmpty(shape)) return layout;
-  int from = x.rank() - 1;
-  int64_t below = 1;
-  int64_t step = 1;
-  for (size_t dim = shape.size(); dim-- > 0; step *= shape[dim].example()) {
-    if (shape[dim].Is(1)) continue;
-    while (below * x.shape[from].example() <= step) below *= x.shape[from--].example();
-    layout[dim] = strides[from] * (step / below);
+  // A run is neighbouring dimensions of `x` that step through memory as one.
+  int from = x.rank();
+  int64_t run_stride = 0;
+  int64_t run_size = 1;
+  int64_t taken = 1;
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    const int64_t size = shape[dim].example();
+    if (taken == run_size) taken = run_size = 1;
+    while (run_size < taken * size) {
+      if (x.shape[--from].Is(1)) continue;
+      if (run_size == 1) run_stride = strides[from];
+      if (strides[from] != run_stride * run_size)
+        return DenseLayout(shape, AllDimensions(shape.size()));
+      run_size *= x.shape[from].example();
+    }
+    layout[dim] = run_stride * taken;
+    taken *= size;
   }
   return layout;
 }
@@ -245,7 +261,8 @@ Array Join(std::span<const Array> parts, int dim) {
     return Slice(g, dim, starts[i], args[i].shape[dim]);
   };
   const auto varied = std::ranges::find_if_not(args, IsUniform);
-  std::vector<SymInt> layout = graph.LayoutOf(varied == args.end() ? args[0] : *varied);
+  std::vector<SymInt> layout =
+      DenseLayout(shape, MemoryFormatOf(varied == args.end() ? args[0] : *varied));
   return graph.Define({Joined{dim}, shape, args[0].dtype(), args, args, rule, std::move(layout)},
                       range);
 }
@@ -309,11 +326,19 @@ Array WithGradient(const Array& value, std::vector<Array> sources, Rule rule) {
   return value.graph->Define(std::move(definition), RangeOf(value));
 }
 
-Array LaidOutLike(const Array& value, const Array& like) {
+Array LaidOut(const Array& value, std::span<const int> order) {
   Definition definition = IndexMap(value, value.shape, Identity(value.rank()),
                                    [](const Array& g, const Array&, size_t) { return g; });
-  definition.layout = like.graph->LayoutOf(like);
-  return value.graph->Define(std::move(definition), RangeOf(value));
+  definition.layout = DenseLayout(value.shape, order);
+  return Mapped(std::move(definition));
+}
+
+std::vector<int> MemoryFormatOf(const Array& x) {
+  std::vector<int> order = AllDimensions(x.shape.size());
+  if (x.rank() != 4 && x.rank() != 5) return order;
+  std::vector<int> channels_last = order;
+  std::ranges::rotate(channels_last.begin() + 1, channels_last.begin() + 2, channels_last.end());
+  return x.graph->OrderOf(x) == channels_last ? channels_last : order;
 }
 
 }  // namespace kcd::program

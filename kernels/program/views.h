@@ -50,7 +50,9 @@ Array SumTo(const Array& x, const Shape& shape);
 
 // `value`, but with `rule` for its gradient, which goes to `sources`. With none it is detached.
 Array WithGradient(const Array& value, std::vector<Array> sources, Rule rule);
-// `value`, but preferring the order that `like`, which has its shape, has in memory.
-Array LaidOutLike(const Array& value, const Array& like);
+// `value`, but with its dimensions in `order` in memory, outermost first.
+Array LaidOut(const Array& value, std::span<const int> order);
+// The order that PyTorch gives a join or an upsampling of `x`: channels last, or else contiguous.
+std::vector<int> MemoryFormatOf(const Array& x);
 
 }  // namespace kcd::program

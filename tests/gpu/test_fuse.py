@@ -9,6 +9,7 @@ import pytest
 import torch
 from kcd._tracing import fusion
 from torch.nn import functional
+from torch.testing import assert_close
 
 from tests.gpu.torch_support import DEVICE, randn
 
@@ -51,6 +52,37 @@ def test_a_function_is_one_request_with_eagers_shapes_dtypes_and_values(name, re
     ids = torch.randint(6, (6, 6), device=DEVICE)
     check(FUNCTIONS[name], x=randn(6, 6, 8), w=randn(8), g=randn(6, 1), ids=ids)
     assert len(requests) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+def test_a_view_of_an_argument_takes_all_that_the_argument_does():
+    mask, two = on_device([True, False, False, True], torch.bool), torch.tensor(2)
+    for function in (
+        lambda x: (
+            x[:, :4].view(torch.int32) + x.detach().T.mT.chunk(3, 1)[1].view(torch.int32)[0, 0]
+        ),
+        lambda x: x[:, :3].contiguous()[mask] * 2,
+        lambda x: x.t()[np.array([0, 1])] + x[1:][[]].sum() + x[0][True][0, :4],
+        lambda x: x[1:][[[0, 1], [1, 2]]] * 2,
+        lambda x: x.select(0, two) + x.view(two, -1).unsqueeze(two),
+    ):
+        check(function, randn(4, 6))
+    check(lambda x: x.view(-1) * 2, randn(*[2] * 9))
+
+
+def test_a_result_is_contiguous_or_channels_last_where_eagers_is():
+    x, image = randn(4, 6), randn(2, 6, 4, 4).to(memory_format=torch.channels_last)
+    for function in (
+        lambda x, _: x.t().reshape(3, 8) * 2,
+        lambda x, _: x.t().reshape(3, 2, 4) * 2,
+        lambda x, _: torch.cat([x.t(), x.t()]),
+        lambda x, _: x.t().repeat(2, 1),
+        lambda x, _: (x * 2).t().contiguous(),
+        lambda _, image: torch.cat([image, -image], 1),
+        lambda _, image: functional.interpolate(image, scale_factor=2),
+        lambda _, image: image.flatten(2) * 2,
+    ):
+        assert_close(kcd.fuse(function)(x, image), function(x, image), check_stride=True)
 
 
 def on_device(values, dtype):
@@ -234,6 +266,9 @@ def in_place(x): x += 1; return x  # noqa: E702  # fmt: skip
         (lambda x: x if x.sum() > 0 else -x, "use torch.where"),
         (lambda x: x - x[:3], "the shapes [4, 4] and [3, 4], which do not broadcast"),
         (lambda x: (x + 1)[x > 0], "for a mask"),
+        (lambda x: (x + 1)[[[0], [1]]], "write a tuple, or a tensor"),
+        (lambda x: x[x.argmax() :], "cannot become a Python number"),
+        (lambda x: torch.embedding(x, x.long()), "cannot trace `embedding`"),
         (lambda x: (x + 1).view(torch.int32), "only an argument can be viewed as another dtype"),
         (lambda x: functional.pad(x, (1, 1), "reflect"), "cannot trace `pad(mode='reflect')`"),
         (lambda x: functional.interpolate(x[None], scale_factor=1.5), "by whole factors"),

@@ -123,9 +123,101 @@ def test_a_function_with_a_gradient_of_its_own_keeps_it():
     check(lambda x: Reversed.apply(x.exp()) * 2, x)
 
 
-def test_turning_gradients_on_inside_is_refused():
-    with torch.no_grad(), pytest.raises(kcd.Error, match="cannot be turned on inside"):
-        kcd.fuse(torch.enable_grad()(lambda x: x * 2))(randn(3, grad=True))
+class Summed(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x.cumsum(0)
+
+
+def test_a_function_with_a_gradient_of_its_own_may_do_what_kcd_cannot_trace():
+    check(lambda x: Summed.apply(x) * 2, randn(6, grad=True))
+
+
+def test_gradients_can_be_turned_on_inside():
+    x = randn(3, grad=True)
+    with torch.no_grad():
+        assert kcd.fuse(torch.enable_grad()(lambda x: x * 2))(x).requires_grad
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *(torch.clone, torch.flatten, lambda x: x.float(), lambda x: x.double()),
+        *(lambda x: x.contiguous(), lambda x: x[:], lambda x: x[...], lambda x: x.view(-1)),
+    ],
+)
+def test_under_no_grad_a_value_keeps_its_gradient_only_where_eager_gives_the_tensor_itself(step):
+    def function(x):
+        with torch.no_grad():
+            other = step(x)
+        return x * other
+
+    check(function, randn(6, grad=True))
+    check(function, randn(12, grad=True)[::2])
+
+
+def test_a_call_runs_the_function_once_and_draws_eagers_random_numbers():
+    x, w, calls = randn(50, grad=True), randn(50, grad=True), []
+
+    def noisy(x):
+        calls.append(1)
+        return x + torch.rand(x.shape, device=DEVICE)
+
+    for function in (noisy, lambda x: noisy(x) * w.exp()):
+        found = []
+        for each in (kcd.fuse(function), function):
+            torch.manual_seed(0)
+            found.append((each(x), torch.rand(1, device=DEVICE)))
+        assert_close(*found)
+        assert function is not noisy or len(calls) == 2
+
+
+def test_a_tensor_that_changes_after_its_use_is_refused():
+    def function(x):
+        shift = torch.zeros(3, device=DEVICE)
+        y = x + shift
+        shift += 1
+        return y + shift
+
+    with pytest.raises(kcd.Error, match="changes a tensor in place after it has used it"):
+        kcd.fuse(function)(randn(3))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y.sgn(),
+        lambda y: (torch.complex(y.detach(), y).conj() * 2j).real,
+        lambda y: functional.embedding(torch.tensor([1, 1], device=DEVICE), y, sparse=True),
+    ],
+)
+def test_a_gradient_may_arrive_lazy_or_sparse(use):
+    x, square = randn(3, 2, grad=True), lambda x: x * x
+    assert_close(
+        *(torch.autograd.grad(use(f(x)).sum(), x)[0].to_dense() for f in (kcd.fuse(square), square))
+    )
+
+
+def test_a_batch_of_gradients_is_refused_by_name():
+    with pytest.raises(kcd.Error, match="leave out `is_grads_batched` or `vectorize`"):
+        torch.autograd.functional.jacobian(kcd.fuse(torch.sin), randn(3), vectorize=True)
+
+
+def test_a_tensor_from_inference_mode_can_be_an_input():
+    with torch.inference_mode():
+        shift = randn(3)
+    check(torch.add, randn(3, grad=True), shift)
+
+
+def test_a_weighted_loss_has_eagers_dtype_under_autocast():
+    x, weight = randn(4, 3, dtype=torch.bfloat16, grad=True), randn(3).abs()
+    target = torch.tensor([0, 2, 1, 1], device=DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        found = [
+            f(x, target, weight)
+            for f in (kcd.fuse(functional.cross_entropy), functional.cross_entropy)
+        ]
+    assert_close(*found, rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

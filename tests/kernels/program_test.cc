@@ -193,7 +193,8 @@ TEST_CASE("One variant of a program serves new sizes, unless a view of them lose
   CHECK(variants_after(0, 32) == 5);
 }
 
-// {0} and {1} are values, {2} and {3} dimensions, and {4} is a small number. Many draws are refused.
+// {0} and {1} are values, {2} and {3} dimensions, and {4} is a small number. Many draws are
+// refused.
 constexpr std::array kSteps = {"{0} * 0.5 + {1}",
                                "where({0} > 20, {1}, -{0})",
                                "{0} + arange(size({0}, -1))",
@@ -241,7 +242,8 @@ TEST_CASE("A random program's GPU schedules give the reference's values, also at
   const int seed = GENERATE_COPY(range(0, count ? std::stoi(count) : 40));
   std::mt19937_64 random(seed);
   const auto pick = [&](const auto& items) { return items[random() % items.size()]; };
-  const std::array dtypes = {pick(std::array{kBFloat16, kFloat32}), pick(std::array{kBFloat16, kFloat64})};
+  const std::array dtypes = {pick(std::array{kBFloat16, kFloat32}),
+                             pick(std::array{kBFloat16, kFloat64})};
   const size_t rank = 1 + random() % 3;
   HostTensors tensors = RandomInputs(random, dtypes, rank);
 
@@ -289,6 +291,24 @@ TEST_CASE("A deep chain of views is stored as it goes, in buffers that are used 
   CHECK(Verdict(request, Must(kernel.Run(tensors))) == "");
   CHECK(kernel.Setting("kernels") == "6");
   CHECK(kernel.workspace_bytes() == 2 * sizeof(int32_t) * 16 * 16);
+}
+
+TEST_CASE("The code of a long chain of folds grows in step with its length") {
+  const HostTensors tensors = {{"x", Filled(kFloat32, {4, 6})}};
+  const auto request = [&](int count) {
+    const std::string chain = Chain("softmax(y + x / 16, 1)", count);
+    return ProgramRequest(chain + "dx = grad(y, x, x)", {"dx"}, tensors);
+  };
+  const auto longest = [&](int count) {
+    const v1::Artifact artifact = Must(PlanKernel(request(count))).artifact;
+    size_t most = 0;
+    for (const v1::Module& module : artifact.modules()) {
+      most = std::max(most, module.inputs().source().text().size());
+    }
+    return most;
+  };
+  CHECK(longest(60) < 2 * longest(15));
+  CHECK(Verdict(request(10), Must(HostKernel(request(10)).Run(tensors))) == "");
 }
 
 TEST_CASE("A chain of stencils does not grow without bound") {

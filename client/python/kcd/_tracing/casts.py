@@ -36,7 +36,7 @@ def symbolic(trace: Trace, operand: Any) -> Any:
 def clone(value: Any, *_: Any, **__: Any) -> Any:
     if isinstance(value, Vector):
         return Vector(value.trace, [clone(each) for each in value.items])
-    return Value(value.trace, value.name)
+    return value.trace.copy(value)
 
 
 def as_dtype(given: Any) -> torch.dtype:
@@ -59,6 +59,9 @@ def cast(value: Any, dtype: Any, *, late: bool = False) -> Any:
     dtype = as_dtype(dtype)
     if isinstance(value, Vector):
         return Vector(value.trace, [cast(each, dtype, late=late) for each in value.items])
+    if value.trace.switched_gradients() and value.dtype is dtype:
+        # PyTorch gives the tensor itself, which keeps its gradient.
+        return value
     rounding = ", rounding='late'" if late and dtype in NARROW else ""
     source = value.trace.text(value)
     if dtype is torch.float8_e4m3fn and not _float8_saturates():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd import _get_sequence_nr  # type: ignore[attr-defined]
 
+from .._library import Error
 from . import operations
 from .autocast import autocast_state
 from .fusion import Fusion
 from .plan import Plan, plan_of
 from .purity import globals_if_pure, key_of
-from .sources import Sources, refusal
+from .sources import refusal
 from .values import Value
 
 _MOST_REMEMBERED = 1024
@@ -39,31 +41,16 @@ def _device_among(arguments: Sequence[Any]) -> torch.device | None:
     return device
 
 
-def _trace_again(
-    function: Any, args: Any, kwargs: Any, first: Fusion, sources: Sources | None = None
-) -> Fusion:
-    again = Fusion(first.device, sources, slices_early=first.slices_early)
-    try:
-        again.call(function, args, kwargs)
-    finally:
-        again.close()
-    return again
-
-
-def _sources(function: Any, args: Any, kwargs: Any, first: Fusion) -> Sources:
-    found = Sources([], [])
-    same = _trace_again(function, args, kwargs, first, found).lines == first.lines
-    return found if same else Sources([], [])
-
-
-def _applies_a_function(function: Any, args: Any, kwargs: Any, first: Fusion) -> bool:
+def _applies_a_function(function: Any, args: Any, kwargs: Any, device: torch.device) -> bool:
     """Whether it applies an autograd.Function, which takes traced values for plain objects.
 
     Nothing else makes a node of autograd's while gradients are off.
     """
-    before = _get_sequence_nr()
-    with torch.no_grad():
-        _trace_again(function, args, kwargs, first)
+    gpus = [device] if device.type == "cuda" else []
+    with torch.no_grad(), torch.random.fork_rng(gpus), contextlib.suppress(Error):
+        before = _get_sequence_nr()
+        with contextlib.closing(Fusion(device)) as trace:
+            trace.call(function, args, kwargs)
     return bool(_get_sequence_nr() != before)
 
 
@@ -78,8 +65,7 @@ def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[Pla
         if plan is None:
             if len(_plans) >= _MOST_REMEMBERED:
                 _plans.clear()
-            sources = functools.partial(_sources, function, args, kwargs, trace)
-            plan = _plans[key] = plan_of(trace, count, sources)
+            plan = _plans[key] = plan_of(trace, count)
         return plan, None if type(returned) is Value else type(returned)
     finally:
         trace.close()
@@ -131,11 +117,22 @@ class Fused:
             raise refusal("a fused function needs a PyTorch tensor among its arguments")
         unsteady = len(self._first_plans) > _MOST_STEADY_PLANS
         trace, before = Fusion(device, slices_early=unsteady), _get_sequence_nr()
-        plan, holder = _plan_for(function, args, kwargs, trace)
+
+        def may_have_function() -> bool:
+            return torch.is_grad_enabled() and _get_sequence_nr() != before
+
+        try:
+            plan, holder = _plan_for(function, args, kwargs, trace)
+        except Error:
+            if may_have_function() and _applies_a_function(function, args, kwargs, device):
+                return function(*args, **kwargs)
+            raise
         if not unsteady:
             self._first_plans.add(plan)
-        if _get_sequence_nr() != before and torch.is_grad_enabled() and plan is not self._vetted:
-            if _applies_a_function(function, args, kwargs, trace):
+        if trace.needs_autograd and any(each.requires_grad for each in trace.tensors):
+            return function(*args, **kwargs)
+        if plan is not self._vetted and may_have_function():
+            if _applies_a_function(function, args, kwargs, device):
                 return function(*args, **kwargs)
             self._vetted = plan
 

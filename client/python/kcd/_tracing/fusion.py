@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
 from collections.abc import Callable, Mapping
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -12,9 +14,12 @@ from torch import Tensor
 
 from .._library import Error
 from . import indexing, views
-from .sources import Sources, refusal
+from .sources import Sources, refusal, user_frame, variable_of
 from .trace import Kind, Trace
 from .values import Value, untraceable
+
+# As for any tensor of a request.
+_MOST_DIMENSIONS = 8
 
 
 class Fusion(Trace):
@@ -23,23 +28,62 @@ class Fusion(Trace):
     has_rows = False
     follows_autocast = True
 
-    def __init__(
-        self, device: torch.device, sources: Sources | None = None, *, slices_early: bool = False
-    ) -> None:
-        super().__init__(device, sources)
+    def __init__(self, device: torch.device, *, slices_early: bool = False) -> None:
+        super().__init__(device)
         # Whether PyTorch slices the inputs that need no gradient, so that no bound is in the text.
         self.slices_early = slices_early
         # The 0-d tensors that are on the CPU, though the kernel is not.
         self.from_cpu: set[str] = set()
+        # Whether it did something whose gradient only PyTorch can get right.
+        self.needs_autograd = False
         self._records = torch.is_grad_enabled()
+        self._inputs: dict[str, Kind] = {}
+        # For each view of an input, the name of what it views, and how PyTorch would take it.
+        self._views: dict[str, tuple[str, Callable[[Tensor], Any]]] = {}
+        # Running the function again to find its lines would repeat its effects, so they are noted.
+        self._places: list[tuple[CodeType, int]] = []
+        # For each slot: its parameter's name or the frame that first used it, and its version then.
+        self._users: list[str | FrameType] = []
+        self._versions: list[int | None] = []
+
+    def close(self) -> None:
+        super().close()
+        self._views.clear()
+        self._users.clear()
+
+    def find_sources(self) -> Sources:
+        """Only while it is open."""
+        users = zip(self.tensors, self._users, strict=True)
+        return Sources(
+            [user if isinstance(user, str) else variable_of(x, user) for x, user in users],
+            [f"{code.co_filename}, line {line}" for code, line in self._places],
+        )
+
+    def _line(self, text: str, origin: Any) -> Value:
+        frame = user_frame()
+        self._places.append((frame.f_code, frame.f_lineno))
+        return super().emit(text, origin)
 
     def emit(self, text: str, origin: Any) -> Value:
-        value = super().emit(text, origin)
-        if torch.is_grad_enabled() == self._records:
-            return value
-        if not self._records:
-            raise refusal("gradients cannot be turned on inside a fused function; do it outside")
-        return super().emit(f"detach({value.name})", lambda: self.kind(value))
+        value = self._line(text, origin)
+        return self._detached(value) if torch.is_grad_enabled() != self._records else value
+
+    def copy(self, value: Value) -> Value:
+        return self._detached(value) if self.switched_gradients() else super().copy(value)
+
+    def switched_gradients(self) -> bool:
+        return torch.is_grad_enabled() != self._records
+
+    def _detached(self, value: Value) -> Value:
+        self.needs_autograd |= not self._records
+        return self._line(f"detach({value.name})", lambda: self.kind(value))
+
+    def slot(self, tensor: Tensor) -> str:
+        name = super().slot(tensor)
+        if len(self._users) < len(self.tensors):
+            self._users.append(user_frame())
+            self._versions.append(None if tensor.is_inference() else tensor._version)
+        return name
 
     def wrap(self, given: Any) -> Any:
         if isinstance(given, Tensor):
@@ -58,19 +102,50 @@ class Fusion(Trace):
         return self.emit(text, Kind(dtype))
 
     def input_of(self, value: Any) -> Tensor | None:
-        """The tensor that an operand is, unless it is computed or 0-d."""
+        """The tensor that an operand is, if it is an input with dimensions or a view of one."""
         if type(value) is not Value:
             return value if isinstance(value, Tensor) else None
-        return self.tensors[int(value.name[1:])] if value.name[0] == "t" else None
+        name, steps = value.name, []
+        while name in self._views:
+            name, step = self._views[name]
+            steps.append(step)
+        if name[0] != "t":
+            return None
+        return functools.reduce(lambda x, step: step(x), steps[::-1], self.tensors[int(name[1:])])
+
+    def view(self, value: Value, traced: Callable[[], Any], step: Callable[[Any], Any]) -> Any:
+        """What `traced` gives, which is one view or several. `step` is the same in PyTorch."""
+        if value.name[0] != "t" and value.name not in self._views:
+            return traced()
+        if value.ndim > _MOST_DIMENSIONS:
+            return self.wrap(step(self.input_of(value)))
+        result = traced()
+        if self.switched_gradients():
+            return result
+        if type(result) is not Value:
+            for at, each in enumerate(result):
+                self._note_view(each, value, functools.partial(lambda at, x: step(x)[at], at))
+        else:
+            self._note_view(result, value, step)
+        return result
+
+    def _note_view(self, view: Value, of: Value, step: Callable[[Any], Any]) -> None:
+        if view.name[0] != "t" and view.name != of.name:
+            self._views[view.name] = of.name, step
 
     def kind(self, value: Value) -> Kind:
-        tensor = self.input_of(value)
-        return super().kind(value) if tensor is None else Kind(tensor.dtype, tuple(tensor.shape))
+        if value.name[0] != "t":
+            return super().kind(value)
+        if (kind := self._inputs.get(value.name)) is None:
+            tensor = self.tensors[int(value.name[1:])]
+            kind = self._inputs[value.name] = Kind(tensor.dtype, tuple(tensor.shape))
+        return kind
 
     def attribute(self, value: Value, name: str) -> Any:
         if name not in ("T", "mT"):
             raise untraceable(name)
-        return views.permuted(value, operator.attrgetter(name))
+        step = operator.attrgetter(name)
+        return self.view(value, lambda: views.permuted(value, step), step)
 
     def in_place(self, symbol: str) -> NoReturn:
         raise refusal(f"a fused function changes no tensor in place; write x = x {symbol} y")
@@ -88,7 +163,7 @@ class Fusion(Trace):
         return indexing.subscript(self, self.wrap(tensor), index)
 
     def unsqueeze(self, value: Value, dim: int) -> Any:
-        return views.unsqueeze(value, dim)
+        return self.view(value, lambda: views.unsqueeze(value, dim), lambda x: x.unsqueeze(dim))
 
     def reduce(self, name: str, value: Value, dim: Any, keepdim: bool, correction: Any) -> Value:
         dims = [] if dim is None else [dim] if isinstance(dim, numbers.Integral) else dim
@@ -111,26 +186,28 @@ class Fusion(Trace):
         """The results are the last lines. Gives them as the function did."""
         named = {name: self.wrap(each) for name, each in kwargs.items()} if kwargs else kwargs
         wrapped = [*map(self.wrap, args)]
-        if self.sources is not None:
-            self._name_arguments(function, args, kwargs, self.sources.names)
+        self._name_arguments(function, args, kwargs)
         returned = function(*wrapped, **named)
+        for tensor, version in zip(self.tensors, self._versions, strict=True):
+            if version is not None and tensor._version != version:
+                raise refusal(
+                    "this changes a tensor in place after it has used it, and a fused function "
+                    "reads its tensors only at the end; change a copy",
+                    function,
+                )
         if type(returned) is Value:
             return self._result(function, returned)
         if type(returned) not in (tuple, list) or not returned:
             raise _wrong_result(function, returned)
-        # A 0-d tensor takes a line of its own to become a Value.
-        results = [self.wrap(each) for each in returned]
-        return type(returned)([self._result(function, each) for each in results])
+        return type(returned)([self._result(function, each) for each in returned])
 
-    def _name_arguments(
-        self, function: Any, args: Any, kwargs: Mapping[str, Any], names: list[str]
-    ) -> None:
+    def _name_arguments(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         """So that messages have the function's own names, and not its caller's."""
         code = getattr(function, "__code__", None)
         parameters = code.co_varnames[: code.co_argcount] if code else ()
         for name, given in (*zip(parameters, args, strict=False), *kwargs.items()):
             if slot := self._slots.get(id(given)):
-                names[int(slot[1:])] = name
+                self._users[int(slot[1:])] = name
 
     def _result(self, function: Any, value: Any) -> Value:
         if type(value) is not Value:

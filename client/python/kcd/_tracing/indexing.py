@@ -14,8 +14,6 @@ from .sources import refusal
 from .trace import Kind, broadcast_shapes
 from .values import Value, untraceable
 
-_ALL = slice(None)
-
 
 def _is_basic(index: Any) -> bool:
     is_integer = isinstance(index, numbers.Integral) and not isinstance(index, bool)
@@ -38,7 +36,7 @@ def _in_pytorch(trace: Any, table: Value, indices: Sequence[Any]) -> list[Any] |
 
 def _integers(trace: Any, index: Any) -> Value:
     if type(index) in (list, tuple, range):
-        index = torch.tensor(index, device=trace.device)
+        index = torch.tensor(index, dtype=None if index else torch.int64, device=trace.device)
     if not isinstance(index, Value | torch.Tensor):
         raise refusal(f"kcd cannot trace an index that is a {type(index).__name__}")
     if index.dtype in (torch.bool, torch.uint8):
@@ -64,8 +62,18 @@ def _look_up(value: Value, picks: dict[int, Value]) -> Any:
 
 def subscript(trace: Any, value: Value, index: Any) -> Any:
     given = [*index] if type(index) is tuple else [index]
-    if not all(map(_is_basic, given)) and (plain := _in_pytorch(trace, value, given)):
+    if all(map(_is_basic, given)):
+        return trace.view(value, lambda: _subscript(trace, value, given), lambda x: x[index])
+    if plain := _in_pytorch(trace, value, given):
         return trace.wrap(plain[0][tuple(plain[1:]) if type(index) is tuple else plain[1]])
+    if type(index) is list and not all(isinstance(each, numbers.Integral) for each in index):
+        raise refusal(
+            "PyTorch may take this list for a tuple of indices; write a tuple, or a tensor"
+        )
+    return _subscript(trace, value, given)
+
+
+def _subscript(trace: Any, value: Value, given: list[Any]) -> Any:
     rest = value.ndim - sum(each is not None and each is not ... for each in given)
     if rest < 0 or sum(each is ... for each in given) > 1:
         raise IndexError(f"too many indices for a tensor of {value.ndim} dimensions")
@@ -77,7 +85,11 @@ def subscript(trace: Any, value: Value, index: Any) -> Any:
         if each is None:
             value = views.unsqueeze(value, dim)
         elif type(each) is slice:
-            value = value if each == _ALL else views.sliced(value, dim, each)
+            value = (
+                value
+                if each.start is each.stop is each.step is None
+                else views.sliced(value, dim, each)
+            )
         elif _is_basic(each):
             value = views.select(value, dim, each)
             continue
@@ -88,7 +100,7 @@ def subscript(trace: Any, value: Value, index: Any) -> Any:
             value = _look_up(value, {dim: found})
             continue
         dim += 1
-    return _look_up(value, picks) if picks else value
+    return _look_up(value, picks) if picks else trace.copy(value)
 
 
 def _gather(input: Value, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:

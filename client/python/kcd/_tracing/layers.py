@@ -164,8 +164,9 @@ def _classification_loss(
 ) -> Value:
     if not 0 <= label_smoothing <= 1:
         raise refusal(f"`label_smoothing` is {label_smoothing}; it must be from 0 to 1")
-    if target.dtype.is_floating_point and target.dtype != input.dtype:
-        input = cast(input, torch.promote_types(input.dtype, target.dtype))
+    for other in (target, weight):
+        if other is not None and other.dtype.is_floating_point and other.dtype != input.dtype:
+            input = cast(input, torch.promote_types(input.dtype, other.dtype))
     each = input.shape[:1] + input.shape[2:] if input.ndim > 1 else ()
     more = [label_smoothing] if label_smoothing else []
     arguments = (target, weight, ignore_index, repr(_reduction(reduction, size_average, reduce)))

@@ -42,6 +42,11 @@ _NEVER_CAST = """
     unbind detach gather index_select embedding
 """
 
+# PyTorch's other functions of these names have other parameters.
+_FUNCTIONAL_ALONE = """
+    embedding batch_norm instance_norm nll_loss mse_loss l1_loss binary_cross_entropy_with_logits
+"""
+
 _TABLE: dict[Any, Operation] = {}
 
 
@@ -99,13 +104,14 @@ def _call_operations() -> dict[str, Operation]:
     for name, fill in (("zeros", 0), ("ones", 1)):
         table[f"{name}_like"] = functools.partial(elementwise.full_like, fill_value=fill)
         table[f"new_{name}"] = functools.partial(_new_filled, fill)
-    for name in ("contiguous", "positive", "__pos__"):
+    for name in ("positive", "__pos__"):
         table[name] = lambda value, *_, **__: value
     table |= dict.fromkeys(("to", "type_as", "_to_copy"), to)
     table |= dict.fromkeys(("dot", "matmul", "__matmul__"), reductions.dot)
     return table | {
         "type": lambda value, dtype=None, **_: cast(value, dtype),
         "clone": clone,
+        "contiguous": views.contiguous,
         "cuda": _cuda,
         "full_like": elementwise.full_like,
         "new_full": elementwise.new_full,
@@ -148,7 +154,8 @@ def _find(function: Any) -> Operation:
         return _where_method
     elif not (getattr(function, "__module__", None) or "torch").startswith("torch"):
         raise untraceable(name)
-    if name not in _TABLE:
+    is_functional = getattr(function, "__module__", None) == "torch.nn.functional"
+    if name not in _TABLE or (name in _FUNCTIONAL_ALONE.split() and not is_functional):
         raise untraceable(name)
     return _as_called(name, function)
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from .._library import Error
 from . import devices
 from .fusion import Fusion
 from .program import program_of
-from .sources import Sources, place
+from .sources import Sources
 from .trace import Traced
 
 _NARROWING = re.compile(r"^(v\d+ = cast\([tv]\d+, b?float16)\)$")
@@ -39,10 +40,8 @@ class Plan:
         self._reach = reach
         self._outputs = [f"out{number}" for number in range(len(results))]
         code = "\n".join([*lines, *map("{} = {}".format, self._outputs, results)])
-        self._sources = sources = traced.sources()
-        self._program = program_of(
-            traced._replace(texts=(code,), sources=lambda: sources, are_mods=False)
-        )
+        self._sources = traced.sources()
+        self._program = program_of(traced._replace(texts=(code,)))
         slots = sorted({*map(int, _TENSOR.findall(code))})
         self._inputs = [(self._program.names[slot], slot) for slot in slots]
         self._differentiable = sorted(frozenset().union(*reach))
@@ -98,8 +97,8 @@ class Plan:
         texts = [f"grad([{outputs}], t{slot}, [{given}])" for slot in slots]
         reach = frozenset(seeds).union(*(self._reach[at] for at in results))
         names, places = self._sources
-        sources = Sources(names and [*names, *[""] * len(results)], places)
-        traced = Traced((), tensors, numbers, lambda: sources)
+        sources = Sources([*names, *(f"grad_out{at}" for at in results)], places)
+        traced = Traced((), tensors, numbers, lambda: sources, are_mods=False)
         plan = self._gradients[results, slots] = Plan(lines, texts, [reach] * len(slots), traced)
         return plan
 
@@ -120,6 +119,18 @@ class Plan:
         plan._program.variant(numbers)[0].start(on_cpu, plan._family(on_cpu), operands)
 
 
+def _in_memory(gradient: Tensor) -> Tensor:
+    """Autograd may pass a gradient that is sparse, or lazily zero or negated."""
+    if is_legacy_batchedtensor(gradient):
+        raise Error(
+            "a fused function takes one gradient at a time; leave out `is_grads_batched` or "
+            "`vectorize`, or use torch.func"
+        )
+    if gradient._is_zerotensor():
+        return torch.zeros_like(gradient)
+    return gradient.to_dense().resolve_neg()
+
+
 class _Recorded(torch.autograd.Function):
     """It keeps only the inputs. The gradient computes again what else it needs."""
 
@@ -130,7 +141,7 @@ class _Recorded(torch.autograd.Function):
         recorded = {at: x for at, x in enumerate(results) if plan.reached_by([at], wanted)}
         ctx.mark_non_differentiable(*(x for at, x in enumerate(results) if at not in recorded))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*(x.clone() if x.is_inference() else x for x in tensors))
         ctx.call = plan, numbers, on_cpu
         plan.prepare_gradient(recorded, wanted, tensors, numbers, on_cpu)
         return results
@@ -142,16 +153,17 @@ class _Recorded(torch.autograd.Function):
         slots = plan.reached_by([*given], ctx.needs_input_grad[3:])
         found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if slots:
-            tensors = [*ctx.saved_tensors, *given.values()]
+            tensors = [*ctx.saved_tensors, *map(_in_memory, given.values())]
             gradient = plan.gradient((*given,), slots, tensors, numbers)
             for slot, each in zip(slots, gradient.run(tensors, numbers, on_cpu), strict=True):
                 found[3 + slot] = each
         return tuple(found)
 
 
-def plan_of(trace: Fusion, count: int, sources: Callable[[], Sources]) -> Plan:
+def plan_of(trace: Fusion, count: int) -> Plan:
     """The trace's last `count` lines are its results, and it is still open."""
     lines: list[str] = []
+    sources = trace.find_sources()
     reach = {
         f"t{at}": frozenset([at]) for at, x in enumerate(trace.tensors) if x.is_floating_point()
     }
@@ -160,8 +172,7 @@ def plan_of(trace: Fusion, count: int, sources: Callable[[], Sources]) -> Plan:
             lines.append(f"{name} = {devices.as_on_its_device(trace, name, text)}")
             is_float = trace.dtype_of(name).is_floating_point
         except (RuntimeError, TypeError, ValueError, OverflowError, IndexError) as error:
-            places = sources().places
-            where = places[len(lines)] if places else place()
+            where = sources.places[len(lines)]
             raise Error(f"{where}: eager PyTorch refuses this: {error}") from None
         operands = _DIFFERENTIATED.findall(text) if is_float else ()
         reach[name] = frozenset().union(*(reach.get(each, ()) for each in operands))
@@ -172,5 +183,5 @@ def plan_of(trace: Fusion, count: int, sources: Callable[[], Sources]) -> Plan:
             # The store rounds it, which leaves a kernel free to use its quicker forms.
             at = int(result[1:])
             lines[at] = _NARROWING.sub(r"\1, rounding='late')", lines[at])
-    traced = Traced((), trace.tensors, trace.numbers, sources)
+    traced = Traced((), trace.tensors, trace.numbers, lambda: sources, are_mods=False)
     return Plan(lines[:-count], results, [reach.get(x, frozenset()) for x in results], traced)

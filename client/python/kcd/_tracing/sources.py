@@ -23,7 +23,7 @@ class Sources(NamedTuple):
     places: list[str]
 
 
-def _user_frame() -> FrameType:
+def user_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and is_library(frame):
         frame = frame.f_back
@@ -36,7 +36,7 @@ def place(function: Any = None) -> str:
         function = function.func
     if code := getattr(function, "__code__", None):
         return f"{code.co_filename}, line {code.co_firstlineno}"
-    frame = _user_frame()
+    frame = user_frame()
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
@@ -57,8 +57,9 @@ def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
         yield from ((f"{owner}.{name}", attributes[name]) for name in names if name in attributes)
 
 
-def variable_of(tensor: torch.Tensor) -> str:
-    return next((name for name, thing in _variables(_user_frame()) if thing is tensor), "")
+def variable_of(tensor: torch.Tensor, frame: FrameType | None = None) -> str:
+    found = (name for name, thing in _variables(frame or user_frame()) if thing is tensor)
+    return next(found, "")
 
 
 def device_words(device: torch.device) -> str:

@@ -105,6 +105,14 @@ class Trace:
             )
         return value
 
+    def copy(self, value: Value) -> Value:
+        """Another tensor with the same elements, which needs no line."""
+        return Value(self, value.name)
+
+    def switched_gradients(self) -> bool:
+        """Whether a fused function has turned gradients off or on, for now."""
+        return False
+
     def text(self, operand: Any) -> str | None:
         """What stands for a scalar in the text, or None for anything with dimensions."""
         kind = type(operand)

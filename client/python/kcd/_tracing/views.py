@@ -23,19 +23,18 @@ from .values import Value, untraceable
 Operation = Callable[..., Any]
 # The most that a list of the language holds.
 _LONGEST_LIST = 128
+_LARGEST = 2**52
 
 
-def _hollow(shape: Sequence[int]) -> torch.Tensor:
+@functools.lru_cache(maxsize=1024)
+def _hollow(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty((), dtype=torch.bool, device="cpu").expand(shape)
 
 
-def _plain(argument: Any) -> Any:
-    return _hollow(argument.shape) if isinstance(argument, Value | torch.Tensor) else argument
-
-
 def shape_after(name: str, value: Value, *args: Any, **kwargs: Any) -> torch.Size:
-    named = {key: _plain(each) for key, each in kwargs.items()}
-    return getattr(_hollow(value.shape), name)(*map(_plain, args), **named).shape  # type: ignore[no-any-return]
+    if name.endswith("_as"):
+        args, kwargs = (*(_hollow(each.shape) for each in (*args, *kwargs.values())),), {}
+    return getattr(_hollow(value.shape), name)(*args, **kwargs).shape  # type: ignore[no-any-return]
 
 
 def moved(value: Value, function: str, arguments: Any, shape: Sequence[int]) -> Value:
@@ -64,7 +63,8 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
 
 
 def unsqueeze(value: Value, dim: int) -> Value:
-    return moved(value, "unsqueeze", int(dim), shape_after("unsqueeze", value, dim))
+    dim = operator.index(dim)
+    return moved(value, "unsqueeze", dim, shape_after("unsqueeze", value, dim))
 
 
 def _reshaping(name: str, input: Value, *args: Any, **kwargs: Any) -> Any:
@@ -73,12 +73,25 @@ def _reshaping(name: str, input: Value, *args: Any, **kwargs: Any) -> Any:
         if (tensor := trace.input_of(input)) is None:
             raise refusal("only an argument can be viewed as another dtype; view it first")
         return trace.wrap(tensor.view(*args, **kwargs))
-    return reshape(input, shape_after(name, input, *args, **kwargs))
+    shape = shape_after(name, input, *args, **kwargs)
+    # PyTorch then gives the tensor itself, which keeps its gradient even under no_grad.
+    return input if name == "flatten" and shape == input.shape else reshape(input, shape)
+
+
+def contiguous(value: Any, memory_format: Any = torch.contiguous_format) -> Any:
+    if value.trace.has_rows or memory_format is not torch.contiguous_format:
+        return value
+    if value.trace.switched_gradients():
+        # The result keeps its gradient only if it was contiguous already.
+        value.trace.needs_autograd = True
+    trace = value.trace
+    traced = functools.partial(trace.emit, f"contiguous({value.name})", lambda: trace.kind(value))
+    return trace.view(value, traced, torch.Tensor.contiguous)
 
 
 def permuted(value: Value, function: Callable[[torch.Tensor], torch.Tensor]) -> Value:
     # Each dimension's size is its number.
-    order = [*function(_hollow([*range(value.ndim)])).shape]
+    order = [*function(_hollow((*range(value.ndim),))).shape]
     return moved(value, "permute", order, [value.shape[dim] for dim in order])
 
 
@@ -100,18 +113,20 @@ def _early(value: Value) -> torch.Tensor | None:
     return None if tensor is None or (tensor.requires_grad and torch.is_grad_enabled()) else tensor
 
 
+def _bound(given: Any) -> int | None:
+    """Any past the language's largest integer is as good as the end."""
+    return None if given is None else max(-_LARGEST, min(operator.index(given), _LARGEST))
+
+
 def sliced(value: Value, dim: int, part: slice) -> Any:
-    index = (*[slice(None)] * dim, part)
     if (tensor := _early(value)) is not None:
-        return symbolic(value.trace, tensor[index])
-    shape = _hollow(value.shape)[index].shape
-    # Any bound past this is as good as the end.
-    most = 2**52
-    bounds = [
-        each if each is None else max(-most, min(operator.index(each), most))
-        for each in (part.start, part.stop, part.step)
-    ]
-    return moved(value, "slice", ", ".join(map(str, (dim, *bounds))), shape)
+        return symbolic(value.trace, tensor[(*[slice(None)] * dim, part)])
+    start, stop, step = _bound(part.start), _bound(part.stop), _bound(part.step)
+    if step is not None and step < 1:
+        raise refusal("a slice's step must be positive, as in PyTorch; to go backwards, use flip")
+    shape = [*value.shape]
+    shape[dim] = len(range(shape[dim])[start:stop:step])
+    return moved(value, "slice", f"{dim}, {start}, {stop}, {step}", shape)
 
 
 def select(input: Value, dim: int, index: int) -> Any:
@@ -139,8 +154,8 @@ def _chunk(input: Value, chunks: int, dim: int = 0) -> tuple[Value, ...]:
     return _parts("chunk", input, chunks, dim)
 
 
-def _split(tensor: Value, split_size: Any = None, dim: int = 0, **named: Any) -> tuple[Value, ...]:
-    return _parts("split", tensor, named.get("split_size_or_sections", split_size), dim)
+def _split(input: Value, split_size: Any, dim: int = 0) -> tuple[Value, ...]:
+    return _parts("split", input, split_size, dim)
 
 
 def _unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
@@ -263,16 +278,34 @@ def _each(operation: Operation, names: str) -> dict[str, Operation]:
     return {name: functools.partial(operation, name) for name in names.split()}
 
 
-FUNCTIONS: dict[str, Operation] = {
+def _viewing(name: str, operation: Operation) -> Operation:
+    def apply(input: Value, *args: Any, **kwargs: Any) -> Any:
+        def in_pytorch(tensor: torch.Tensor) -> Any:
+            if name.endswith("_as"):
+                (other,) = (*args, *kwargs.values())
+                return getattr(tensor, name[:-3])(other.shape)
+            return getattr(tensor, name)(*args, **kwargs)
+
+        trace: Any = input.trace
+        return trace.view(input, lambda: operation(input, *args, **kwargs), in_pytorch)
+
+    return apply
+
+
+_VIEWS: dict[str, Operation] = {
     **_each(_reshaping, "view view_as reshape reshape_as flatten unflatten ravel squeeze"),
     **_each(_permuting, "permute transpose t swapaxes swapdims movedim moveaxis"),
     **_each(_expanding, "expand expand_as broadcast_to"),
-    **dict.fromkeys(("cat", "concat", "concatenate"), cat),
     "select": select,
     "narrow": _narrow,
     "chunk": _chunk,
     "split": _split,
     "unbind": _unbind,
+    "detach": _detach,
+}
+FUNCTIONS: dict[str, Operation] = {
+    **{name: _viewing(name, operation) for name, operation in _VIEWS.items()},
+    **dict.fromkeys(("cat", "concat", "concatenate"), cat),
     "flip": _flip,
     "roll": _roll,
     "repeat": _repeat,
@@ -283,5 +316,4 @@ FUNCTIONS: dict[str, Operation] = {
     "interpolate": _interpolate,
     "pixel_shuffle": _pixel_shuffle,
     "pixel_unshuffle": _pixel_unshuffle,
-    "detach": _detach,
 }
