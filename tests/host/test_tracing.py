@@ -28,7 +28,7 @@ def assert_traced_right(score_mods, shape):
     tensors = {"score": score}
     code = [f"{name} = index({dim})" for dim, name in enumerate(("b", "h", "q_idx", "kv_idx"))]
     for number, mod in enumerate(score_mods.values()):
-        (_, text), captured, numbers, _ = trace_mods(None, mod, score.device)
+        (_, text), captured, numbers, *_ = trace_mods(None, mod, score.device)
         text = re.sub(r"\b[if](\d+)\b", lambda slot, n=numbers: f"({n[int(slot[1])]})", text)
         *steps, result = re.sub(r"\bt\d+\b", rf"\g<0>_{number}", text).split("\n")
         code += [*steps, f"out{number} = {result}"]
@@ -104,6 +104,7 @@ def test_pytorchs_many_spellings_keep_their_meaning():
         table[1, :, q, h].mean(); s.type(torch.long); torch.special.expit(s)
         table[b, h, q] @ table[b, h, kv]; (table[b, h, q] > s).any(); (table[b, h, :, 0] > s).sum()
         (table[b, :, q, ::2] * s).sum(0)[1]; (q.unsqueeze(0) * table[0, 0, 0]).softmax(0)[2]
+        (table[b, h, q] * s).log_softmax(0)[1]; (table[b, :, q] + s).logsumexp(-1)[2]
         (small[:4] * small[q]).sum(); (q[None] >= small).all(); (table[..., q, 0] - s).amin()
     """
     names = globals() | {"functional": functional} | locals()

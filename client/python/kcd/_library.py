@@ -37,6 +37,10 @@ _CODES = {
 }
 
 
+# Whether each module that a frame has named is one of the libraries between kcd and its user.
+_LIBRARY_MODULES: dict[str, bool] = {}
+
+
 class Error(Exception):
     """What was wrong, where, and the cure. `code` is a name such as "INVALID_ARGUMENT"."""
 
@@ -207,7 +211,10 @@ def warn_user(message: str) -> None:
 
 
 def is_library(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in ("kcd", "torch", "contextlib")
+    name = frame.f_globals.get("__name__", "")
+    if (known := _LIBRARY_MODULES.get(name)) is None:
+        known = _LIBRARY_MODULES[name] = name.partition(".")[0] in ("kcd", "torch", "contextlib")
+    return known
 
 
 @contextlib.contextmanager

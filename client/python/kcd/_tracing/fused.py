@@ -116,7 +116,8 @@ class Fused:
         if device is None:
             raise refusal("a fused function needs a PyTorch tensor among its arguments")
         unsteady = len(self._first_plans) > _MOST_STEADY_PLANS
-        trace, before = Fusion(device, slices_early=unsteady), _get_sequence_nr()
+        trace = Fusion(device, views_early=unsteady or key is None)
+        before = _get_sequence_nr()
 
         def may_have_function() -> bool:
             return torch.is_grad_enabled() and _get_sequence_nr() != before

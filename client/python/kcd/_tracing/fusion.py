@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._library import Error
 from . import indexing, views
-from .sources import Sources, refusal, user_frame, variable_of
+from .sources import Sources, place, refusal, user_frame, variable_of
 from .trace import Kind, Trace
 from .values import Value, untraceable
 
@@ -28,10 +28,11 @@ class Fusion(Trace):
     has_rows = False
     follows_autocast = True
 
-    def __init__(self, device: torch.device, *, slices_early: bool = False) -> None:
+    def __init__(self, device: torch.device, *, views_early: bool = False) -> None:
         super().__init__(device)
-        # Whether PyTorch slices the inputs that need no gradient, so that no bound is in the text.
-        self.slices_early = slices_early
+        # Whether PyTorch takes the views of inputs that need no gradient. That is quicker than to
+        # trace them, and keeps their bounds out of the text, but the call cannot be replayed.
+        self._views_early = views_early
         # The 0-d tensors that are on the CPU, though the kernel is not.
         self.from_cpu: set[str] = set()
         # Whether it did something whose gradient only PyTorch can get right.
@@ -40,32 +41,39 @@ class Fusion(Trace):
         self._inputs: dict[str, Kind] = {}
         # For each view of an input, the name of what it views, and how PyTorch would take it.
         self._views: dict[str, tuple[str, Callable[[Tensor], Any]]] = {}
-        # Running the function again to find its lines would repeat its effects, so they are noted.
-        self._places: list[tuple[CodeType, int]] = []
-        # For each slot: its parameter's name or the frame that first used it, and its version then.
-        self._users: list[str | FrameType] = []
+        # Running the function again to find its lines would repeat its effects, so they are noted,
+        # and so is the frame that first uses each captured tensor.
+        self._places: list[tuple[int, CodeType, int]] = []
+        self._users: dict[str, FrameType] = {}
+        # The function and its arguments, once it runs.
+        self._call: tuple[Any, Any, Mapping[str, Any]] | None = None
+        # For each slot, its tensor's version when it was first used.
         self._versions: list[int | None] = []
 
     def close(self) -> None:
         super().close()
         self._views.clear()
         self._users.clear()
+        self._call = None
 
     def find_sources(self) -> Sources:
-        """Only while it is open."""
-        users = zip(self.tensors, self._users, strict=True)
-        return Sources(
-            [user if isinstance(user, str) else variable_of(x, user) for x, user in users],
-            [f"{code.co_filename}, line {line}" for code, line in self._places],
-        )
-
-    def _line(self, text: str, origin: Any) -> Value:
-        frame = user_frame()
-        self._places.append((frame.f_code, frame.f_lineno))
-        return super().emit(text, origin)
+        """Only while it is open. An argument has the function's own name, and not its caller's."""
+        assert self._call
+        function, args, kwargs = self._call
+        code = getattr(function, "__code__", None)
+        parameters = code.co_varnames[: code.co_argcount] if code else ()
+        given = {id(x): name for name, x in (*zip(parameters, args, strict=False), *kwargs.items())}
+        names = [
+            variable_of(x, user) if (user := self._users.get(f"t{at}")) else given.get(id(x), "")
+            for at, x in enumerate(self.tensors)
+        ]
+        noted = {at: f"{code.co_filename}, line {line}" for at, code, line in self._places}
+        return Sources(names, [noted.get(at) or place(function) for at in range(len(self.lines))])
 
     def emit(self, text: str, origin: Any) -> Value:
-        value = self._line(text, origin)
+        frame = user_frame(1)
+        self._places.append((len(self.lines), frame.f_code, frame.f_lineno))
+        value = Trace.emit(self, text, origin)
         return self._detached(value) if torch.is_grad_enabled() != self._records else value
 
     def copy(self, value: Value) -> Value:
@@ -76,13 +84,14 @@ class Fusion(Trace):
 
     def _detached(self, value: Value) -> Value:
         self.needs_autograd |= not self._records
-        return self._line(f"detach({value.name})", lambda: self.kind(value))
+        return Trace.emit(self, f"detach({value.name})", lambda: self.kind(value))
 
     def slot(self, tensor: Tensor) -> str:
-        name = super().slot(tensor)
-        if len(self._users) < len(self.tensors):
-            self._users.append(user_frame())
+        name = Trace.slot(self, tensor)
+        if len(self._versions) < len(self.tensors):
             self._versions.append(None if tensor.is_inference() else tensor._version)
+            if self._call:
+                self._users[name] = user_frame(1)
         return name
 
     def wrap(self, given: Any) -> Any:
@@ -113,10 +122,23 @@ class Fusion(Trace):
             return None
         return functools.reduce(lambda x, step: step(x), steps[::-1], self.tensors[int(name[1:])])
 
-    def view(self, value: Value, traced: Callable[[], Any], step: Callable[[Any], Any]) -> Any:
-        """What `traced` gives, which is one view or several. `step` is the same in PyTorch."""
+    def view(
+        self,
+        value: Value,
+        traced: Callable[[], Any],
+        step: Callable[[Any], Any],
+        copies: bool = False,
+    ) -> Any:
+        """What `traced` gives, which is one view or several.
+
+        `step` is the same in PyTorch, where with `copies` it may take a kernel.
+        """
         if value.name[0] != "t" and value.name not in self._views:
             return traced()
+        if self._views_early and not copies and value.name[0] == "t":
+            tensor = self.tensors[int(value.name[1:])]
+            if not (self._records and tensor.requires_grad):
+                return self.wrap(step(tensor))
         if value.ndim > _MOST_DIMENSIONS:
             return self.wrap(step(self.input_of(value)))
         result = traced()
@@ -186,7 +208,7 @@ class Fusion(Trace):
         """The results are the last lines. Gives them as the function did."""
         named = {name: self.wrap(each) for name, each in kwargs.items()} if kwargs else kwargs
         wrapped = [*map(self.wrap, args)]
-        self._name_arguments(function, args, kwargs)
+        self._call = function, args, kwargs
         returned = function(*wrapped, **named)
         for tensor, version in zip(self.tensors, self._versions, strict=True):
             if version is not None and tensor._version != version:
@@ -201,18 +223,10 @@ class Fusion(Trace):
             raise _wrong_result(function, returned)
         return type(returned)([self._result(function, each) for each in returned])
 
-    def _name_arguments(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
-        """So that messages have the function's own names, and not its caller's."""
-        code = getattr(function, "__code__", None)
-        parameters = code.co_varnames[: code.co_argcount] if code else ()
-        for name, given in (*zip(parameters, args, strict=False), *kwargs.items()):
-            if slot := self._slots.get(id(given)):
-                self._users[int(slot[1:])] = name
-
     def _result(self, function: Any, value: Any) -> Value:
         if type(value) is not Value:
             raise _wrong_result(function, value)
-        return self.emit(self.text(value) or "", lambda: self.kind(value))
+        return Trace.emit(self, self.text(value) or "", lambda: self.kind(value))
 
 
 def _wrong_result(function: Any, returned: Any) -> Error:

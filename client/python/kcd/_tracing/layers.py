@@ -10,9 +10,10 @@ import torch
 
 from . import views
 from .casts import cast, narrowed, symbolic, widened
+from .reductions import unrolled_softmax
 from .sources import refusal
 from .trace import Kind
-from .values import Value, untraceable
+from .values import Value, Vector, untraceable
 
 
 def _layer(name: str, input: Value, *args: Any, shape: Sequence[int] | None = None) -> Value:
@@ -26,17 +27,22 @@ def _layer(name: str, input: Value, *args: Any, shape: Sequence[int] | None = No
 
 
 def _softmax(
-    name: str, input: Value, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0
-) -> Value:
+    name: str, input: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0
+) -> Any:
     if dim is None:
         # PyTorch's old rule.
         dim = 0 if input.ndim in (0, 1, 3) else 1
-    return _layer(name, input if dtype is None else cast(input, dtype), str(int(dim)))
+    input = input if dtype is None else cast(input, dtype)
+    if isinstance(input, Vector):
+        return unrolled_softmax(name, input, dim)
+    return _layer(name, input, str(int(dim)))
 
 
-def _logsumexp(input: Value, dim: Any, keepdim: bool = False) -> Value:
+def _logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Any:
     if not input.dtype.is_floating_point:
         input = cast(input, torch.get_default_dtype())
+    if isinstance(input, Vector):
+        return unrolled_softmax("logsumexp", input, dim, keepdim)
     return input.trace.reduce("logsumexp", input, dim, keepdim, None)
 
 

@@ -47,6 +47,8 @@ _FUNCTIONAL_ALONE = """
     embedding batch_norm instance_norm nll_loss mse_loss l1_loss binary_cross_entropy_with_logits
 """
 
+_ALSO_ON_ROWS = ("softmax", "log_softmax", "logsumexp")
+
 _TABLE: dict[Any, Operation] = {}
 
 
@@ -79,12 +81,14 @@ def _cuda(value: Any, device: Any = None, *_: Any, **__: Any) -> Any:
 
 
 def _of_whole_tensors(name: str, operation: Operation) -> Operation:
-    """For one that a mod cannot use. Its first argument becomes a Value, if it is a tensor."""
+    """For one that a mod cannot use, or only on a row. Its first argument becomes a Value, if it is a tensor."""
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         trace = trace_of((*args, *kwargs.values()))
-        if trace.has_rows or kwargs.pop("out", None) is not None:
-            raise untraceable(name if trace.has_rows else f"{name}_")
+        if trace.has_rows and not (name in _ALSO_ON_ROWS and args and type(args[0]) is not Value):
+            raise untraceable(name)
+        if kwargs.pop("out", None) is not None:
+            raise untraceable(f"{name}_")
         if args:
             return operation(symbolic(trace, args[0]), *args[1:], **kwargs)
         return operation(**{key: symbolic(trace, each) for key, each in kwargs.items()})

@@ -58,12 +58,12 @@ class Program:
     def __init__(self, traced: Traced) -> None:
         self.texts = traced.texts
         variables, self._places = traced.sources()
+        reserved = (_RESERVED, _RESERVED_IN_ATTENTION) if traced.are_mods else (_RESERVED,)
         self.names: list[str] = []
         for slot, variable in enumerate(variables or [""] * len(traced.tensors)):
             name = variable.rpartition(".")[2]
             usable = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-            taken = name in self.names or _RESERVED.fullmatch(name)
-            taken = taken or (traced.are_mods and _RESERVED_IN_ATTENTION.fullmatch(name))
+            taken = name in self.names or any(each.fullmatch(name) for each in reserved)
             self.names.append(name if usable and not taken else f"t{slot}")
         self._warned: set[str] = set()
         self._first = Variant(self, traced.numbers, {})

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .casts import NARROW, cast, clone, narrowed, symbolic, trace_of, widened
-from .elementwise import FUNCTIONS, Operation
+from .elementwise import FUNCTIONS, Operation, where
 from .sources import refusal
 from .values import Value, Vector, untraceable
 
@@ -101,3 +101,15 @@ def dot(left: Any, right: Any) -> Any:
     trace = trace_of((left, right))
     terms = widened(symbolic(trace, left)) * widened(symbolic(trace, right))
     return narrowed(terms.sum(), torch.promote_types(left.dtype, right.dtype))
+
+
+def unrolled_softmax(name: str, row: Vector, dim: Any, keepdim: bool = False) -> Any:
+    """`softmax`, `log_softmax` or `logsumexp` in a mod, whose kernel has no folds."""
+    value = widened(row)
+    most = value.amax(dim, True)
+    if name == "logsumexp":
+        most = where(most.isinf(), 0, most)
+    total = (powers := (value - most).exp()).sum(dim, True)
+    if name == "logsumexp":
+        return narrowed((total.log() + most).sum(dim, keepdim), row.dtype)
+    return narrowed(powers / total if name == "softmax" else value - most - total.log(), row.dtype)

@@ -23,9 +23,10 @@ class Sources(NamedTuple):
     places: list[str]
 
 
-def user_frame() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and is_library(frame):
+def user_frame(skipped: int = 0) -> FrameType:
+    """`skipped` frames above the caller's are known to be kcd's own."""
+    frame = sys._getframe(2 + skipped)
+    while is_library(frame) and frame.f_back:
         frame = frame.f_back
     return frame
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,7 +56,7 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
     sizes = [*map(str, shape)]
     kept = len([*itertools.takewhile(bool, map(operator.eq, value.shape, shape))])
     sizes[:kept] = (f"size({value.name}, {dim})" for dim in range(kept))
-    if kept < len(shape) and math.prod(shape):
+    if kept < len(shape) and 0 not in shape:
         sizes[kept] = "-1"
     return moved(value, "reshape", f"[{', '.join(sizes)}]", shape)
 
@@ -86,7 +85,7 @@ def contiguous(value: Any, memory_format: Any = torch.contiguous_format) -> Any:
         value.trace.needs_autograd = True
     trace = value.trace
     traced = functools.partial(trace.emit, f"contiguous({value.name})", lambda: trace.kind(value))
-    return trace.view(value, traced, torch.Tensor.contiguous)
+    return trace.view(value, traced, torch.Tensor.contiguous, copies=True)
 
 
 def permuted(value: Value, function: Callable[[torch.Tensor], torch.Tensor]) -> Value:
@@ -106,21 +105,12 @@ def _expanding(name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
     return moved(input, "expand", sizes, shape)
 
 
-def _early(value: Value) -> torch.Tensor | None:
-    """The input that PyTorch is to slice, if it is to."""
-    trace: Any = value.trace
-    tensor: torch.Tensor | None = trace.input_of(value) if trace.slices_early else None
-    return None if tensor is None or (tensor.requires_grad and torch.is_grad_enabled()) else tensor
-
-
 def _bound(given: Any) -> int | None:
     """Any past the language's largest integer is as good as the end."""
     return None if given is None else max(-_LARGEST, min(operator.index(given), _LARGEST))
 
 
 def sliced(value: Value, dim: int, part: slice) -> Any:
-    if (tensor := _early(value)) is not None:
-        return symbolic(value.trace, tensor[(*[slice(None)] * dim, part)])
     start, stop, step = _bound(part.start), _bound(part.stop), _bound(part.step)
     if step is not None and step < 1:
         raise refusal("a slice's step must be positive, as in PyTorch; to go backwards, use flip")
@@ -130,8 +120,6 @@ def sliced(value: Value, dim: int, part: slice) -> Any:
 
 
 def select(input: Value, dim: int, index: int) -> Any:
-    if (tensor := _early(input)) is not None:
-        return symbolic(input.trace, tensor.select(dim, index))
     shape = shape_after("select", input, dim, index)
     return moved(input, "select", f"{dim_of(input, dim)}, {operator.index(index)}", shape)
 
@@ -278,6 +266,9 @@ def _each(operation: Operation, names: str) -> dict[str, Operation]:
     return {name: functools.partial(operation, name) for name in names.split()}
 
 
+_MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel")
+
+
 def _viewing(name: str, operation: Operation) -> Operation:
     def apply(input: Value, *args: Any, **kwargs: Any) -> Any:
         def in_pytorch(tensor: torch.Tensor) -> Any:
@@ -287,7 +278,11 @@ def _viewing(name: str, operation: Operation) -> Operation:
             return getattr(tensor, name)(*args, **kwargs)
 
         trace: Any = input.trace
-        return trace.view(input, lambda: operation(input, *args, **kwargs), in_pytorch)
+        traced = functools.partial(operation, input, *args, **kwargs)
+        if not name.endswith("_as") and Value in map(type, (*args, *kwargs.values())):
+            # PyTorch would hand such a call straight back.
+            return traced()
+        return trace.view(input, traced, in_pytorch, copies=name in _MAY_COPY)
 
     return apply
 
