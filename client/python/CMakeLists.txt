@@ -23,3 +23,11 @@ endif()
 install(PROGRAMS ${built}/bin/kcd ${built}/bin/kcd-worker ${built}/bin/kcdctl DESTINATION kcd/bin)
 install(PROGRAMS ${built}/lib/libkcd.so.1 DESTINATION kcd/lib)
 install(PROGRAMS ${built}/lib/kcd/libkcd-proto.so.1 DESTINATION kcd/lib/kcd)
+
+# For frontends in other languages: the headers, the schema and the CMake package.
+install(DIRECTORY ../cpp/include/kcd ../../proto/kcd DESTINATION kcd/include)
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(kcdConfigVersion.cmake
+  VERSION ${SKBUILD_PROJECT_VERSION} COMPATIBILITY AnyNewerVersion)
+install(FILES kcdConfig.cmake ${CMAKE_CURRENT_BINARY_DIR}/kcdConfigVersion.cmake
+        DESTINATION kcd/lib/cmake/kcd)

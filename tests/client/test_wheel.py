@@ -12,6 +12,7 @@ import nvidia
 import pytest
 
 from tests.client.user import finish
+from tests.support import manual
 from tests.support.daemon import BUILD_DIR, SOURCE_DIR, kernel
 
 # The build under test is packed, and not made a second time.
@@ -27,6 +28,26 @@ import sys
 sys.path.append({str(Path(grpc_tools.__path__[0]).parent)!r})
 from grpc_tools import protoc
 assert protoc.main(["", "-I{SOURCE_DIR}/proto", "-o/dev/null", "kcd/v1/service.proto"]) == 0
+"""
+PROJECT = """
+cmake_minimum_required(VERSION 3.22)
+project(app CXX)
+add_executable(app main.cc)
+find_package(kcd 0.3 REQUIRED)
+target_link_libraries(app PRIVATE kcd::kcd)
+"""
+CALLER = """
+#include <iostream>
+#include <kcd/kcd.hpp>
+
+int main() {
+  float x[2] = {1, 2}, out[2];
+  kcd::Client()
+      .Compile(R"json({"target": "host", "tensors": [{"name": "x", "dtype": "float32", "shape": [2]}],
+                       "program": {"code": "out = flip(x, 0) * 2", "outputs": ["out"]}})json")
+      .Call({kcd::Tensor("x", "float32", x, {2}), kcd::Tensor("out", "float32", out, {2})});
+  std::cout << out[0] << " " << out[1];
+}
 """
 
 
@@ -50,8 +71,28 @@ def from_a_git_url(user):
     return f"git+file://{clone}"
 
 
+def check_other_frontends(user, venv, daemon):
+    """The manual's gRPC program, and a C++ one, with nothing of kcd's but what pip installed."""
+    # It has grpcio and its tools, and comes after the new environment's own packages.
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "tools.pth").write_text(str(Path(grpc_tools.__path__[0]).parent))
+    commands = manual.example("clients.md", "grpc_tools.protoc")
+    finish(user.start("bash", "-ec", f"source {venv}/bin/activate\n{commands}"))
+    program = manual.example("clients.md", "CompileServiceStub")
+    check = "import kcd; kcd.Kernel; print(artifact[1:4].decode())"
+    text = f"address = {daemon.address!r}\n{program}\n{check}"
+    assert finish(user.start(venv / "bin/python", "-c", text)).strip() == "KCD"
+
+    (user.folder / "main.cc").write_text(CALLER)
+    (user.folder / "CMakeLists.txt").write_text(PROJECT)
+    config = finish(user.start(venv / "bin/python", "-c", "import kcd; print(kcd.get_cmake_dir())"))
+    finish(user.start("cmake", "-S.", "-Bbuild", f"-Dkcd_DIR={config.strip()}"))
+    finish(user.start("cmake", "--build", "build"))
+    assert finish(user.start(user.folder / "build/app")) == "4 2"
+
+
 @pytest.mark.parametrize("source", [from_a_wheel, from_a_git_url])
-def test_an_installed_package_compiles_with_the_nvrtc_that_pytorch_brought(user, source):
+def test_an_installed_package_compiles_with_the_nvrtc_that_pytorch_brought(user, source, daemon):
     for name in ("KCD_LIBRARY", "KCD_NVRTC", "PYTHONPATH"):
         user.env.pop(name, None)
     venv = user.folder / "venv"
@@ -74,6 +115,7 @@ def test_an_installed_package_compiles_with_the_nvrtc_that_pytorch_brought(user,
     status = json.loads(finish(user.start(venv / "bin/kcdctl", "status", "--json")))
     assert status["compiles"] == 1
     assert str(folder) in Path(f"/proc/{status['workers'][0]['pid']}/maps").read_text()
+    check_other_frontends(user, venv, daemon)
     if source is from_a_wheel:
         borrowed = [line for line in maps.splitlines() if "libabsl" in line or "-proto" in line]
         assert borrowed and all(str(packages) in line for line in borrowed)

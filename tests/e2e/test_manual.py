@@ -19,9 +19,9 @@ NOT_RUN = {
     "daemon.md": ["scripts/package", "[Service]", "openssl rand"],
 }
 NOT_COMPARED = {
-    # A formula and two diagrams.
+    # A formula and three diagrams.
     "attention.md": ["out = softmax"],
-    "architecture.md": ["frontend"],
+    "architecture.md": ["frontend", "TensorGraph"],
     "fleet.md": ["HAProxy"],
     # tests/client/test_mask.py compares it.
     "kcdctl.md": ["sparsity"],
