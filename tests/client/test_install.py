@@ -78,8 +78,8 @@ int main() {
   const std::string request(std::istreambuf_iterator<char>(file), {});
   float x[2][4] = {{1, 2, 4, 9}, {0, 0, 1, 5}}, dy[2][4] = {{1, 0, 2, 0}, {3, 1, 0, 1}};
   float w[4] = {1, 2, 3, 4}, b[4] = {5, 6, 7, 8}, y[2][4], dx[2][4], dw[4], db[4];
-  const auto rows = [](auto name, void* data) { return kcd::Tensor(name, "float32", data, {2, 4}); };
-  const auto row = [](auto name, void* data) { return kcd::Tensor(name, "float32", data, {4}); };
+  const auto rows = [](auto name, void* at) { return kcd::Tensor(name, "float32", at, {2, 4}); };
+  const auto row = [](auto name, void* at) { return kcd::Tensor(name, "float32", at, {4}); };
   kcd::Client().Compile(request).Call({rows("x", x), rows("dy", dy), rows("y", y), rows("dx", dx),
                                        row("w", w), row("b", b), row("dw", dw), row("db", db)});
   std::cout << y[1][3] << " " << dx[0][2] << " " << dw[0] << " " << db[0];

@@ -43,7 +43,8 @@ CALLER = """
 int main() {
   float x[2] = {1, 2}, out[2];
   kcd::Client()
-      .Compile(R"json({"target": "host", "tensors": [{"name": "x", "dtype": "float32", "shape": [2]}],
+      .Compile(R"json({"target": "host",
+                       "tensors": [{"name": "x", "dtype": "float32", "shape": [2]}],
                        "program": {"code": "out = flip(x, 0) * 2", "outputs": ["out"]}})json")
       .Call({kcd::Tensor("x", "float32", x, {2}), kcd::Tensor("out", "float32", out, {2})});
   std::cout << out[0] << " " << out[1];

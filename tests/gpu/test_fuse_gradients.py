@@ -247,7 +247,7 @@ def test_a_16_bit_gradient_is_no_further_from_float64_than_eagers(function, dtyp
 def test_a_gathers_gradient_past_the_limit_is_an_error_with_a_way_round():
     x, ids = randn(100, 3, grad=True), torch.arange(100, device=DEVICE)
     out = kcd.fuse(lambda x, ids: (x * 2)[ids])(x, ids)
-    with pytest.raises(kcd.Error, match="takes 100 elements from among 100.*pass in the gathered"):
+    with pytest.raises(kcd.Error, match=r"takes 100 elements from among 100.*pass in the gathered"):
         out.sum().backward()
 
 

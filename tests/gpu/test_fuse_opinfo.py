@@ -1,8 +1,8 @@
 """PyTorch's own OpInfo samples through kcd.fuse, on the CPU if there is no GPU.
 
-Each sample and its gradients agree with eager, or it is refused for a reason that this file lists. Every operation runs
-in float16 and in one other dtype. On a GPU, or with KCD_TEST_OPINFO=wide, it runs in five. Each
-takes a few samples, unless KCD_TEST_OPINFO=all.
+Each sample and its gradients agree with eager, or it is refused for a reason that this file lists.
+Every operation runs in float16 and in one other dtype. On a GPU, or with KCD_TEST_OPINFO=wide, it
+runs in five. Each takes a few samples, unless KCD_TEST_OPINFO=all.
 """
 
 import os

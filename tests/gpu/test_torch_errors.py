@@ -23,6 +23,11 @@ class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 2)
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
 def assert_refused(message, function, call):
     with pytest.raises(kcd.Error) as caught:
         call()
@@ -68,6 +73,23 @@ def test_a_mask_mod_with_five_parameters_is_named_even_inside_a_combination():
 def test_a_custom_gradient_is_refused_rather_than_ignored():
     attend = functools.partial(flex_attention, *inputs(), lambda s, *_: Doubled.apply(s))
     assert_refused("use plain operations", Doubled.forward, attend)
+
+
+def test_a_function_that_changes_only_the_gradient_is_refused_unless_pytorch_applies_it():
+    def hidden(score, b, h, q_idx, kv_idx):
+        return Reversed.apply(score) + slopes[h]
+
+    def on_a_capture(score, b, h, q_idx, kv_idx):
+        return score * Reversed.apply(slopes)[h]
+
+    given, slopes = inputs(), torch.ones(2, device=DEVICE, requires_grad=True)
+    assert_refused("use plain operations", hidden, lambda: flex_attention(*given, hidden))
+    reversed_gradient, plain = (
+        torch.autograd.grad(flex_attention(*given, mod).float().square().sum(), slopes)[0]
+        for mod in (on_a_capture, lambda score, b, h, *_: score * slopes[h])
+    )
+    assert plain.abs().min() > 0
+    torch.testing.assert_close(reversed_gradient, -plain)
 
 
 def test_bad_arguments_are_value_errors_as_in_pytorch():

@@ -25,7 +25,9 @@ v1::CompileKernelRequest ProgramRequest(const std::string& code, const Names& ou
   return request;
 }
 
-// Empty if the reference allows every element of the results.
+const std::string kRight = "right";
+
+// kRight if the reference allows every element of the results.
 std::string Verdict(const v1::CompileKernelRequest& request, const HostTensors& tensors) {
   reference::Evidence evidence{.request = request, .check_all = true};
   evidence.in_parallel = [](uint32_t count, const auto& work) {
@@ -40,7 +42,7 @@ std::string Verdict(const v1::CompileKernelRequest& request, const HostTensors& 
   }
   reference::Tally tally(evidence);
   Must(reference::CheckProgram(evidence, tally));
-  return tally.Verdict().value_or("");
+  return tally.Verdict().value_or(kRight);
 }
 
 struct Layer {
@@ -158,7 +160,7 @@ TEST_CASE("Ordinary layers take few kernels, whose GPU schedules give the refere
   HostKernel kernel(request);
   const HostTensors results = Must(kernel.Run(dense));
   CHECK(kernel.Setting("kernels") == std::to_string(layer.kernels));
-  CHECK(Verdict(request, results) == "");
+  CHECK(Verdict(request, results) == kRight);
 
   // The reference does notice.
   const HostTensor& last = results.at(layer.outputs.back());
@@ -168,7 +170,7 @@ TEST_CASE("Ordinary layers take few kernels, whose GPU schedules give the refere
   std::mt19937_64 random(layer.code.size());
   const HostTensors views =
       layer.Tensors([&](DType dtype, auto& shape) { return RandomView(random, dtype, shape); });
-  CHECK(Verdict(request, Must(kernel.Run(views))) == "");
+  CHECK(Verdict(request, Must(kernel.Run(views))) == kRight);
 }
 
 TEST_CASE("One variant of a program serves new sizes, unless a view of them loses its alignment") {
@@ -181,7 +183,7 @@ TEST_CASE("One variant of a program serves new sizes, unless a view of them lose
   HostKernel kernel(request);
   const auto variants_after = [&](int64_t rows, int64_t width) {
     CAPTURE(rows, width);
-    CHECK(Verdict(request, Must(kernel.Run(tensors(rows, width)))) == "");
+    CHECK(Verdict(request, Must(kernel.Run(tensors(rows, width)))) == kRight);
     return kernel.variants();
   };
   CHECK(variants_after(4, 32) == 1);
@@ -274,7 +276,7 @@ TEST_CASE("A random program's GPU schedules give the reference's values, also at
     // Only an index into an empty dimension can be a fault.
     if (absl::IsOutOfRange(results.status())) continue;
     REQUIRE(results.status() == PlanKernel(request).status());
-    if (results.ok()) CHECK(Verdict(request, *results) == "");
+    if (results.ok()) CHECK(Verdict(request, *results) == kRight);
   }
 }
 
@@ -288,7 +290,7 @@ TEST_CASE("A deep chain of views is stored as it goes, in buffers that are used 
   const HostTensors tensors = {{"x", Filled(kInt32, {16, 16})}};
   const auto request = ProgramRequest(Chain("transpose(y, 0, 1) * 3 + x", 250), {"y"}, tensors);
   HostKernel kernel(request);
-  CHECK(Verdict(request, Must(kernel.Run(tensors))) == "");
+  CHECK(Verdict(request, Must(kernel.Run(tensors))) == kRight);
   CHECK(kernel.Setting("kernels") == "6");
   CHECK(kernel.workspace_bytes() == 2 * sizeof(int32_t) * 16 * 16);
 }
@@ -308,7 +310,7 @@ TEST_CASE("The code of a long chain of folds grows in step with its length") {
     return most;
   };
   CHECK(longest(60) < 2 * longest(15));
-  CHECK(Verdict(request(10), Must(HostKernel(request(10)).Run(tensors))) == "");
+  CHECK(Verdict(request(10), Must(HostKernel(request(10)).Run(tensors))) == kRight);
 }
 
 TEST_CASE("A chain of stencils does not grow without bound") {

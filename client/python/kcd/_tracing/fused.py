@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import _get_sequence_nr  # type: ignore[attr-defined]
 
 from .._library import Error
 from . import operations
 from .autocast import autocast_state
+from .custom_gradients import count_functions, nodes_so_far
 from .fusion import Fusion
 from .plan import Plan, plan_of
 from .purity import globals_if_pure, key_of
@@ -42,16 +42,11 @@ def _device_among(arguments: Sequence[Any]) -> torch.device | None:
 
 
 def _applies_a_function(function: Any, args: Any, kwargs: Any, device: torch.device) -> bool:
-    """Whether it applies an autograd.Function, which takes traced values for plain objects.
-
-    Nothing else makes a node of autograd's while gradients are off.
-    """
-    gpus = [device] if device.type == "cuda" else []
-    with torch.no_grad(), torch.random.fork_rng(gpus), contextlib.suppress(Error):
-        before = _get_sequence_nr()
+    def trace_again() -> None:
         with contextlib.closing(Fusion(device)) as trace:
             trace.call(function, args, kwargs)
-    return bool(_get_sequence_nr() != before)
+
+    return count_functions(trace_again, device) > 0
 
 
 def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[Plan, type | None]:
@@ -117,10 +112,10 @@ class Fused:
             raise refusal("a fused function needs a PyTorch tensor among its arguments")
         unsteady = len(self._first_plans) > _MOST_STEADY_PLANS
         trace = Fusion(device, views_early=unsteady or key is None)
-        before = _get_sequence_nr()
+        before = nodes_so_far()
 
         def may_have_function() -> bool:
-            return torch.is_grad_enabled() and _get_sequence_nr() != before
+            return torch.is_grad_enabled() and nodes_so_far() != before
 
         try:
             plan, holder = _plan_for(function, args, kwargs, trace)

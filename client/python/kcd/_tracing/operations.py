@@ -37,8 +37,8 @@ _NEVER_CAST = """
     to type type_as _to_copy clone contiguous cuda unsqueeze index __getitem__ full_like zeros_like
     ones_like new_full new_zeros new_ones new_tensor masked_fill __add__ __radd__ __sub__ __rsub__
     __mul__ __rmul__ __truediv__ __floordiv__ __mod__ __and__ __or__ __eq__ __ne__ __lt__ __le__
-    __gt__ __ge__ view view_as reshape reshape_as flatten unflatten ravel squeeze permute transpose t
-    swapaxes swapdims movedim moveaxis expand expand_as broadcast_to select narrow chunk split
+    __gt__ __ge__ view view_as reshape reshape_as flatten unflatten ravel squeeze permute transpose
+    t swapaxes swapdims movedim moveaxis expand expand_as broadcast_to select narrow chunk split
     unbind detach gather index_select embedding
 """
 
@@ -62,6 +62,7 @@ def _reflected(operation: Operation) -> Operation:
 
 def _trace_tanh(value: Value) -> Value:
     """attention-gym's approximate tanh, inside an autograd.Function whose backward is tanh's."""
+    value.trace.known_functions += 1
     with torch.enable_grad():
         return value.trace.emit(f"tanh({value.name})", Kind(value.dtype))
 
@@ -81,7 +82,7 @@ def _cuda(value: Any, device: Any = None, *_: Any, **__: Any) -> Any:
 
 
 def _of_whole_tensors(name: str, operation: Operation) -> Operation:
-    """For one that a mod cannot use, or only on a row. Its first argument becomes a Value, if it is a tensor."""
+    """For one that a mod can use at most on a row. A tensor that comes first becomes a Value."""
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         trace = trace_of((*args, *kwargs.values()))

@@ -42,7 +42,8 @@ class Plan:
         code = "\n".join([*lines, *map("{} = {}".format, self._outputs, results)])
         self._sources = traced.sources()
         self._program = program_of(traced._replace(texts=(code,)))
-        slots = sorted({*map(int, _TENSOR.findall(code))})
+        # A launch runs where its tensors are, and so needs at least one.
+        slots = sorted({*map(int, _TENSOR.findall(code))}) or [0]
         self._inputs = [(self._program.names[slot], slot) for slot in slots]
         self._differentiable = sorted(frozenset().union(*reach))
         self._gradients: dict[tuple[tuple[int, ...], ...], Plan] = {}

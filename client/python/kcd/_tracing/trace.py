@@ -20,6 +20,7 @@ import torch
 
 from .._attachments import is_watched
 from . import sources as _sources
+from .custom_gradients import count_functions, nodes_so_far
 from .sources import Sources, refusal
 from .values import Value, Vector, as_row, untraceable
 
@@ -27,6 +28,12 @@ _MAX_OPERATIONS = 10_000
 _AS_IS = contextlib.nullcontext()
 # True, but not a constant to the language.
 _ALWAYS = "b >= 0"
+_OWN_GRADIENT = (
+    "kcd differentiates a mod itself, so it cannot honour torch.no_grad() or an autograd.Function "
+    "here; use plain operations"
+)
+# The code and text of score mods that make nodes of autograd's, but apply no unknown Function.
+_vetted: set[tuple[Any, str]] = set()
 
 
 class Kind(NamedTuple):
@@ -76,6 +83,8 @@ class Trace:
         self.sources = sources
         # Whether the result will be differentiated.
         self.differentiable = False
+        # How many autograd.Functions it has met whose gradient is the one that kcd would take.
+        self.known_functions = 0
         self._slots: dict[int, str] = {}
         # For each line, its Kind or a call that would give one in PyTorch. None once it has ended.
         self._origins: list[Any] | None = []
@@ -99,14 +108,13 @@ class Trace:
             self.sources.places.append(_sources.place())
         value = Value(self, name)
         if self.differentiable and not torch.is_grad_enabled() and value.dtype.is_floating_point:
-            raise refusal(
-                "kcd differentiates a mod itself, so it cannot honour torch.no_grad() or an "
-                "autograd.Function here; use plain operations"
-            )
+            raise refusal(_OWN_GRADIENT)
         return value
 
     def copy(self, value: Value) -> Value:
         """Another tensor with the same elements, which needs no line."""
+        if self.differentiable and not torch.is_grad_enabled() and value.dtype.is_floating_point:
+            raise refusal(_OWN_GRADIENT)
         return Value(self, value.name)
 
     def switched_gradients(self) -> bool:
@@ -298,10 +306,22 @@ def reads(text: str, variable: str) -> bool:
     return re.search(rf"\b{variable}\b", text.replace(_ALWAYS, "")) is not None
 
 
+def _refuse_functions(first: Trace, score_mod: Any, text: str) -> None:
+    key = (getattr(score_mod, "__code__", type(score_mod)), text)
+    if key in _vetted:
+        return
+    found = count_functions(lambda: _run_mods(Trace(first.device), None, score_mod), first.device)
+    if found > first.known_functions:
+        raise refusal(_OWN_GRADIENT, score_mod)
+    _vetted.add(key)
+
+
 def trace_mods(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:
     """The texts are the mask mod's and the score mod's. That of None is empty."""
-    trace = Trace(device)
+    trace, before = Trace(device), nodes_so_far()
     texts = _run_mods(trace, mask_mod, score_mod)
+    if trace.differentiable and nodes_so_far() - before > trace.known_functions:
+        _refuse_functions(trace, score_mod, texts[1])
 
     def sources() -> Sources:
         found = Sources([], [])

@@ -1,0 +1,49 @@
+"""Notices an autograd.Function that is applied to a traced value.
+
+PyTorch takes such values for plain objects, and so runs only the Function's forward part. If that
+does nothing to them, as in a gradient reversal, the one sign is that autograd has made a node.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd import _get_sequence_nr  # type: ignore[attr-defined]
+from torch.utils._pytree import tree_leaves
+
+from .._library import Error
+from .values import Symbolic
+
+# How many nodes autograd has made on this thread.
+nodes_so_far: Callable[[], int] = _get_sequence_nr
+
+
+def _takes_a_traced_value(frame: FrameType) -> bool:
+    return any(isinstance(each, Symbolic) for each in tree_leaves([*frame.f_locals.values()]))
+
+
+def count_functions(trace_again: Callable[[], object], device: torch.device) -> int:
+    """It is slow, so call it only where a trace has made nodes. It uses up no random number."""
+    forwards: list[FrameType] = []
+
+    def watch(frame: FrameType, *_: Any) -> None:
+        # A Function's forward part runs with both modes of differentiation off.
+        if torch._C._is_fwd_grad_enabled() or not _takes_a_traced_value(frame):
+            return
+        if not any(caller in forwards for caller, _ in traceback.walk_stack(frame)):
+            forwards.append(frame)
+
+    gpus, debugger = [device] if device.type == "cuda" else [], sys.gettrace()
+    with torch.random.fork_rng(gpus), contextlib.suppress(Error):
+        sys.settrace(watch)
+        try:
+            trace_again()
+        finally:
+            sys.settrace(debugger)
+    return len(forwards)
