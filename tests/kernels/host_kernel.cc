@@ -172,7 +172,7 @@ absl::StatusOr<void*> CompileForHost(const std::string& source) {
   KCD_RETURN_IF_ERROR(WriteFileAtomically(input, source));
   const auto argv = std::to_array<const char*>(
       {KCD_CXX_COMPILER, "-std=c++20", "-shared", "-fPIC", "-w", "-ffp-contract=off",
-       "-fno-strict-aliasing", "-fvisibility=hidden",
+       "-fno-strict-aliasing", "-fvisibility=hidden", "-fno-extern-tls-init",
        "-fsanitize=alignment,bounds,shift,signed-integer-overflow,integer-divide-by-zero",
        "-fsanitize-undefined-trap-on-error", "-I", KCD_SOURCE_DIR, "-include",
        "tests/kernels/host_shim.h", input.c_str(), "-o", output.c_str(), nullptr});
