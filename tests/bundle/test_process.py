@@ -67,6 +67,30 @@ def saved(user):
     return user
 
 
+def train_fused(from_bundle):
+    import kcd
+    import torch
+
+    def function(x, w):
+        return torch.cat([torch.rms_norm(x, w.shape, w), x[:, 3:]], 1)
+
+    if from_bundle:
+        kcd.load_artifacts("fused.kcdb", only=True, trust_host_code=True)
+    x, w = (torch.randn(*shape, requires_grad=True) for shape in ((5 + from_bundle, 40), (40,)))
+    found = (torch.autograd.grad(f(x, w).sum(), [x, w]) for f in (kcd.fuse(function), function))
+    torch.testing.assert_close(*found)
+    if not from_bundle:
+        kcd.save_artifacts("fused.kcdb")
+
+
+def test_a_fused_function_trains_from_its_bundle_alone_at_another_size(user):
+    python(user, train_fused, False)
+    user.kill_own_daemons()
+    user.env |= {"KCD_CACHE_DIR": user.folder / "empty", "KCD_NVRTC": user.folder / "absent"}
+    python(user, train_fused, True)
+    assert user.own_daemons() == []
+
+
 def load_alone():
     import kcd
 

@@ -133,6 +133,18 @@ def test_a_function_with_a_gradient_of_its_own_may_do_what_kcd_cannot_trace():
     check(lambda x: Summed.apply(x) * 2, randn(6, grad=True))
 
 
+@pytest.mark.filterwarnings("ignore:For backward hooks to be called")
+@pytest.mark.parametrize(
+    "register", ["register_full_backward_hook", "register_full_backward_pre_hook"]
+)
+def test_a_modules_backward_hook_is_called(register):
+    activation, x = torch.nn.Tanh(), randn(6, grad=True)
+    fused = kcd.fuse(lambda x: activation(x * 2) + 1)
+    plain = outcome(fused, x)[2]
+    getattr(activation, register)(lambda _, gradients, *__: (3 * gradients[0],))
+    assert_close(outcome(fused, x)[2], (3 * plain[0],))
+
+
 def test_gradients_can_be_turned_on_inside():
     x = randn(3, grad=True)
     with torch.no_grad():

@@ -125,3 +125,18 @@ def test_ragged_ends(torch, runner, dtype):
 @pytest.mark.parametrize("name", FORMS)
 def test_reduction(torch, runner, name):
     check_form(torch, runner, name)
+
+
+@pytest.mark.parametrize("width", [10, 48])
+def test_a_program_and_its_gradient(torch, kcd, width):
+    """Views at offsets, a gather, and kernels that pass folds and a stored join between them."""
+
+    def function(x, w, target):
+        first, second = torch.rms_norm(x, w.shape, w).chunk(2, -1)
+        return torch.nn.functional.cross_entropy(torch.cat([second, -first.flip(1)], 1), target)
+
+    x = torch.randn(37, width, device="cuda", dtype=torch.float64, requires_grad=True)
+    w = torch.randn(width, device="cuda", dtype=torch.float64, requires_grad=True)
+    target = torch.randint(width, (37,), device="cuda")
+    losses = [each(x, w, target) for each in (kcd.fuse(function), function)]
+    torch.testing.assert_close(*((each, *torch.autograd.grad(each, [x, w])) for each in losses))

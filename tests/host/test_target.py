@@ -174,7 +174,7 @@ def test_kcdctl_runs_a_request_or_its_artifact_with_no_gpu(user):
 
 def test_attention_is_refused_on_the_host(user):
     refusal = user.refusal("compile", SOURCE_DIR / "examples/causal.json", "--target", "host")
-    assert "the host runs only `pointwise` and `reduction`" in refusal
+    assert "the host runs only `pointwise`, `reduction` and `program`" in refusal
 
 
 @x86_only

@@ -5,10 +5,13 @@
 #include <array>
 #include <cstdlib>
 #include <random>
+#include <regex>
 
+#include "kernels/candidates.h"
 #include "kernels/planner.h"
 #include "kernels/reference/reference.h"
 #include "tests/kernels/host_kernel.h"
+#include "tests/support/nvrtc.h"
 #include "tests/support/test.h"
 
 namespace kcd::test {
@@ -176,6 +179,50 @@ TEST_CASE("Ordinary layers take few kernels, whose GPU schedules give the refere
   const HostTensors views =
       layer.Tensors([&](DType dtype, auto& shape) { return RandomView(random, dtype, shape); });
   CHECK(Verdict(request, Must(kernel.Run(views))) == kRight);
+}
+
+TEST_CASE("NVRTC compiles ordinary layers without spilling") {
+  const Layer& layer = GENERATE(from_range(kLayers));
+  CAPTURE(layer.name);
+  const HostTensors dense =
+      layer.Tensors([](DType dtype, auto& shape) { return Filled(dtype, shape); });
+  const v1::Artifact artifact =
+      Must(PlanKernel(ProgramRequest(layer.code, layer.outputs, dense))).artifact;
+  for (const v1::Module& module : artifact.modules()) {
+    const std::string log = Must(CompileWithNvrtc(module.inputs(), artifact.target())).log;
+    CHECK_THAT(log, Has(" 0 bytes spill stores"));
+    CHECK_FALSE(std::regex_search(log, std::regex("[1-9][0-9]* bytes spill stores")));
+  }
+}
+
+TEST_CASE("Views and gathers reach elements past 2^32") {
+  constexpr int64_t kFar = (int64_t{1} << 32) + 64;
+  const HostTensor x = HostTensor::Make(kUint8, {3, 5}, {kFar, 1});
+  ForEach(x.sizes, [&](const Sizes& at) { x.Set(at, static_cast<int>(1 + at[0] * 5 + at[1])); });
+  const HostTensors tensors = {{"x", x}, {"t", Filled(kInt64, {4})}};
+  const auto request = ProgramRequest(
+      "last = select(x, 0, 2) + 1; back = flip(x, [0, 1]); some = x[t % 3]\n"
+      "total = sum(reshape(x, [5, 3]), 1) + select(x, 0, 1)",
+      {"last", "back", "some", "total"}, tensors);
+  const HostTensors results = Must(HostKernel(request).Run(tensors));
+  CHECK(results.at("back").Get({0, 0}).i == 15);
+  CHECK(Verdict(request, results) == kRight);
+}
+
+TEST_CASE("Each kernel of a program has knobs of its own, and every candidate is right") {
+  const Layer& layer = kLayers[0];
+  const HostTensors dense =
+      layer.Tensors([](DType dtype, auto& shape) { return Filled(dtype, shape); });
+  v1::CompileKernelRequest request = ProgramRequest(layer.code, layer.outputs, dense);
+  const std::vector<std::string> candidates = Must(ListCandidates(request, {}));
+  for (const char* kernel : {"k1.", "k2."}) {
+    CHECK(std::ranges::any_of(candidates, [&](auto& each) { return each.starts_with(kernel); }));
+  }
+  for (const std::string& candidate : candidates) {
+    CAPTURE(candidate);
+    request.set_configuration(candidate);
+    CHECK(Verdict(request, Must(HostKernel(request).Run(dense))) == kRight);
+  }
 }
 
 TEST_CASE("One variant of a program serves new sizes, unless a view of them loses its alignment") {

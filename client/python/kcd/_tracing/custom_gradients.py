@@ -1,7 +1,7 @@
-"""Notices an autograd.Function that is applied to a traced value.
+"""Notices gradients of the user's own: an autograd.Function, or a module's backward hooks.
 
-PyTorch takes such values for plain objects, and so runs only the Function's forward part. If that
-does nothing to them, as in a gradient reversal, the one sign is that autograd has made a node.
+PyTorch takes traced values for plain objects, so it skips the hooks, and runs only a Function's
+forward part. If that does nothing, as in a gradient reversal, the one sign is a node of autograd's.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -22,6 +22,20 @@ from .values import Symbolic
 
 # How many nodes autograd has made on this thread.
 nodes_so_far: Callable[[], int] = _get_sequence_nr
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def under_backward_hooks(outermost: CodeType) -> bool:
+    """Whether the caller runs in a module that has some, below the nearest frame of `outermost`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (code := frame.f_code) is not outermost:
+        if code is _MODULE_CALL:
+            module = frame.f_locals["self"]
+            if any(module._get_backward_hooks()) or module._get_backward_pre_hooks():
+                return True
+        frame = frame.f_back
+    return False
 
 
 def _takes_a_traced_value(frame: FrameType) -> bool:

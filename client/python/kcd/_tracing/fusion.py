@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._library import Error
 from . import indexing, views
+from .custom_gradients import under_backward_hooks
 from .sources import Sources, place, refusal, user_frame, variable_of
 from .trace import Kind, Trace
 from .values import Value, untraceable
@@ -73,6 +74,8 @@ class Fusion(Trace):
     def emit(self, text: str, origin: Any) -> Value:
         frame = user_frame(1)
         self._places.append((len(self.lines), frame.f_code, frame.f_lineno))
+        if self._records and self._call and under_backward_hooks(Fusion.call.__code__):
+            self.needs_autograd = True
         value = Trace.emit(self, text, origin)
         return self._detached(value) if torch.is_grad_enabled() != self._records else value
 
