@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from concurrent import futures
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,8 @@ def package():
         import kcd
 
         yield kcd
+        # A compile that was started ahead of need would start the daemon again.
+        futures.wait(kcd._background._pool.unfinished.copy())
         if "KCD_ADDRESS" not in os.environ:
             subprocess.run([BUILD_DIR / "bin/kcdctl", "stop"], capture_output=True, check=False)
 
