@@ -6,7 +6,7 @@
 
 #include "kernels/plan/operands.h"
 #include "kernels/pointwise/outputs.h"
-#include "kernels/pointwise/schedule.h"
+#include "kernels/program/views.h"
 
 namespace kcd::program {
 namespace {
@@ -174,6 +174,17 @@ TypedNode Call::Moved(const TypedNode& value, const std::function<Array(const Ar
   return result;
 }
 
+std::vector<int> Call::ReducedDims() const {
+  std::vector<int> dims = Dims("dim").empty() ? AllDimensions(Input().shape.size()) : Dims("dim");
+  std::ranges::sort(dims);
+  return dims;
+}
+
+TypedNode Call::Reduced(const TypedNode& kept) {
+  if (Flag("keepdim")) return kept;
+  return Moved(kept, [dims = ReducedDims()](const Array& x) { return Squeeze(x, dims); });
+}
+
 absl::StatusOr<Array> Call::Indices(const TypedNode& index, SymInt size, bool wraps,
                                     std::string_view what, NodeId& faults) {
   if (!IsInteger(index.dtype)) {
@@ -192,8 +203,7 @@ absl::StatusOr<Array> Call::Indices(const TypedNode& index, SymInt size, bool wr
   if (wraps) node = builder_.Wrapped(node, limit);
   const std::string message = fmt::format("an index is out of range for {}", what);
   node = builder_.InRange(node, limit, context_.clamp_indices ? "" : message, faults);
-  return ArrayOf(index).With(node).As(size < pointwise::kSmallLimit ? DType::kInt32
-                                                                    : DType::kInt64);
+  return ArrayOf(index).With(node).As(IndexType(size));
 }
 
 absl::Status CheckShape(const Shape& shape) {

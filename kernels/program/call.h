@@ -100,6 +100,10 @@ class Call {
   TypedNode Result(const Array& array, DType dtype, NodeId faults);
   // What an index map makes of a value, and of its faults.
   TypedNode Moved(const TypedNode& value, const std::function<Array(const Array&)>& map);
+  // For a function with the parameters `dim` and `keepdim`: the dimensions that it reduces, in
+  // order, and its result, given one that has size 1 in those.
+  std::vector<int> ReducedDims() const;
+  TypedNode Reduced(const TypedNode& kept);
   // An integer tensor's elements, kept within a dimension of `size`. `faults` gains those that
   // were not, and the tensor's own. `what` names the dimension.
   absl::StatusOr<Array> Indices(const TypedNode& index, SymInt size, bool wraps,

@@ -1,6 +1,5 @@
 // Softmaxes, norms and losses. Each is one operation, which rounds nothing inside.
 
-#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -150,12 +149,9 @@ Result SoftmaxCall(Call& c, Array (*formula)(const Array&, const Dims&)) {
 
 Result LogSumExpCall(Call& c) {
   KCD_ASSIGN_OR_RETURN(Layer layer, Layer::Of(c));
-  Dims dims = c.Dims("dim").empty() ? AllDimensions(layer.x().shape.size()) : c.Dims("dim");
-  std::ranges::sort(dims);
+  const Dims dims = c.ReducedDims();
   layer.Mix(dims);
-  const TypedNode result = layer.Finish(LogSumExp(layer.x(), dims));
-  if (c.Flag("keepdim")) return result;
-  return c.Moved(result, [&](const Array& kept) { return Squeeze(kept, dims); });
+  return c.Reduced(layer.Finish(LogSumExp(layer.x(), dims)));
 }
 
 Array RootMeanSquareNorm(const Array& x, const Dims& dims, const Array& eps, bool has_range) {

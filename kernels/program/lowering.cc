@@ -22,10 +22,6 @@ constexpr int kMostCopies = 16;
 // Past this many, indices are divided instead.
 constexpr size_t kMostAxes = 12;
 
-DType IndexType(SymInt most) {
-  return most < pointwise::kSmallLimit ? DType::kInt32 : DType::kInt64;
-}
-
 bool IsUniform(const Index& index) {
   return std::ranges::all_of(index.steps, [](SymInt step) { return step.Is(0); });
 }

@@ -2,8 +2,6 @@
 
 #include "kernels/expr/reductions.h"
 
-#include <algorithm>
-
 #include "kernels/program/call.h"
 #include "kernels/program/gradient.h"
 #include "kernels/program/views.h"
@@ -28,8 +26,7 @@ Array WithSpreadGradient(const Array& value, const Array& x, const std::vector<i
 
 Result Reduce(std::string_view name, Call& c) {
   const Array x = c.Input();
-  std::vector<int> dims = c.Dims("dim").empty() ? AllDimensions(x.shape.size()) : c.Dims("dim");
-  std::ranges::sort(dims);
+  const std::vector<int> dims = c.ReducedDims();
   bool needs_elements = false;
   const expr::Scope::Reducer reducer = {
       .fold = [&](expr::Fold kind, NodeId input) { return Fold(kind, x.With(input), dims).node; },
@@ -57,8 +54,7 @@ Result Reduce(std::string_view name, Call& c) {
   }
   TypedNode result = c.Result(value, folded.dtype, folded.faults);
   result.exact = folded.exact;
-  if (c.Flag("keepdim")) return result;
-  return c.Moved(result, [&](const Array& kept) { return Squeeze(kept, dims); });
+  return c.Reduced(result);
 }
 
 Result Grad(Call& c) {

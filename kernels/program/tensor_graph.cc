@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/plan/plan_builder.h"
+#include "kernels/pointwise/schedule.h"
 #include "kernels/pointwise/shape.h"
 
 namespace kcd::program {
@@ -57,11 +58,6 @@ class Key {
   std::vector<int64_t> numbers_;
 };
 
-Shape Constants(std::span<const SymInt> values) {
-  const std::vector<int64_t> examples = Examples(values);
-  return {examples.begin(), examples.end()};
-}
-
 }  // namespace
 
 SymInt Known(SymInt size) { return size > 1 ? size : SymInt(size.Specialise()); }
@@ -96,6 +92,15 @@ std::vector<int> AllDimensions(size_t rank) {
   std::vector<int> dims(rank);
   std::iota(dims.begin(), dims.end(), 0);
   return dims;
+}
+
+std::vector<SymInt> DenseLayout(const Shape& shape, std::span<const int> order) {
+  const std::vector<int64_t> sizes = Examples(shape);
+  return DenseStrides(Shape(sizes.begin(), sizes.end()), order);
+}
+
+DType IndexType(SymInt most) {
+  return most < pointwise::kSmallLimit ? DType::kInt32 : DType::kInt64;
 }
 
 DType Array::dtype() const { return graph->nodes()[node].dtype; }
@@ -190,7 +195,7 @@ TensorGraph::Facts TensorGraph::Derive(NodeId id) const {
   }
   if (likes.size() > 1) {
     const int rank = static_cast<int>(facts.shape.size());
-    facts.layout = DenseStrides(Constants(facts.shape), pointwise::DimensionOrder(likes, rank));
+    facts.layout = DenseLayout(facts.shape, pointwise::DimensionOrder(likes, rank));
     for (int dim = 0; dim < rank; ++dim) {
       if (facts.shape[dim].example() <= 1) facts.layout[dim] = 0;
     }

@@ -40,6 +40,10 @@ Shape Broadcast(const Shape& a, const Shape& b);
 // `shape` with size 1 in `dims`.
 Shape Kept(Shape shape, std::span<const int> dims);
 std::vector<int> AllDimensions(size_t rank);
+// The Definition::layout of a tensor with no gaps whose dimensions lie in `order`, outermost first.
+std::vector<SymInt> DenseLayout(const Shape& shape, std::span<const int> order);
+// int32 if that holds every index up to `most`, and else int64. It guards the answer.
+DType IndexType(SymInt most);
 
 class TensorGraph;
 

@@ -4,9 +4,6 @@
 #include <array>
 #include <utility>
 
-#include "kernels/plan/plan_builder.h"
-#include "kernels/pointwise/schedule.h"
-
 namespace kcd::program {
 namespace {
 
@@ -45,11 +42,6 @@ Array Mapped(Definition definition) {
   const Array x = definition.args[0];
   if (IsUniform(x)) return {x.graph, x.node, definition.shape};
   return x.graph->Define(std::move(definition), RangeOf(x));
-}
-
-std::vector<SymInt> DenseLayout(const Shape& shape, std::span<const int> order) {
-  const std::vector<int64_t> sizes = Examples(shape);
-  return DenseStrides(Shape(sizes.begin(), sizes.end()), order);
 }
 
 // That of a view, if eager could take one, and else that of a contiguous copy.
@@ -157,7 +149,7 @@ Array FoldGradient(const Folded& fold, const Array& x, const Array& g, const Arr
 }  // namespace
 
 Array Arange(TensorGraph& graph, SymInt count) {
-  const DType dtype = count < pointwise::kSmallLimit ? DType::kInt32 : DType::kInt64;
+  const DType dtype = IndexType(count);
   if (count.Is(1)) return {&graph, graph.nodes().Int(dtype, 0), {count}};
   return graph.Define({.form = Iota{}, .shape = {count}, .dtype = dtype}, {.min = 0});
 }

@@ -1,7 +1,6 @@
 // The reference for pointwise kernels and reductions. The first are rows of one element.
 
 #include <algorithm>
-#include <numeric>
 
 #include "kernels/reference/folds.h"
 #include "kernels/reference/reference.h"
@@ -15,10 +14,6 @@ using expr::NodeId;
 
 // Operations to evaluate, which take about a second. Past them, rows are sampled.
 constexpr int64_t kBudget = int64_t{1} << 23;
-
-int64_t Product(std::span<const int64_t> sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
-}
 
 class Checker {
  public:
@@ -50,9 +45,9 @@ class Checker {
       outputs.nodes.push_back(graph_.Cast(result.dtype, wide));
       if (on_gpu && expr::IsStorageOnly(result.dtype)) formulas_.forms = Forms::kQuotients;
     }
-    const int64_t cost = std::max<int64_t>(Product(row_sizes_), 1) * graph_.size();
+    const int64_t cost = std::max<int64_t>(ElementCount(row_sizes_), 1) * graph_.size();
     Sample(
-        evidence_, Product(kept_sizes_), std::max<int64_t>(kBudget / cost, 4),
+        evidence_, ElementCount(kept_sizes_), std::max<int64_t>(kBudget / cost, 4),
         [&](const std::string&, std::span<const int64_t> at) { return RowAt(at); },
         [&](int64_t begin, int64_t end) { CheckRows(begin, end); });
     return absl::OkStatus();
@@ -110,7 +105,7 @@ class Checker {
     };
     formulas_.scope.reducer = {.fold = fold,
                                .require_elements = [] {},
-                               .count = graph_.Int(DType::kInt64, Product(row_sizes_)),
+                               .count = graph_.Int(DType::kInt64, ElementCount(row_sizes_)),
                                .dims = is_reduced_};
   }
 
@@ -132,7 +127,7 @@ class Checker {
     Evaluator& elementwise = passes.emplace_back(formulas_, elementwise_.nodes);
     Evaluator& reduced = passes.emplace_back(formulas_, reduced_.nodes);
 
-    const int64_t length = Product(row_sizes_);
+    const int64_t length = ElementCount(row_sizes_);
     std::vector<int64_t> start(sizes_.size()), at(sizes_.size()), place;
     const auto run = [&](Evaluator& pass, int64_t position) {
       at = start;

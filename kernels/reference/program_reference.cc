@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "kernels/program/reader.h"
@@ -23,10 +22,6 @@ constexpr int64_t kBudget = int64_t{1} << 25;
 constexpr int64_t kMostElements = 1 << 14;
 // Evaluation recurses through variables, and gives up on an element past this many.
 constexpr int kDeepest = 512;
-
-int64_t Count(std::span<const int64_t> sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
-}
 
 int64_t Ravel(std::span<const int64_t> at, std::span<const int64_t> sizes) {
   int64_t number = 0;
@@ -70,7 +65,7 @@ class Interpreter {
   Bounds Element(NodeId variable, const Coordinates& outer) {
     const Definition& definition = *graph_.DefinitionOf(variable);
     const Coordinates sizes = Examples(definition.shape);
-    if (Count(sizes) == 0) return Bounds::Of({});
+    if (ElementCount(sizes) == 0) return Bounds::Of({});
     Coordinates at(outer.end() - std::ssize(sizes), outer.end());
     for (size_t dim = 0; dim < sizes.size(); ++dim) at[dim] = std::min(at[dim], sizes[dim] - 1);
 
@@ -118,7 +113,7 @@ class Interpreter {
     for (const int dim : fold.dims) sizes[dim] = source.shape[dim].example();
     return FoldRow(fold.kind, source.dtype(), [&](const auto& take) {
       Coordinates at(row.size());
-      for (int64_t position = 0; position < Count(sizes) && !exhausted(); ++position) {
+      for (int64_t position = 0; position < ElementCount(sizes) && !exhausted(); ++position) {
         Unravel(position, sizes, at);
         std::ranges::transform(at, row, at.begin(), std::plus());
         take(Value(source.node, at));
@@ -167,7 +162,7 @@ absl::Status CheckProgram(const Evidence& evidence, Tally& tally) {
     Interpreter interpreter(formulas, graph, evidence.check_all ? INT64_MAX : kBudget);
     std::mutex mutex;
     Sample(
-        evidence, Count(result.sizes), kMostElements,
+        evidence, ElementCount(result.sizes), kMostElements,
         [&](const std::string& name, std::span<const int64_t> at) {
           return name == output.name ? Ravel(at, result.sizes) : -1;
         },

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <set>
 #include <utility>
@@ -232,6 +233,10 @@ void Sample(const Evidence& evidence, int64_t count, int64_t most, const RowOf& 
       visit(from, to);
     }
   });
+}
+
+int64_t ElementCount(std::span<const int64_t> sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
 }
 
 void Unravel(int64_t number, std::span<const int64_t> sizes, std::span<int64_t> coordinates) {

@@ -110,6 +110,8 @@ using RowOf = std::function<int64_t(const std::string& result, std::span<const i
 void Sample(const Evidence& evidence, int64_t count, int64_t most, const RowOf& row_of,
             const std::function<void(int64_t, int64_t)>& visit);
 
+int64_t ElementCount(std::span<const int64_t> sizes);
+
 // The coordinates of the element with this number in a contiguous tensor.
 void Unravel(int64_t number, std::span<const int64_t> sizes, std::span<int64_t> coordinates);
 

@@ -195,23 +195,23 @@ def repeat_interleave(input: Value, repeats: Any, dim: Any = None, **_: Any) -> 
 
 def _joined(name: str, values: Sequence[Value], dim: int, shape: Sequence[int]) -> Value:
     trace = values[0].trace
-    dtype = functools.reduce(torch.promote_types, {each.dtype for each in values})
-    names = (trace.text(each if each.dtype == dtype else cast(each, dtype)) for each in values)
-    return trace.emit(f"{name}([{', '.join(map(str, names))}], {dim})", Kind(dtype, tuple(shape)))
+    names = ", ".join(str(trace.text(each)) for each in values)
+    return trace.emit(f"{name}([{names}], {dim})", Kind(values[0].dtype, tuple(shape)))
 
 
 def _values(tensors: Sequence[Any]) -> list[Value]:
+    """In the dtype that they promote to."""
     if len(tensors) > _LONGEST_LIST:
         raise refusal(f"kcd can join at most {_LONGEST_LIST} tensors at once; join them in steps")
-    return [symbolic(trace_of(tensors), each) for each in tensors]
+    values = [symbolic(trace_of(tensors), each) for each in tensors]
+    dtype = functools.reduce(torch.promote_types, {each.dtype for each in values})
+    return [each if each.dtype == dtype else cast(each, dtype) for each in values]
 
 
 def cat(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Value:
     given = _values(tensors)
-    dtype = functools.reduce(torch.promote_types, {each.dtype for each in given})
     # PyTorch passes over an empty vector, whatever the others' shapes.
     values = [each for each in given if each.shape != (0,)] or given[:1]
-    values = [each if each.dtype == dtype else cast(each, dtype) for each in values]
     dim, shape = dim if axis is None else axis, [*values[0].shape]
     dim = 0 if shape == [0] else dim_of(values[0], dim)
     shape[dim] = sum(each.shape[dim] for each in values)
