@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "base/sha256.h"
 #include "proto/support/request_file.h"
 
 namespace kcd::client {
@@ -202,3 +203,11 @@ kcd_error* kcd_launch(const kcd_binding* binding, const kcd_value* values, void*
 void kcd_binding_free(kcd_binding* binding) { delete binding; }
 
 kcd_error* kcd_check(void) { return Guarded(WaitAndTakeFaults); }
+
+// OpenSSL and protobuf hold locks while they set themselves up, and a process that another thread
+// forks meanwhile would inherit them for good. So that happens at load, and not on first use.
+[[gnu::constructor]] static void SetUpLibraries() {
+  kcd::Sha256Of("");
+  kcd::v1::CompileKernelRequest::descriptor();
+  kcd::v1::Artifact::descriptor();
+}

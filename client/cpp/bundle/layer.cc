@@ -40,6 +40,8 @@ BundleState& ProcessBundles() {
   }();
   return *process;
 }
+// Not on first use: pthread_atfork waits out a fork, whose child would find this half made.
+[[maybe_unused]] const BundleState& made_at_load = ProcessBundles();
 
 struct NamedBundle {
   std::string name;
