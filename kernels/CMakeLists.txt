@@ -14,20 +14,6 @@ add_custom_command(
 
 add_library(kcd_kernels STATIC
   ${embedded}
-  attention/attention.cc
-  attention/backward/backward.cc
-  attention/backward/captured_gradients.cc
-  attention/common/kernel.cc
-  attention/common/problem.cc
-  attention/forward/forward.cc
-  attention/mainloop/context.cc
-  attention/mainloop/key_walk.cc
-  attention/masking/builder.cc
-  attention/masking/masking.cc
-  attention/masking/tile_maps.cc
-  attention/mods/mask_bounds.cc
-  attention/mods/mods.cc
-  attention/mods/staged.cc
   candidates.cc
   host/host.cc
   host/loops.cc
@@ -69,3 +55,4 @@ add_library(kcd_kernels STATIC
   source/tree.cc
 )
 target_link_libraries(kcd_kernels PUBLIC kcd_expr kcd_proto)
+add_subdirectory(attention)
