@@ -1,24 +1,25 @@
+// OpenSSL prefers its EVP functions, but those depend on its configuration and take locks, which a
+// forked child can inherit from any thread that uses OpenSSL. These cannot fail and take none.
+#define OPENSSL_SUPPRESS_DEPRECATED
+
 #include "base/sha256.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <openssl/evp.h>
+#include <openssl/sha.h>
 
 #include <bit>
-#include <stdexcept>
 
 namespace kcd {
 
 static_assert(std::endian::native == std::endian::little, "kcd's formats are little-endian");
 
-Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  if (!context_ || EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr) != 1) {
-    throw std::runtime_error("OpenSSL cannot compute SHA-256");
-  }
-}
+Sha256::Sha256() : context_(std::make_unique<SHA256_CTX>()) { SHA256_Init(context_.get()); }
+
+Sha256::~Sha256() = default;
 
 Sha256& Sha256::Add(std::string_view bytes) {
-  EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size());
+  SHA256_Update(context_.get(), bytes.data(), bytes.size());
   return *this;
 }
 
@@ -29,7 +30,7 @@ Sha256& Sha256::AddField(std::string_view bytes) {
 
 Digest Sha256::Finish() {
   Digest digest{};
-  EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr);
+  SHA256_Final(digest.data(), context_.get());
   return digest;
 }
 

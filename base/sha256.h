@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-struct evp_md_ctx_st;
+struct SHA256state_st;  // NOLINT(readability-identifier-naming): OpenSSL names it.
 
 namespace kcd {
 
@@ -16,6 +16,7 @@ using Digest = std::array<uint8_t, 32>;
 class Sha256 {
  public:
   Sha256();
+  ~Sha256();
 
   Sha256& Add(std::string_view bytes);
   // Adds the length first, so that no two sequences of fields hash the same bytes.
@@ -23,7 +24,7 @@ class Sha256 {
   Digest Finish();
 
  private:
-  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+  std::unique_ptr<SHA256state_st> context_;
 };
 
 Digest Sha256Of(std::string_view bytes);

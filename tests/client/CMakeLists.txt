@@ -5,7 +5,7 @@ set_target_properties(stand_in_cuda PROPERTIES
 
 # Linked in, the stand-in is what the launcher finds under the driver's name.
 kcd_add_test(client_test
-  SOURCES binder_test.cc launcher_test.cc
+  SOURCES binder_test.cc fork_gate_test.cc launcher_test.cc
   LIBRARIES kcd_c_api stand_in_cuda)
 
 find_path(KCD_CUDA_INCLUDE_DIR cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include)

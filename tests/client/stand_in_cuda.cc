@@ -3,6 +3,8 @@
 #include <elf.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <bit>
@@ -19,6 +21,14 @@
 
 namespace kcd::test::stand_in {
 namespace {
+
+std::atomic<int> stall_socket = -1;
+std::atomic<int> stall_milliseconds = 0;
+
+void StallIfAsked() {
+  pollfd peer{.fd = stall_socket.exchange(-1), .events = POLLIN};
+  if (peer.fd >= 0 && write(peer.fd, "!", 1) == 1) poll(&peer, 1, stall_milliseconds);
+}
 
 using client::cuda::Address;
 using client::cuda::Handle;
@@ -191,7 +201,17 @@ void StandInSetGpu(int sm, int shared_bytes) {
 void StandInSetLargestCluster(int blocks) { largest_cluster = blocks; }
 int StandInClusterQueries() { return cluster_queries; }
 
-Result cuInit(unsigned flags) { return flags == 0 ? Result{0} : kInvalidValue; }
+// The next cuInit or cuCtxSynchronize sends a byte on the socket, and waits this long for a reply.
+void StandInStall(int socket, int milliseconds) {
+  stall_milliseconds = milliseconds;
+  stall_socket = socket;
+}
+
+Result cuInit(unsigned flags) {
+  StallIfAsked();
+  return flags == 0 ? Result{0} : kInvalidValue;
+}
+
 Result cuDriverGetVersion(int* version) { return *version = 13090, 0; }
 Result cuGetErrorName(Result, const char** name) { return *name = "CUDA_ERROR_STAND_IN", 0; }
 Result cuGetErrorString(Result, const char** text) { return *text = "the stand-in refuses", 0; }
@@ -247,6 +267,7 @@ Result cuCtxPopCurrent_v2(Handle* context) {
 }
 
 Result cuCtxSynchronize() {
+  StallIfAsked();
   if (!Current()) return kInvalidContext;
   return capturing ? kCaptureUnsupported : Record(fmt::format("wait context={}", Current()->id));
 }

@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "base/sha256.h"
 #include "proto/support/request_file.h"
 
 namespace kcd::client {
@@ -14,10 +13,14 @@ static_assert(KCD_FAULT == static_cast<int>(absl::StatusCode::kOutOfRange));
 absl::StatusOr<Hooks> ReadHooks(const kcd_hooks* given) {
   KCD_ASSIGN_OR_RETURN(const kcd_hooks c, ReadStruct(given));
   Hooks hooks;
-  if (c.interrupted) hooks.interrupted = [c] { return c.interrupted(c.user) != 0; };
+  // A hook may fork, or wait for a lock that a forking thread holds, such as Python's.
+  if (c.interrupted) {
+    hooks.interrupted = [c] { return AllowingForks([&] { return c.interrupted(c.user); }) != 0; };
+  }
   if (c.warn) {
     hooks.warn = [c](const std::string& message) {
-      c.warn(c.user, PrintableLines(message).c_str());
+      const std::string printable = PrintableLines(message);
+      AllowingForks([&] { c.warn(c.user, printable.c_str()); });
     };
   }
   return hooks;
@@ -85,6 +88,7 @@ using namespace kcd::client;
 // NOLINTEND(google-build-using-namespace)
 
 const char* kcd_version(void) {
+  const InsideForkGate inside;
   static const std::string version(kVersion);
   return version.c_str();
 }
@@ -110,7 +114,7 @@ kcd_error* kcd_client_create(const kcd_client_options* options, kcd_client** cli
   });
 }
 
-void kcd_client_free(kcd_client* client) { delete client; }
+void kcd_client_free(kcd_client* client) { Free(client); }
 
 kcd_error* kcd_compile(kcd_client* client, const char* request, size_t request_bytes,
                        const kcd_hooks* hooks, kcd_kernel** kernel) {
@@ -125,6 +129,7 @@ kcd_error* kcd_compile(kcd_client* client, const char* request, size_t request_b
 }
 
 int32_t kcd_current_device(void) {
+  const InsideForkGate inside;
   const absl::StatusOr<const Device*> device = FindDevice(kCurrentDevice);
   return device.ok() ? (*device)->ordinal : -1;
 }
@@ -149,7 +154,7 @@ const char* kcd_kernel_target(const kcd_kernel* kernel) {
   return kernel->kernel().artifact().target().c_str();
 }
 
-void kcd_kernel_free(kcd_kernel* kernel) { delete kernel; }
+void kcd_kernel_free(kcd_kernel* kernel) { Free(kernel); }
 
 kcd_error* kcd_bind(kcd_kernel* kernel, int32_t device, const kcd_operand* operands, size_t count,
                     const kcd_hooks* hooks, kcd_binding** binding) {
@@ -200,14 +205,6 @@ kcd_error* kcd_launch(const kcd_binding* binding, const kcd_value* values, void*
   });
 }
 
-void kcd_binding_free(kcd_binding* binding) { delete binding; }
+void kcd_binding_free(kcd_binding* binding) { Free(binding); }
 
 kcd_error* kcd_check(void) { return Guarded(WaitAndTakeFaults); }
-
-// OpenSSL and protobuf hold locks while they set themselves up, and a process that another thread
-// forks meanwhile would inherit them for good. So that happens at load, and not on first use.
-[[gnu::constructor]] static void SetUpLibraries() {
-  kcd::Sha256Of("");
-  kcd::v1::CompileKernelRequest::descriptor();
-  kcd::v1::Artifact::descriptor();
-}

@@ -8,6 +8,7 @@
 
 #include "base/version.h"
 #include "client/cpp/client.h"
+#include "client/cpp/common/fork_gate.h"
 #include "client/cpp/common/message.h"
 #include "kcd/kcd.h"
 
@@ -52,12 +53,19 @@ inline constexpr size_t kFirstSize<kcd_operand> = 64;
 template <class Body>
 kcd_error* Guarded(const Body& body) {
   try {
+    const InsideForkGate inside;
     const absl::Status status = body();
     if (status.ok()) return nullptr;
     return new kcd_error{static_cast<int32_t>(status.code()), PrintableLines(Message(status))};
   } catch (const std::exception& exception) {
     return new kcd_error{KCD_INTERNAL, PrintableLines(exception.what())};
   }
+}
+
+template <class Handle>
+void Free(Handle* handle) {
+  const InsideForkGate inside;
+  delete handle;
 }
 
 inline absl::Status NotNull(const char* function, std::initializer_list<const void*> pointers) {

@@ -39,7 +39,10 @@ kcd_error* kcd_prepare_tuning(kcd_client* client, const char* request, size_t re
   });
 }
 
-void kcd_kernel_ignore_tuning(kcd_kernel* kernel) { kernel->tuned->IgnoreTuning(); }
+void kcd_kernel_ignore_tuning(kcd_kernel* kernel) {
+  const kcd::client::InsideForkGate inside;
+  kernel->tuned->IgnoreTuning();
+}
 
 const char* kcd_binding_configuration(const kcd_binding* binding) {
   return binding->binding->artifact().provenance().request().configuration().c_str();

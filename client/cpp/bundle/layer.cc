@@ -1,7 +1,5 @@
 #include "client/cpp/bundle/layer.h"
 
-#include <pthread.h>
-
 #include <mutex>
 
 #include "base/file.h"
@@ -24,7 +22,7 @@ struct Sources {
 };
 
 struct BundleState {
-  // A fork waits for this mutex, so it is held only to copy or change the other members.
+  // Held only to copy or change the other members, and never across a wait.
   std::mutex mutex;
   bool named_bundles_loaded = false;
   Sources sources;
@@ -32,16 +30,9 @@ struct BundleState {
 };
 
 BundleState& ProcessBundles() {
-  static BundleState* const process = [] {
-    static auto* const made = new BundleState;
-    const auto unlock = [] { made->mutex.unlock(); };
-    pthread_atfork([] { made->mutex.lock(); }, unlock, unlock);
-    return made;
-  }();
+  static auto* const process = new BundleState;
   return *process;
 }
-// Not on first use: pthread_atfork waits out a fork, whose child would find this half made.
-[[maybe_unused]] const BundleState& made_at_load = ProcessBundles();
 
 struct NamedBundle {
   std::string name;

@@ -8,6 +8,7 @@
 
 #include "base/awake_clock.h"
 #include "base/status.h"
+#include "client/cpp/common/fork_gate.h"
 #include "kcd/v1/request.pb.h"
 
 namespace kcd::client {
@@ -20,7 +21,9 @@ struct Hooks {
   std::function<bool()> interrupted;
   std::function<void(const std::string&)> warn;
 
+  // It also lets a fork through, so that none waits long for a thread that polls.
   absl::Status Poll() const {
+    AllowingForks([] {});
     return interrupted && interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
   }
 

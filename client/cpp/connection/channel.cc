@@ -10,6 +10,7 @@
 #include "base/awake_clock.h"
 #include "base/process_limits.h"
 #include "base/text.h"
+#include "client/cpp/common/fork_gate.h"
 #include "client/cpp/connection/frozen.h"
 #include "kcd/v1/bundle.grpc.pb.h"
 #include "kcd/v1/service.grpc.pb.h"
@@ -94,7 +95,8 @@ absl::Status Channel::Await(Exchange<Response>& exchange, Duration limit,
   while (true) {
     void* tag = nullptr;
     bool ok = false;
-    if (exchange.queue.AsyncNext(&tag, &ok, NextPoll()) == grpc::CompletionQueue::GOT_EVENT) {
+    const auto next = [&] { return exchange.queue.AsyncNext(&tag, &ok, NextPoll()); };
+    if (AllowingForks(next) == grpc::CompletionQueue::GOT_EVENT) {
       if (tag == &*exchange.call) return absl::OkStatus();
       // Any answer is a sign of life. If the connection has broken, the call ends too.
       exchange.probe.reset();

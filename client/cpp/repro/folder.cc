@@ -12,6 +12,7 @@
 #include "base/private_folder.h"
 #include "base/sha256.h"
 #include "base/units.h"
+#include "client/cpp/common/fork_gate.h"
 
 namespace kcd::client::repro {
 namespace {
@@ -92,7 +93,7 @@ absl::StatusOr<fs::path> Keep(const Settings& settings, std::string_view occasio
   const UniqueFd lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!lock) return ErrnoStatus(errno, folder.native());
   // The lock only keeps the folder within its size, so a suspended holder is not waited for.
-  LockWithin(lock.get(), kLockLimit);
+  AllowingForks([&] { LockWithin(lock.get(), kLockLimit); });
   // Closing would not unlock it while a process forked meanwhile has the descriptor.
   const absl::Cleanup unlock = [&] { flock(lock.get(), LOCK_UN); };
 

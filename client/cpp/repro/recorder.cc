@@ -80,7 +80,7 @@ class LaunchSite {
   absl::Status Wait() const {
     if (!driver_) return absl::OkStatus();
     const OutsideCapture outside(*driver_);
-    KCD_RETURN_IF_ERROR(driver_->Check(driver_->synchronize_stream(stream_), "run the kernel"));
+    KCD_RETURN_IF_ERROR(driver_->WaitFor(stream_, "run the kernel"));
     return scope_->context().TakeFaults();
   }
 

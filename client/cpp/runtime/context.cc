@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/text.h"
+#include "client/cpp/common/fork_gate.h"
 
 namespace kcd::client {
 namespace {
@@ -98,6 +99,7 @@ void ReportFaultsAtExit() {
   static const pid_t owner = getpid();
   [[maybe_unused]] static const int registered = std::atexit([] {
     if (getpid() != owner) return;
+    const InsideForkGate inside;
     Registry& registry = TheRegistry();
     const std::scoped_lock lock(registry.mutex);
     for (const auto& [id, context] : registry.contexts) {
@@ -226,8 +228,8 @@ absl::Status WaitAndTakeFaults() {
     const ScopedContext scope(*device);
     KCD_RETURN_IF_ERROR(scope.status());
     const cuda::Driver& driver = *device->driver;
-    KCD_RETURN_IF_ERROR(
-        driver.Check(driver.synchronize_context(), fmt::format("wait for cuda:{}", ordinal)));
+    KCD_RETURN_IF_ERROR(driver.Check(AllowingForks(driver.synchronize_context),
+                                     fmt::format("wait for cuda:{}", ordinal)));
     KCD_RETURN_IF_ERROR(scope.context().TakeFaults());
   }
   return absl::OkStatus();

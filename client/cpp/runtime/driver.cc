@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "client/cpp/common/fork_gate.h"
+
 namespace kcd::client::cuda {
 namespace {
 
@@ -48,6 +50,10 @@ absl::Status Driver::Failure(Result result, std::string_view action) const {
                                 : "");
   return result == kOutOfMemory ? absl::ResourceExhaustedError(message)
                                 : absl::FailedPreconditionError(message);
+}
+
+absl::Status Driver::WaitFor(Handle stream, std::string_view action) const {
+  return Check(AllowingForks([&] { return synchronize_stream(stream); }), action);
 }
 
 absl::StatusOr<const Driver*> OpenDriver() {

@@ -116,6 +116,8 @@ struct Driver {
     return result == 0 ? absl::OkStatus() : Failure(result, action);
   }
   absl::Status Failure(Result result, std::string_view action) const;
+  // Waits until the stream is idle. The process may fork meanwhile.
+  absl::Status WaitFor(Handle stream, std::string_view action) const;
 };
 
 // Opens and initialises the driver, once for the process. FAILED_PRECONDITION if there is no GPU.

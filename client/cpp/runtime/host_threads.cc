@@ -15,6 +15,7 @@
 
 #include "base/environment.h"
 #include "base/file.h"
+#include "client/cpp/common/fork_gate.h"
 
 namespace kcd::client {
 namespace {
@@ -155,6 +156,8 @@ void ForEachInParallel(uint32_t count, const std::function<void(uint32_t)>& work
   const bool found = open_mp.parallel && open_mp.max_threads;
   const uint32_t most = found ? open_mp.max_threads() : ThePool().threads();
   ParallelLoop loop{work, count, std::min(count, most)};
+  // The loop may be long, and a child uses neither this pool nor OpenMP's.
+  const OutsideForkGate outside;
   if (found && !forked) {
     // Ask for all of OpenMP's threads even for a short loop, since it ends those that a team leaves
     // out.

@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "client/cpp/common/fork_gate.h"
+
 namespace kcd::client {
 namespace {
 
@@ -20,6 +22,8 @@ BenchmarkStream::BenchmarkStream(const Device& device, cuda::Handle stream)
 }
 
 BenchmarkStream::~BenchmarkStream() {
+  // Freeing device memory waits for the GPU too.
+  const OutsideForkGate waiting;
   if (driver_ && !blocks_.empty()) driver_->synchronize_stream(stream_);
   for (cuda::Handle event : events_) driver_->destroy_event(event);
   for (const uint64_t block : blocks_) {
@@ -72,7 +76,7 @@ absl::Status BenchmarkStream::Read(void* to, uint64_t from, uint64_t bytes) cons
 
 absl::Status BenchmarkStream::Wait() const {
   if (!driver_) return absl::OkStatus();
-  KCD_RETURN_IF_ERROR(driver_->Check(driver_->synchronize_stream(stream_), "wait for a kernel"));
+  KCD_RETURN_IF_ERROR(driver_->WaitFor(stream_, "wait for a kernel"));
   return scope_->context().TakeFaults();
 }
 

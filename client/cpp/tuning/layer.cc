@@ -31,7 +31,7 @@ class RecordFetch {
   }
 
  private:
-  // The mutex is recursive because a hook may itself compile.
+  // The mutex is recursive because a hook may itself compile. A forked child never takes it.
   std::recursive_timed_mutex mutex_;
   int attempts_left_ = 3;
 };

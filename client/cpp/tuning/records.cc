@@ -1,7 +1,5 @@
 #include "client/cpp/tuning/records.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <functional>
@@ -26,18 +24,10 @@ struct RecordTable {
   std::atomic<uint64_t> epoch = 0;
 };
 
-// A fork waits for the mutex, or the child could inherit it locked by a thread that it lacks.
 RecordTable& ProcessRecords() {
-  static RecordTable* const table = [] {
-    static auto* const made = new RecordTable;
-    const auto unlock = [] { made->mutex.unlock(); };
-    pthread_atfork([] { made->mutex.lock(); }, unlock, unlock);
-    return made;
-  }();
+  static auto* const table = new RecordTable;
   return *table;
 }
-// Not on first use: pthread_atfork waits out a fork, whose child would find this half made.
-[[maybe_unused]] const RecordTable& made_at_load = ProcessRecords();
 
 }  // namespace
 

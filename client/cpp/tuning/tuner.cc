@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/text.h"
 #include "base/version.h"
+#include "client/cpp/common/fork_gate.h"
 #include "client/cpp/tuning/benchmark_stream.h"
 #include "client/cpp/tuning/calls.h"
 #include "client/cpp/tuning/comparer.h"
@@ -80,10 +81,14 @@ class Tuner {
     // Neither a bundle nor a repro should hold the comparer's kernel, so it goes straight to the
     // daemon.
     auto comparing = std::async(std::launch::async, [&] {
+      const InsideForkGate inside;
       return Comparer::Compile(untuned_, CompilerOn(connection),
                                {.interrupted = [&] { return abandoned.load(); }});
     });
-    const absl::Cleanup abandon = [&] { abandoned = true; };
+    const absl::Cleanup abandon = [&] {
+      abandoned = true;
+      if (comparing.valid()) AllowingForks([&] { comparing.wait(); });
+    };
     KCD_ASSIGN_OR_RETURN(const auto request, kernel_.RequestFor(bench_.device(), operands_));
     KCD_ASSIGN_OR_RETURN(const auto candidates, CompileCandidates(*connection, request, hooks_));
     if (candidates.size() <= 1) return report_.candidates.emplace_back(), absl::OkStatus();
@@ -243,7 +248,7 @@ absl::StatusOr<TuneReport> Tune(const std::shared_ptr<Connection>& connection, T
   }
 
   // Two timings at once would poison each other's times, and could give one class two winners. It
-  // is recursive since a hook may tune.
+  // is recursive since a hook may tune. A forked child does not get this far.
   static auto* const timing_mutex = new std::recursive_timed_mutex;
   std::unique_lock lock(*timing_mutex, std::defer_lock);
   while (!lock.try_lock_for(Hooks::kPollInterval)) KCD_RETURN_IF_ERROR(hooks.Poll());

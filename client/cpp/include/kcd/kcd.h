@@ -1,7 +1,8 @@
 // kcd's C API: compile a kernel, bind it to operands, and launch it.
 //
 // A function that can fail returns null, or an error that the caller frees. Any thread may use any
-// handle, and handles may be freed in any order. Freeing null does nothing.
+// handle, and handles may be freed in any order. Freeing null does nothing. Any thread may fork,
+// and the child may use its parent's handles.
 //
 // A struct starts with `size`, which the caller sets to its sizeof, also when the struct is to be
 // filled in. Later versions only add members at the end, and 0 will be their default.
