@@ -86,7 +86,7 @@ def load(device):
     # On a GPU, grad_query is summed in no fixed order.
     _assert_near(results, saved, 0.005 if device == "cuda" else 0)
     assert torch.equal(results[0], saved[0])
-    with pytest.raises(Exception, match=r"(?s)pointwise kernel.*is not in the bundle .*model.kcdb"):
+    with pytest.raises(Exception, match=r"(?s)the program .*is not in the bundle .*model.kcdb"):
         _compiled(lambda x: x.sin() + 1)(torch.ones(8, device=device))
 
 

@@ -239,5 +239,4 @@ def test_a_cpp_program_runs_from_a_bundle_that_python_saved(saved):
 
 def test_a_model_trains_in_a_fresh_process_from_its_bundle_alone(package, short_dir):
     contents = check_runs_from_its_bundle("cpu", short_dir)
-    assert "the pointwise kernel" in contents
-    assert "the reduction" in contents
+    assert "the program" in contents

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 def too_many_dimensions(x):
-    return (x + x.permute(*reversed(range(9)))).cumsum(0) * 2
+    return (x + x.permute(*reversed(range(9)))).logcumsumexp(0) * 2
 
 
 def test_a_group_that_cannot_be_compiled_runs_in_pytorch_with_one_warning():
@@ -31,7 +31,7 @@ def test_a_group_that_cannot_be_compiled_runs_in_pytorch_with_one_warning():
     assert (explanation["options"], explanation["tuning"]) == ({"strict": False}, False)
     reasons = {each["operator"]: each["reason"] for each in explanation["left_to_pytorch"]}
     assert "cannot compile" in reasons["aten.add.Tensor"]
-    assert "not an operator that kcd fuses" in reasons["aten.cumsum.default"]
+    assert "not an operator that kcd fuses" in reasons["aten.logcumsumexp.default"]
 
 
 @pytest.mark.parametrize(
@@ -53,18 +53,18 @@ def refuse(monkeypatch):
     """Makes the library fail a step, wherever a function of the plan and the operands says so."""
 
     def arrange(step, when, code="RESOURCE_EXHAUSTED"):
-        real = launch._Sized._bind
+        real = launch.Sized._bind
 
         def fail(*_):
             raise kcd.Error("no room for it", code)
 
         def bind(sized, values):
             call = real(sized, values)
-            if when(sized._plan, [each.sizes for each in sized._inputs], values):
+            if when(sized.plan, [each.sizes for each in sized.inputs], values):
                 call.run = fail() if step == "bind" else fail
             return call
 
-        monkeypatch.setattr(launch._Sized, "_bind", bind)
+        monkeypatch.setattr(launch.Sized, "_bind", bind)
 
     return arrange
 
@@ -72,7 +72,7 @@ def refuse(monkeypatch):
 def step(x, weight, count):
     """A pass that cannot be started again: it draws random numbers and writes an input."""
     count.add_(1)
-    y = F.dropout(x.sin() * weight, 0.5).cumsum(1)
+    y = F.dropout(x.sin() * weight, 0.5).logcumsumexp(1)
     scaled = y[:, 1:].t() * y.shape[0] + torch.ones_like(y.flip(0))[:, 1:].t()
     # A softmax down columns takes more than one kernel.
     return F.layer_norm(y, weight.shape, weight).softmax(0), scaled.amax(1)
@@ -131,7 +131,7 @@ def test_only_the_sizes_that_are_refused_run_in_pytorch(refuse):
 
 
 def test_an_input_at_an_address_that_is_refused_runs_in_pytorch(refuse):
-    refuse("bind", lambda plan, _, values: values[0] % 16)
+    refuse("bind", lambda plan, shapes, values: any(x % 16 for x in values[: len(shapes)]))
     fast = compiled(step, options=None, dynamic=False)
     with pytest.warns(UserWarning, match="no room for it"):
         for offset in (0, 1, 0):
@@ -140,7 +140,7 @@ def test_an_input_at_an_address_that_is_refused_runs_in_pytorch(refuse):
 
 def test_pytorch_takes_over_every_place_where_a_refused_value_is_computed(refuse):
     def function(x):
-        return (x.sin().amax(0).flip(0).flip(0) - x.sin()).sqrt()
+        return (x.sin().amax(0).cummax(0)[0] - x.sin()).sqrt()
 
     refuse("bind", lambda plan, *_: "amax(" in plan.code)
     with pytest.warns(UserWarning, match="no room for it"):

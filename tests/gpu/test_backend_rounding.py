@@ -89,7 +89,7 @@ def test_a_function_gives_the_same_number_in_every_kind_of_kernel(dtype):
 
 def test_a_sum_that_is_written_twice_is_added_up_once():
     def function(x):
-        return (x * 3).sum(1).cumsum(0), (x * 3).sum(1, True).t() + 1
+        return (x * 3).sum(1).sort()[0], (x * 3).sum(1, True).t() + 1
 
     codes = [each["code"] for each in kernels(check(function, randn(6, 40)))]
     assert "\n".join(codes).count("sum(") == 1

@@ -270,7 +270,7 @@ def in_place(x): x += 1; return x  # noqa: E702  # fmt: skip
         (lambda x: x[x.argmax() :], "cannot become a Python number"),
         (lambda x: torch.embedding(x, x.long()), "cannot trace `embedding`"),
         (lambda x: (x + 1).view(torch.int32), "only an argument can be viewed as another dtype"),
-        (lambda x: functional.pad(x, (1, 1), "reflect"), "cannot trace `pad(mode='reflect')`"),
+        (lambda x: functional.pad(x, (4, 1), "reflect"), "cannot reflect 4 elements"),
         (lambda x: functional.interpolate(x[None], scale_factor=1.5), "by whole factors"),
         (lambda x: {"out": x}, "this gives a dict"),
     ],

@@ -30,12 +30,11 @@ MORE = """
     nn.functional.pixel_shuffle nn.functional.pixel_unshuffle nn.functional.group_norm
     nn.functional.batch_norm nn.functional.instance_norm nn.functional.normalize nn.functional.glu
     nn.functional.mse_loss nn.functional.l1_loss nn.functional.binary_cross_entropy_with_logits
+    nn.functional.huber_loss nn.functional.smooth_l1_loss nn.functional.kl_div
 """
-# kcd.fuse lacks these, and must refuse every sample.
-LACKING = "addcdiv var_mean std_mean nn.functional.prelu"
-# Only these others may refuse a sample, and only for this reason.
+# Only these may refuse a sample, and only for this reason.
 REFUSALS = {
-    "round": "has no parameter `decimals`",
+    "round": "cannot trace `round(decimals=",
     "max": "along a dimension; use `amax`",
     "min": "along a dimension; use `amin`",
     "any": "over no dimensions reduces nothing",
@@ -66,7 +65,7 @@ def runs_and_agrees(name, sample):
     try:
         actual = outcomes(lambda _: [fused(name, sample)()], [sample])
     except kcd.Error as error:
-        reason = "cannot trace" if name in LACKING.split() else REFUSALS.get(name)
+        reason = REFUSALS.get(name)
         # A 0-d tensor on the CPU serves a GPU's kernel only as a number, which has no gradient.
         if any(x.requires_grad and x.device.type != DEVICE for x in sample.tensors()):
             reason = "is on the CPU"
@@ -103,6 +102,6 @@ def test_samples_agree_with_eager_or_are_refused(op_db, name):
             ran, refused = ran + is_right, refused + (not is_right)
             if ran == 2 and not EVERYTHING:
                 break
-        assert (ran == 0) == (name in LACKING.split()), dtype
+        assert ran, dtype
         agreed += ran
     print(f"{name}: {agreed} agree, {refused} refused")

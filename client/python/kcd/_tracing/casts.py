@@ -69,12 +69,14 @@ def cast(value: Any, dtype: Any, *, late: bool = False) -> Any:
         wide = f"cast({source}, float32)"
         source = f"where(abs({wide}) > 464, nan, {wide})"
     text = f"cast({source}, {dtype_name(dtype)}{rounding})"
-    return value.trace.emit(text, (torch.Tensor.to, (value, dtype)))
+    return value.trace.emit(text, (torch.Tensor.to, (value, dtype), None))
 
 
 def widened(value: Any) -> Any:
     """For a formula that is one operator in PyTorch, and so rounds only its result."""
-    return cast(value, torch.float32) if value.dtype in NARROW else value
+    if value.dtype not in NARROW:
+        return value
+    return value.float() if isinstance(value, torch.Tensor) else cast(value, torch.float32)
 
 
 def narrowed(result: Any, dtype: torch.dtype) -> Any:
@@ -141,7 +143,8 @@ def _apply_default_dtype(
     """Where integers become floats, the language would make them float32."""
     if any(operands[at].dtype.is_floating_point for at in tensors):
         return
-    floats = [at for at, each in enumerate(operands) if isinstance(each, float | torch.SymFloat)]
+    examples = map(trace.example, operands)
+    floats = [at for at, each in enumerate(examples) if isinstance(each, float | torch.SymFloat)]
     if not (result().is_floating_point or (floats and result() is torch.bool)):
         return
     dtype = torch.get_default_dtype()

@@ -1,65 +1,71 @@
 """Rewrites traced lines where eager's meaning depends on the device, and the language's does not.
 
-That needs each line's dtype, which is slow to find. So it is done once for each plan.
+That needs each line's dtype, which is slow to find. So kcd.fuse does it once for each plan.
 """
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
 
 from .casts import NARROW
-from .fusion import Fusion
-from .trace import Trace, dtype_name
+from .trace import dtype_name
+from .values import Value
+from .whole import WholeTrace
 
-_SUM = re.compile(r"(add|sub)\(.*|\S+ [+-] \S+")
-_POWER = re.compile(r"(?:pow\(\w+, (?:exponent=)?|\w+ \*\* )f(\d+)\)?")
-_NUMBER = re.compile(r"\b[if]\d+\b")
-_OPERAND = re.compile(r"\b[tv]\d+\b")
+_DEPENDENT = ("add", "sub", "mul", "div", "true_divide", "pow", "threshold")
 
 
-def as_on_its_device(trace: Fusion, name: str, text: str) -> str:
-    """Call it for each line, in order."""
-    if trace.device.type == "cpu":
-        return _as_on_the_cpu(trace, name, text)
-    return as_on_a_gpu(trace, name, text, trace.from_cpu)
+def as_on_its_device(trace: WholeTrace, name: str, text: str) -> str:
+    """The text for the line that assigns `name`. Call it for each line, in order."""
+    origin = trace.origin(name)
+    if type(origin) is not tuple:
+        return text
+    _, args, kwargs, *call = origin
+    operands = [*args, *(kwargs or {}).values()]
+    texts = call[1] if call else [each.name for each in operands if type(each) is Value]
+    pairs = zip(operands, texts, strict=False)
+    tensors = {its for each, its in pairs if isinstance(each, Value | torch.Tensor)}
+    if tensors and tensors <= trace.from_cpu:
+        trace.from_cpu.add(name)
+        return text
+    if not call or call[0] not in _DEPENDENT or (dtype := trace.dtype_of(name)) not in NARROW:
+        return text
+
+    function, keys = call[0], [*range(len(args)), *(kwargs or ())]
+    converted = [
+        _operand(trace, function, dtype, key, each, its)
+        for key, each, its in zip(keys, operands, texts, strict=True)
+    ]
+    # Some tensor must still give the result its dtype.
+    if converted == [*texts] or all(trace.dtype_of(each) != dtype for each in tensors):
+        return text
+    named = (
+        x if type(key) is int else f"{key}={x}" for key, x in zip(keys, converted, strict=True)
+    )
+    text = f"{function}({', '.join(named)})"
+    return f"cast({text}, {dtype_name(dtype)})" if function == "threshold" else text
 
 
-def _as_on_the_cpu(trace: Trace, name: str, text: str) -> str:
-    """There, eager rounds a number that it adds to 16 bits, but not the limit of `threshold`.
-
-    Nor does it take a float16 power for a root, which would make that of -inf NaN.
-    """
-    dtype = trace.dtype_of(name)
-    if dtype in NARROW and _SUM.fullmatch(text):
-        return _NUMBER.sub(rf"cast(\g<0>, {dtype_name(dtype)})", text)
-    power = _POWER.fullmatch(text) if dtype is torch.float16 else None
-    if power and abs(trace.numbers[int(power[1])]) == 0.5:
-        return _NUMBER.sub(r"cast(\g<0>, float16)", text)
-    if dtype in NARROW and text.startswith("threshold("):
-        wide = _OPERAND.sub(r"cast(\g<0>, float32)", text, count=1)
-        return f"cast({wide}, {dtype_name(dtype)})"
-    return text
-
-
-def as_on_a_gpu(trace: Trace, name: str, text: str, from_cpu: set[str]) -> str:
-    """There, eager adds a 0-d tensor from the CPU without rounding it to 16 bits.
-
-    `from_cpu` has the names of such tensors, and gains this line's if it is one.
-    """
-    operands = {*_OPERAND.findall(text)}
-    if operands and operands <= from_cpu:
-        from_cpu.add(name)
-    elif operands & from_cpu and _SUM.fullmatch(text):
-        dtype = trace.dtype_of(name)
-
-        def unrounded(found: Any) -> str:
-            is_wider = found[0] in from_cpu and trace.dtype_of(found[0]) != dtype
-            return f"item({found[0]})" if is_wider else str(found[0])
-
-        # The other side must give the result its dtype.
-        if dtype in NARROW and any(trace.dtype_of(each) == dtype for each in operands):
-            return _OPERAND.sub(unrounded, text)
-    return text
+def _operand(
+    trace: WholeTrace, function: str, dtype: torch.dtype, key: int | str, operand: Any, text: str
+) -> str:
+    """The text of an operand of a 16-bit operator, converted as eager converts it."""
+    on_cpu, is_first = trace.device.type == "cpu", key in (0, "input")
+    rounded = f"cast({text}, {dtype_name(dtype)})"
+    if not isinstance(operand, Value | torch.Tensor):
+        # A CPU rounds a number that it adds. Nor does it take a float16 power for a root, which
+        # would make that of -inf NaN.
+        is_root = function == "pow" and dtype is torch.float16 and operand in (0.5, -0.5)
+        return rounded if on_cpu and (function in ("add", "sub") or (is_root and key)) else text
+    if function == "threshold":
+        # A CPU does not round the limit.
+        return f"cast({text}, float32)" if on_cpu and is_first else text
+    if operand.dtype == dtype or operand.ndim:
+        return text
+    if text in trace.from_cpu:
+        # A GPU adds a 0-d tensor from the CPU without rounding it.
+        return f"item({text})" if function in ("add", "sub") else text
+    # The language rounds no 0-d factor or divisor, and a CPU no second one.
+    return rounded if trace.rounds_as_eager and (is_first or not on_cpu) else text

@@ -35,25 +35,29 @@ _NAMES = """
     celu selu softplus softsign hardtanh hardsigmoid hardswish eq ne lt le gt ge isnan isinf
     isfinite signbit where logical_and logical_or logical_xor logical_not bitwise_and bitwise_or
     bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift hardshrink softshrink tanhshrink
-    threshold
+    threshold prelu
 """
 # To PyTorch, all their arguments after the input are numbers.
 _WITH_PARAMETERS = "celu elu hardshrink hardtanh leaky_relu softplus softshrink threshold"
 
 
 def infix(symbol: str, function: Operation) -> Operation:
+    name = function.__name__.replace("truediv", "div")
+
     def apply(left: Any, right: Any) -> Any:
         if type(left) is type(right) is Value and left.trace is right.trace:
             if needs_promoting():
                 left, right = promoted(function, (left, right), {})
-            return left.trace.emit(f"{left.name} {symbol} {right.name}", (function, (left, right)))
-        trace = left.trace if isinstance(left, Symbolic) else right.trace
-        if needs_promoting():
-            left, right = promoted(function, (left, right), {})
-        first, second = trace.text(left), trace.text(right)
-        if first is None or second is None:
-            return broadcast(trace, apply, (left, right))
-        return trace.emit(f"{first} {symbol} {second}", (function, (left, right)))
+            trace, first, second = left.trace, left.name, right.name
+        else:
+            trace = left.trace if isinstance(left, Symbolic) else right.trace
+            if needs_promoting():
+                left, right = promoted(function, (left, right), {})
+            first, second = trace.text(left), trace.text(right)
+            if first is None or second is None:
+                return broadcast(trace, apply, (left, right))
+        origin = (function, (left, right), None, name, (first, second))
+        return trace.emit(f"{first} {symbol} {second}", origin)
 
     return apply
 
@@ -78,8 +82,13 @@ def in_place(symbol: str, operation: Operation) -> Operation:
     return apply
 
 
+def _like_input(input: Any, *_: Any, **__: Any) -> Any:
+    return input
+
+
 def _elementwise(name: str) -> Operation:
     function = getattr(torch, name, None) or getattr(torch.nn.functional, name)
+    function = torch.mul if name == "prelu" else function
     has_parameters = name in _WITH_PARAMETERS.split()
 
     def is_number(key: int | str) -> bool:
@@ -99,7 +108,7 @@ def _elementwise(name: str) -> Operation:
                     operands[at] = as_number(symbolic(trace, operands[at]))
                     if has_parameters:
                         # PyTorch would check an example's value against the other parameters.
-                        origin = (torch.clone, args[:1] or (kwargs["input"],), {})
+                        origin = (_like_input, args, kwargs)
         texts = [repr(x) if x is None or type(x) is str else trace.text(x) for x in operands]
         if None in texts:
 
@@ -109,9 +118,10 @@ def _elementwise(name: str) -> Operation:
                 )
 
             return broadcast(trace, again, operands)
+        written = texts.copy() if kwargs else texts
         for position, keyword in enumerate(kwargs, len(args)):
-            texts[position] = f"{keyword}={texts[position]}"
-        return trace.emit(f"{name}({', '.join(texts)})", origin)
+            written[position] = f"{keyword}={texts[position]}"
+        return trace.emit(f"{name}({', '.join(written)})", (*origin, name, texts))
 
     return apply
 
@@ -120,28 +130,46 @@ FUNCTIONS = {name: _elementwise(name) for name in _NAMES.split()}
 where = FUNCTIONS["where"]
 
 
+def round(input: Any, **more: Any) -> Any:
+    if more.pop("decimals", 0):
+        raise untraceable("round(decimals=...)")
+    return FUNCTIONS["round"](input, **more)
+
+
+def prelu(input: Any, weight: Any) -> Any:
+    """The language's broadcasts its weight as any operand, and PyTorch's along the channels."""
+    weight = symbolic(trace_of((input, weight)), weight)
+    shape = [weight.numel(), *[1] * (input.ndim - 2)] if input.ndim > 1 else []
+    return FUNCTIONS["prelu"](input, weight.reshape(shape))
+
+
 def rsub(input: Any, other: Any, *alpha: Any, **more: Any) -> Any:
     return FUNCTIONS["sub"](other, input, **({"alpha": alpha[0]} if alpha else more))
 
 
-def addcmul(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+def add_scaled(name: str, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    """`addcmul` or `addcdiv`."""
     trace = trace_of((input, tensor1, tensor2, value))
     operands = [symbolic(trace, each) for each in (input, tensor1, tensor2)]
     if any(isinstance(each, Vector) for each in operands):
-        return broadcast(trace, functools.partial(addcmul, value=value), operands)
-    dtype = trace.infer(torch.addcmul, operands).dtype
+        return broadcast(trace, functools.partial(add_scaled, name, value=value), operands)
+    dtype = trace.infer(getattr(torch, name), operands).dtype
     x, left, right = (widened(cast(each, dtype)) for each in operands)
     if not dtype.is_floating_point:
         return FUNCTIONS["add"](x, left * right, alpha=value)
     if isinstance(value, Symbolic | torch.Tensor):
         value = as_number(symbolic(trace, value))
     # Each device multiplies in its own order, and so overflows for other arguments.
-    if trace.device.type == "cpu" or (type(value) in (int, float) and value == 1):
+    if name == "addcdiv" and trace.device.type == "cpu":
+        return narrowed(x + left * value / right, dtype)
+    if name == "addcdiv":
+        left, right = left / right, trace.constant(value, x.dtype)
+    elif trace.device.type == "cpu" or (type(value) in (int, float) and value == 1):
         left = left * value
     else:
         left, right = left * right, trace.constant(value, x.dtype)
     text = f"add({x.name}, {right.name}, alpha={left.name})"
-    return narrowed(trace.emit(text, (torch.addcmul, (x, left, right))), dtype)
+    return narrowed(trace.emit(text, (torch.addcmul, (x, left, right), None)), dtype)
 
 
 def masked_fill(input: Any, mask: Any, value: Any) -> Any:

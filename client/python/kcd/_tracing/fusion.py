@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
-import operator
 from collections.abc import Callable, Mapping
 from types import CodeType, FrameType
 from typing import Any, NoReturn
@@ -13,20 +11,20 @@ import torch
 from torch import Tensor
 
 from .._library import Error
-from . import indexing, views
+from . import indexing
 from .custom_gradients import under_backward_hooks
 from .sources import Sources, place, refusal, user_frame, variable_of
 from .trace import Kind, Trace
-from .values import Value, untraceable
+from .values import Value
+from .whole import WholeTrace
 
 # As for any tensor of a request.
 _MOST_DIMENSIONS = 8
 
 
-class Fusion(Trace):
-    """One run of a function whose values have shapes."""
+class Fusion(WholeTrace):
+    """One run of a function under kcd.fuse."""
 
-    has_rows = False
     follows_autocast = True
 
     def __init__(self, device: torch.device, *, views_early: bool = False) -> None:
@@ -34,8 +32,6 @@ class Fusion(Trace):
         # Whether PyTorch takes the views of inputs that need no gradient. That is quicker than to
         # trace them, and keeps their bounds out of the text, but the call cannot be replayed.
         self._views_early = views_early
-        # The 0-d tensors that are on the CPU, though the kernel is not.
-        self.from_cpu: set[str] = set()
         # Whether it did something whose gradient only PyTorch can get right.
         self.needs_autograd = False
         self._records = torch.is_grad_enabled()
@@ -110,11 +106,7 @@ class Fusion(Trace):
             self.from_cpu.add(name)
         return name
 
-    def promoted(self, text: str, dtype: torch.dtype) -> Value:
-        return self.emit(text, Kind(dtype))
-
     def input_of(self, value: Any) -> Tensor | None:
-        """The tensor that an operand is, if it is an input with dimensions or a view of one."""
         if type(value) is not Value:
             return value if isinstance(value, Tensor) else None
         name, steps = value.name, []
@@ -132,10 +124,6 @@ class Fusion(Trace):
         step: Callable[[Any], Any],
         copies: bool = False,
     ) -> Any:
-        """What `traced` gives, which is one view or several.
-
-        `step` is the same in PyTorch, where with `copies` it may take a kernel.
-        """
         if value.name[0] != "t" and value.name not in self._views:
             return traced()
         if self._views_early and not copies and value.name[0] == "t":
@@ -166,46 +154,11 @@ class Fusion(Trace):
             kind = self._inputs[value.name] = Kind(tensor.dtype, tuple(tensor.shape))
         return kind
 
-    def attribute(self, value: Value, name: str) -> Any:
-        if name not in ("T", "mT"):
-            raise untraceable(name)
-        step = operator.attrgetter(name)
-        return self.view(value, lambda: views.permuted(value, step), step)
-
     def in_place(self, symbol: str) -> NoReturn:
         raise refusal(f"a fused function changes no tensor in place; write x = x {symbol} y")
 
-    def move(self, device: torch.device) -> None:
-        if device.type != self.device.type or device.index not in (None, self.device.index):
-            raise refusal(
-                f"a fused function runs on {self.device} alone; move its result to {device}"
-            )
-
-    def index(self, value: Value, index: Any) -> Any:
-        return indexing.subscript(self, value, index)
-
     def subscript(self, tensor: Tensor, index: Any) -> Any:
         return indexing.subscript(self, self.wrap(tensor), index)
-
-    def unsqueeze(self, value: Value, dim: int) -> Any:
-        return self.view(value, lambda: views.unsqueeze(value, dim), lambda x: x.unsqueeze(dim))
-
-    def reduce(self, name: str, value: Value, dim: Any, keepdim: bool, correction: Any) -> Value:
-        dims = [] if dim is None else [dim] if isinstance(dim, numbers.Integral) else dim
-        dims = [*map(int, dims)]
-
-        def kind() -> Kind:
-            dtype, shape = self.kind(value)
-            if name != "logsumexp":
-                example = torch.ones(2, dtype=dtype, device="cpu")
-                dtype = self.infer(getattr(example, name), ()).dtype
-            among = range(max(len(shape), 1))
-            reduced = {among[each] for each in dims} or among
-            kept = [1 if at in reduced else n for at, n in enumerate(shape)]
-            return Kind(dtype, (*(n for at, n in enumerate(kept) if keepdim or at not in reduced),))
-
-        more = f", {self.text(correction)}" if name in ("var", "std") else ""
-        return self.emit(f"{name}({self.text(value)}, {dims}, {bool(keepdim)}{more})", kind)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         """The results are the last lines. Gives them as the function did."""

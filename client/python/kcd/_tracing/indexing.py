@@ -34,7 +34,7 @@ def _in_pytorch(trace: Any, table: Value, indices: Sequence[Any]) -> list[Any] |
     return [tensor, *(trace.input_of(each) if type(each) is Value else each for each in indices)]
 
 
-def _integers(trace: Any, index: Any) -> Value:
+def integers(trace: Any, index: Any) -> Value:
     if type(index) in (list, tuple, range):
         index = torch.tensor(index, dtype=None if index else torch.int64, device=trace.device)
     if not isinstance(index, Value | torch.Tensor):
@@ -47,7 +47,7 @@ def _integers(trace: Any, index: Any) -> Value:
     return symbolic(trace, index)  # type: ignore[no-any-return]
 
 
-def _look_up(value: Value, picks: dict[int, Value]) -> Any:
+def look_up(value: Value, picks: dict[int, Value]) -> Any:
     """`picks` has the index of each of some dimensions."""
     dims = [*picks]
     table = value.movedim(dims, [*range(len(dims))]) if dims[-1] >= len(dims) else value
@@ -93,21 +93,21 @@ def _subscript(trace: Any, value: Value, given: list[Any]) -> Any:
         elif _is_basic(each):
             value = views.select(value, dim, each)
             continue
-        elif (found := _integers(trace, each)).ndim:
+        elif (found := integers(trace, each)).ndim:
             picks[dim] = found
         else:
             # PyTorch takes a 0-d tensor for an integer.
-            value = _look_up(value, {dim: found})
+            value = look_up(value, {dim: found})
             continue
         dim += 1
-    return _look_up(value, picks) if picks else trace.copy(value)
+    return look_up(value, picks) if picks else trace.copy(value)
 
 
 def _gather(input: Value, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
     trace = input.trace
     if sparse_grad:
         raise untraceable("gather(sparse_grad=True)")
-    index = _integers(trace, index)
+    index = integers(trace, index)
     if not input.ndim or not index.ndim:
         found = _gather(input.reshape(input.shape or 1), dim, index.reshape(index.shape or 1))
         return found.reshape(index.shape)
@@ -118,32 +118,32 @@ def _gather(input: Value, dim: int, index: Any, *, sparse_grad: bool = False) ->
     return views.moved(input, "gather", f"{dim}, {index.name}", index.shape)
 
 
-def _select_indices(table: Value, dim: int, index: Value) -> Value:
+def select_indices(table: Value, dim: int, index: Value) -> Value:
     shape = (*table.shape[:dim], *index.shape, *table.shape[dim + 1 :])
     return views.moved(table, "index_select", f"{dim}, {index.name}", shape)
 
 
 def _index_select(input: Value, dim: int, index: Any) -> Any:
-    index = _integers(input.trace, index)
+    index = integers(input.trace, index)
     if index.ndim > 1:
         raise refusal(f"`index_select` needs a vector of indices, not {list(index.shape)}")
     if plain := _in_pytorch(input.trace, input, [index]):
         return symbolic(input.trace, plain[0].index_select(dim, plain[1]))
     if not input.ndim:
         return _index_select(input.reshape(1), dim, index).reshape(())
-    return _select_indices(input, views.dim_of(input, dim), index.reshape(index.numel()))
+    return select_indices(input, views.dim_of(input, dim), index.reshape(index.numel()))
 
 
 def _embedding(input: Value, weight: Any, padding_idx: int | None = None, **options: Any) -> Any:
     trace = input.trace
-    table, index = symbolic(trace, weight), _integers(trace, input)
+    table, index = symbolic(trace, weight), integers(trace, input)
     if plain := _in_pytorch(trace, table, [index]):
         found = torch.nn.functional.embedding(plain[1], plain[0], padding_idx, **options)
         return symbolic(trace, found)
     for name in ("max_norm", "scale_grad_by_freq", "sparse"):
         if options.get(name):
             raise untraceable(f"embedding({name}=...)")
-    rows = _select_indices(table, 0, index)
+    rows = select_indices(table, 0, index)
     if padding_idx is None:
         return rows
     is_padding = index == padding_idx % table.shape[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import views
+from . import norms, views
 from .casts import cast, narrowed, symbolic, widened
 from .reductions import unrolled_softmax
 from .sources import refusal
@@ -20,13 +20,14 @@ def _layer(name: str, input: Value, *args: Any, shape: Sequence[int] | None = No
     """A str among `args` is text. The result has the input's dtype, and by default its shape."""
     if not input.dtype.is_floating_point:
         raise refusal(f"`{name}` needs floats, not {input.dtype}; call .float() first")
-    trace = input.trace
+    trace: Any = input.trace
+    trace.folds = True
     texts = [each if each is None or type(each) is str else trace.text(each) for each in args]
     kind = Kind(input.dtype, tuple(input.shape if shape is None else shape))
-    return trace.emit(f"{name}({input.name}, {', '.join(map(str, texts))})", kind)
+    return input.trace.emit(f"{name}({input.name}, {', '.join(map(str, texts))})", kind)
 
 
-def _softmax(
+def softmax(
     name: str, input: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0
 ) -> Any:
     if dim is None:
@@ -53,7 +54,7 @@ def _row(input: Value, shape: Any) -> str:
     return views.sizes_of(input, range(-len(shape), 0))
 
 
-def _layer_norm(
+def layer_norm(
     input: Value,
     normalized_shape: Any,
     weight: Any = None,
@@ -64,11 +65,11 @@ def _layer_norm(
     return _layer("layer_norm", input, _row(input, normalized_shape), weight, bias, eps)
 
 
-def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
+def rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
     return _layer("rms_norm", input, _row(input, normalized_shape), weight, eps)
 
 
-def _group_norm(
+def group_norm(
     input: Value, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *_: Any
 ) -> Value:
     return _layer("group_norm", input, str(int(num_groups)), weight, bias, eps)
@@ -80,14 +81,9 @@ def _with_statistics(
     """A batch or instance norm that is not training."""
     if mean is None or variance is None:
         raise refusal("a norm that is not training needs its running mean and variance")
-    wide = widened(input)
-
-    def per_channel(given: Any) -> Any:
-        return symbolic(input.trace, given).to(wide.dtype).reshape(-1, *[1] * (input.ndim - 2))
-
-    value = (wide - per_channel(mean)) * (per_channel(variance) + eps).rsqrt()
-    value = value if weight is None else value * per_channel(weight)
-    return narrowed(value if bias is None else value + per_channel(bias), input.dtype)
+    tensors = (symbolic(input.trace, each) for each in (weight, bias, mean, variance))
+    results = norms.batch_norm(input, *tensors, training=False, momentum=None, eps=eps)  # type: ignore[misc]
+    return narrowed(results[0], input.dtype)
 
 
 def _refuse_statistics(*given: Any) -> None:
@@ -157,7 +153,7 @@ def _reduction(reduction: str, size_average: Any, reduce: Any) -> str:
     return reduction
 
 
-def _classification_loss(
+def classification_loss(
     name: str,
     input: Value,
     target: Any,
@@ -183,8 +179,49 @@ def _reduced(losses: Any, dtype: torch.dtype, reduction: str) -> Any:
     return narrowed(losses if reduction == "none" else getattr(losses, reduction)(), dtype)
 
 
+def _huber(gap: Any, delta: Any = 1.0) -> Any:
+    size = gap.abs()
+    return (0.5 * size * size).where(size < delta, (size - 0.5 * delta) * delta)
+
+
+def _smooth_l1(gap: Any, beta: Any = 1.0) -> Any:
+    if beta < 0:
+        raise refusal(f"`beta` is {beta}; it must not be negative")
+    return _huber(gap, beta) / beta if beta else gap.abs()
+
+
+def _huber_loss(
+    input: Value, target: Any, reduction: str = "mean", delta: Any = 1.0, weight: Any = None
+) -> Any:
+    if delta <= 0:
+        raise refusal(f"`delta` is {delta}; it must be positive")
+    measure = functools.partial(_huber, delta=delta)
+    return _distance_loss(measure, input, target, reduction=reduction, weight=weight)
+
+
+def _smooth_l1_loss(input: Value, target: Any, *args: Any, beta: Any = 1.0, **kwargs: Any) -> Any:
+    return _distance_loss(functools.partial(_smooth_l1, beta=beta), input, target, *args, **kwargs)
+
+
+def _kl_div(
+    input: Value,
+    target: Any,
+    size_average: Any = None,
+    reduce: Any = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Any:
+    target = symbolic(input.trace, target)
+    x, t = widened(input), widened(target)
+    losses = t.exp() * (t - x) if log_target else (t * t.log()).where(t != 0, 0) - t * x
+    dtype = torch.promote_types(input.dtype, target.dtype)
+    if reduction == "batchmean":
+        return _reduced(losses / (input.shape[0] if input.ndim else 1), dtype, "sum")
+    return _reduced(losses, dtype, _reduction(reduction, size_average, reduce))
+
+
 def _distance_loss(
-    measure: str,
+    measure: views.Operation,
     input: Value,
     target: Any,
     size_average: Any = None,
@@ -195,7 +232,7 @@ def _distance_loss(
     if weight is not None:
         raise refusal("kcd cannot trace this loss with a `weight`; multiply by it, and then sum")
     target = symbolic(input.trace, target)
-    losses = getattr(widened(input) - widened(target), measure)()
+    losses = measure(widened(input) - widened(target))
     dtype = torch.promote_types(input.dtype, target.dtype)
     return _reduced(losses, dtype, _reduction(reduction, size_average, reduce))
 
@@ -221,18 +258,23 @@ def _binary_cross_entropy_with_logits(
     return _reduced(losses, target.dtype, _reduction(reduction, size_average, reduce))
 
 
+# The names of those that ATen's operator takes after `reduction`.
+LOSS_PARAMETERS = {"huber_loss": ("delta",), "smooth_l1_loss": ("beta",)}
 FUNCTIONS: dict[str, views.Operation] = {
-    **{name: functools.partial(_softmax, name) for name in ("softmax", "log_softmax")},
-    **{x: functools.partial(_classification_loss, x) for x in ("cross_entropy", "nll_loss")},
+    **{name: functools.partial(softmax, name) for name in ("softmax", "log_softmax")},
+    **{x: functools.partial(classification_loss, x) for x in ("cross_entropy", "nll_loss")},
     "logsumexp": _logsumexp,
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-    "group_norm": _group_norm,
+    "layer_norm": layer_norm,
+    "rms_norm": rms_norm,
+    "group_norm": group_norm,
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
     "normalize": _normalize,
     "glu": _glu,
-    "mse_loss": functools.partial(_distance_loss, "square"),
-    "l1_loss": functools.partial(_distance_loss, "abs"),
+    "mse_loss": functools.partial(_distance_loss, torch.square),
+    "l1_loss": functools.partial(_distance_loss, torch.abs),
+    "huber_loss": _huber_loss,
+    "smooth_l1_loss": _smooth_l1_loss,
+    "kl_div": _kl_div,
     "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
 }

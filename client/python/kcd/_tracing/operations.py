@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import elementwise, indexing, layers, reductions, views
+from . import elementwise, foreach, indexing, layers, reductions, views
 from .autocast import honouring_autocast
 from .casts import cast, clone, symbolic, to, trace_of
 from .elementwise import Operation
@@ -45,6 +45,7 @@ _NEVER_CAST = """
 # PyTorch's other functions of these names have other parameters.
 _FUNCTIONAL_ALONE = """
     embedding batch_norm instance_norm nll_loss mse_loss l1_loss binary_cross_entropy_with_logits
+    huber_loss smooth_l1_loss kl_div
 """
 
 _ALSO_ON_ROWS = ("softmax", "log_softmax", "logsumexp")
@@ -104,6 +105,11 @@ def _call_operations() -> dict[str, Operation]:
     table |= {name: functools.partial(reductions.reduce, name) for name in _REDUCTIONS.split()}
     table |= {name: functools.partial(reductions.spread, name) for name in ("var", "std")}
     table |= {name: functools.partial(reductions.extreme, name) for name in ("max", "min")}
+    for name in ("var", "std"):
+        with_mean = functools.partial(reductions.spread_and_mean, name)
+        table[f"{name}_mean"] = _of_whole_tensors(f"{name}_mean", with_mean)
+    table |= {x: functools.partial(elementwise.add_scaled, x) for x in ("addcmul", "addcdiv")}
+    table |= {f"_foreach_{name}": operation for name, operation in foreach.FUNCTIONS.items()}
     for name, dtype in _pairs(_CASTS, "="):
         table[name] = functools.partial(_converter, getattr(torch, dtype))
     for name, fill in (("zeros", 0), ("ones", 1)):
@@ -122,7 +128,8 @@ def _call_operations() -> dict[str, Operation]:
         "new_full": elementwise.new_full,
         "new_tensor": lambda like, data, **kwargs: elementwise.new_full(like, (), data, **kwargs),
         "unsqueeze": reductions.unsqueeze,
-        "addcmul": elementwise.addcmul,
+        "round": elementwise.round,
+        "prelu": _of_whole_tensors("prelu", elementwise.prelu),
         "rsub": elementwise.rsub,
         "masked_fill": elementwise.masked_fill,
         "__getitem__": lambda tensor, index: trace_of((index,)).subscript(tensor, index),
@@ -183,6 +190,11 @@ def _missing(name: str) -> property:
         return value.trace.attribute(value, name)
 
     return property(get)
+
+
+def named(name: str) -> Operation | None:
+    """What traces PyTorch's public function or method of this name."""
+    return _TABLE.get(name)
 
 
 def names() -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import math
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -44,6 +45,12 @@ def describe(name: str, tensor: torch.Tensor) -> dict[str, Any]:
 def target_of(device: torch.device) -> dict[str, Any]:
     """The field that has a request compiled for this GPU, whichever is the thread's current one."""
     return {"target": str(device)} if device.type == "cuda" else {}
+
+
+def literal(number: float) -> str:
+    if number == -(2**63) and type(number) is int:
+        return f"({number + 1} - 1)"
+    return f"({number!r})" if math.copysign(1, number) < 0 else repr(number)
 
 
 def _scalar_dtype(number: float) -> str:
@@ -122,10 +129,7 @@ class Variant:
             return self.program.names[int(slot[2])]
         if f"n{slot[2]}" in self._scalars:
             return f"n{slot[2]}"
-        number = self.numbers[int(slot[2])]
-        if number == -(2**63) and type(number) is int:
-            return f"({number + 1} - 1)"
-        return f"({number!r})" if number < 0 else repr(number)
+        return literal(self.numbers[int(slot[2])])
 
     def _request(self, family: Family, operands: Mapping[str, Any]) -> dict[str, Any]:
         tensors = {name: x for name, x in operands.items() if isinstance(x, torch.Tensor)}

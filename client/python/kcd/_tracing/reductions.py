@@ -86,6 +86,21 @@ def spread(
     return reduce(name, input, dim, keepdim, **more)
 
 
+def spread_and_mean(name: str, input: Any, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`var_mean` or `std_mean`. Eager finds this mean without a sum.
+
+    So it is finite for any finite elements, and is exact for equal ones.
+    """
+    result, x = spread(name, input, dim, *args, **kwargs), widened(input)
+    place = None if isinstance(dim, bool) else dim, result.ndim == x.ndim
+    if not x.numel():
+        return result, input.mean(*place)
+    mean = x.mean(*place)
+    safe = where(mean.isfinite(), mean, (x * 2.0**-40).mean(*place) * 2.0**40)
+    bounds = (reduce(each, x, *place) for each in ("amin", "amax"))
+    return result, narrowed(safe.clamp(*bounds), input.dtype)
+
+
 def extreme(name: str, input: Any, *args: Any, **kwargs: Any) -> Any:
     """torch.max and torch.min, of two tensors or of all of one."""
     if not args and not kwargs:

@@ -73,6 +73,8 @@ class Trace:
     has_rows = True
     # PyTorch's flex_attention turns autocast off for its mods.
     follows_autocast = False
+    # Whether a size may be a SymPy expression, which a torch.Size cannot hold.
+    has_symbols = False
 
     def __init__(self, device: torch.device, sources: Sources | None = None) -> None:
         self.device = device
@@ -95,7 +97,9 @@ class Trace:
         self._origins = None
 
     def emit(self, text: str, origin: Any) -> Value:
-        """`origin` is the result's Kind, what gives it, or a PyTorch function and its arguments."""
+        """`origin` is the result's Kind, what gives it, or a PyTorch function with its arguments
+        and its keywords. The language's name for that and its operands' texts may follow.
+        """
         origins = self._origins
         if origins is None:
             raise _outlived()
@@ -219,10 +223,21 @@ class Trace:
             if self._origins is None:
                 raise _outlived()
             for line in range(len(self._kinds) - len(_VARIABLES), int(value.name[1:]) + 1):
-                origin = self._origins[line]
-                kind = self.infer(*origin) if type(origin) is tuple else origin
-                self._kinds[f"v{line}"] = kind() if callable(kind) else kind
+                self._kinds[f"v{line}"] = self._kind_from(self._origins[line])
         return self._kinds[value.name]
+
+    def _kind_from(self, origin: Any) -> Kind:
+        kind = self.infer(*origin[:3]) if type(origin) is tuple else origin
+        return kind() if callable(kind) else kind
+
+    def origin(self, name: str) -> Any:
+        """What `emit` was given for the line that assigns `name`."""
+        assert self._origins is not None
+        return self._origins[int(name[1:])]
+
+    def example(self, operand: Any) -> Any:
+        """What PyTorch can take in place of an operand that is not a tensor."""
+        return operand
 
     def dtype_of(self, name: str) -> torch.dtype:
         return self.kind(Value(self, name)).dtype
@@ -232,7 +247,7 @@ class Trace:
 
         def example(operand: Any) -> Any:
             if not isinstance(operand, Value | torch.Tensor):
-                return operand
+                return self.example(operand)
             shapes.append(operand.shape)
             return torch.ones((1,) * operand.ndim, dtype=operand.dtype, device="cpu")
 

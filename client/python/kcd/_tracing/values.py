@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -41,7 +42,7 @@ class Symbolic:
         return self.ndim
 
     def numel(self) -> int:
-        return self.shape.numel()
+        return math.prod(self.shape)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -90,7 +91,8 @@ class Value(Symbolic):
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self.trace.kind(self).shape)
+        shape: Any = self.trace.kind(self).shape
+        return shape if self.trace.has_symbols else torch.Size(shape)
 
     def __iter__(self) -> NoReturn:
         raise untraceable("for")

@@ -30,6 +30,24 @@ def _hollow(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty((), dtype=torch.bool, device="cpu").expand(shape)
 
 
+def is_symbolic(size: Any) -> bool:
+    """The backend's dynamic sizes are SymPy expressions, on which no rule can branch unawares."""
+    return hasattr(size, "free_symbols")
+
+
+def _size(given: Any) -> Any:
+    return given if is_symbolic(given) else operator.index(given)
+
+
+def _text(value: Value, sizes: Any) -> str:
+    """Of a size, of None, or of a list of sizes."""
+    trace: Any = value.trace
+    if type(sizes) is list:
+        texts = (_text(value, each) for each in sizes) if trace.has_symbols else map(str, sizes)
+        return f"[{', '.join(texts)}]"
+    return str(sizes) if sizes is None or type(sizes) in (int, str) else trace.integer(sizes)
+
+
 def shape_after(name: str, value: Value, *args: Any, **kwargs: Any) -> torch.Size:
     if name.endswith("_as"):
         args, kwargs = (*(_hollow(each.shape) for each in (*args, *kwargs.values())),), {}
@@ -53,17 +71,21 @@ def dim_of(value: Value, dim: Any, more: int = 0) -> int:
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
-    sizes = [*map(str, shape)]
+    sizes: list[Any] = [*shape]
     kept = len([*itertools.takewhile(bool, map(operator.eq, value.shape, shape))])
     sizes[:kept] = (f"size({value.name}, {dim})" for dim in range(kept))
     if kept < len(shape) and 0 not in shape:
         sizes[kept] = "-1"
-    return moved(value, "reshape", f"[{', '.join(sizes)}]", shape)
+    return moved(value, "reshape", _text(value, sizes), shape)
 
 
 def unsqueeze(value: Value, dim: int) -> Value:
-    dim = operator.index(dim)
-    return moved(value, "unsqueeze", dim, shape_after("unsqueeze", value, dim))
+    at, shape = dim_of(value, dim, more=1), value.shape
+    return moved(value, "unsqueeze", at, (*shape[:at], 1, *shape[at:]))
+
+
+def arange(trace: Any, end: Any) -> Value:
+    return trace.emit(f"arange({trace.integer(end)})", Kind(torch.int64, (end,)))  # type: ignore[no-any-return]
 
 
 def _reshaping(name: str, input: Value, *args: Any, **kwargs: Any) -> Any:
@@ -72,6 +94,8 @@ def _reshaping(name: str, input: Value, *args: Any, **kwargs: Any) -> Any:
         if (tensor := trace.input_of(input)) is None:
             raise refusal("only an argument can be viewed as another dtype; view it first")
         return trace.wrap(tensor.view(*args, **kwargs))
+    if input.trace.has_symbols and name == "reshape":
+        return reshape(input, _integers(args))
     shape = shape_after(name, input, *args, **kwargs)
     # PyTorch then gives the tensor itself, which keeps its gradient even under no_grad.
     return input if name == "flatten" and shape == input.shape else reshape(input, shape)
@@ -99,15 +123,20 @@ def _permuting(name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
 
 
 def _expanding(name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
-    shape = shape_after(name, input, *args, **kwargs)
+    return expand(input, shape_after(name, input, *args, **kwargs))
+
+
+def expand(input: Value, shape: Sequence[Any]) -> Value:
     old = (None,) * (len(shape) - input.ndim) + (*input.shape,)
     sizes = [-1 if before == size else size for before, size in zip(old, shape, strict=True)]
-    return moved(input, "expand", sizes, shape)
+    return moved(input, "expand", _text(input, sizes), shape)
 
 
-def _bound(given: Any) -> int | None:
+def _bound(given: Any) -> Any:
     """Any past the language's largest integer is as good as the end."""
-    return None if given is None else max(-_LARGEST, min(operator.index(given), _LARGEST))
+    if given is None or is_symbolic(given):
+        return given
+    return max(-_LARGEST, min(operator.index(given), _LARGEST))
 
 
 def sliced(value: Value, dim: int, part: slice) -> Any:
@@ -115,13 +144,21 @@ def sliced(value: Value, dim: int, part: slice) -> Any:
     if step is not None and step < 1:
         raise refusal("a slice's step must be positive, as in PyTorch; to go backwards, use flip")
     shape = [*value.shape]
-    shape[dim] = len(range(shape[dim])[start:stop:step])
-    return moved(value, "slice", f"{dim}, {start}, {stop}, {step}", shape)
+    bounds = ", ".join(_text(value, each) for each in (start, stop, step))
+    if value.trace.has_symbols and any(map(is_symbolic, (shape[dim], start, stop, step))):
+        trace: Any = value.trace
+        shape[dim] = trace.unknown_size()
+    else:
+        shape[dim] = len(range(shape[dim])[start:stop:step])
+    return moved(value, "slice", f"{dim}, {bounds}", shape)
 
 
 def select(input: Value, dim: int, index: int) -> Any:
-    shape = shape_after("select", input, dim, index)
-    return moved(input, "select", f"{dim_of(input, dim)}, {operator.index(index)}", shape)
+    dim, index, shape = dim_of(input, dim), _size(index), [*input.shape]
+    size = shape.pop(dim)
+    if type(size) is type(index) is int and not -size <= index < size:
+        raise IndexError(f"index {index} is out of range for dimension {dim}, of size {size}")
+    return moved(input, "select", f"{dim}, {_text(input, index)}", shape)
 
 
 def _narrow(input: Value, dim: int, start: int, length: int) -> Any:
@@ -134,6 +171,10 @@ def _narrow(input: Value, dim: int, start: int, length: int) -> Any:
 def _parts(name: str, input: Value, sizes: Any, dim: int) -> tuple[Value, ...]:
     dim = dim_of(input, dim)
     lengths = [part.shape[dim] for part in getattr(_hollow(input.shape), name)(sizes, dim)]
+    return parts(input, lengths, dim)
+
+
+def parts(input: Value, lengths: Sequence[Any], dim: int) -> tuple[Value, ...]:
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return tuple(sliced(input, dim, slice(*each)) for each in bounds)
 
@@ -153,7 +194,7 @@ def _unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
 def _integers(given: Sequence[Any]) -> list[int]:
     """Of a call that takes them one by one, or in a sequence."""
     items = given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
-    return [*map(operator.index, items)]
+    return [*map(_size, items)]
 
 
 def _flip(input: Value, *given: Any, dims: Any = None) -> Value:
@@ -166,7 +207,7 @@ def _roll(input: Value, shifts: Any, dims: Any = None) -> Value:
         raise refusal(f"`roll` is given {len(shifts)} shifts for {len(dims)} dimensions")
     value = input if dims else reshape(input, [input.numel()])
     for shift, dim in zip(shifts, dims or [0], strict=True):
-        value = moved(value, "roll", f"{shift}, {dim_of(value, dim)}", value.shape)
+        value = moved(value, "roll", f"{_text(value, shift)}, {dim_of(value, dim)}", value.shape)
     return value if dims else reshape(value, input.shape)
 
 
@@ -175,7 +216,7 @@ def _repeat(input: Value, *given: Any, repeats: Any = None) -> Value:
     if len(counts) < input.ndim:
         raise refusal(f"`repeat` needs a count for each of {input.ndim} dimensions")
     sizes = (1,) * (len(counts) - input.ndim) + input.shape
-    return moved(input, "repeat", counts, [*map(operator.mul, sizes, counts)])
+    return moved(input, "repeat", _text(input, counts), [*map(operator.mul, sizes, counts)])
 
 
 def _tile(input: Value, *given: Any, dims: Any = None) -> Value:
@@ -225,37 +266,83 @@ def _stack(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> 
     return _joined("stack", values, dim, shape)
 
 
-def _pad(input: Value, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
-    if mode != "constant":
-        raise untraceable(f"pad(mode={mode!r})")
+def padded(input: Value, dim: int, before: Any, after: Any) -> Value:
+    """With zeros at the ends of one dimension."""
+    return pad(input, [0, 0] * (input.ndim - 1 - dim) + [before, after])
+
+
+def _with_borders(input: Value, dim: int, widths: Sequence[int], mode: str) -> Value:
+    """Pads one dimension with the tensor's own elements."""
+    size, skipped = input.shape[dim], int(mode == "reflect")
+    if mode not in ("reflect", "replicate", "circular") or min(widths) < 0:
+        raise untraceable(f"pad(mode={mode!r}) by {list(widths)}")
+    if mode != "replicate" and max(widths) + skipped > size:
+        raise refusal(f"`pad` cannot {mode} {max(widths)} elements of a dimension of size {size}")
+
+    def border(width: int, at_start: bool) -> Value:
+        if mode == "replicate":
+            edge = sliced(input, dim, slice(0, 1) if at_start else slice(-1, None))
+            return expand(edge, [width if at == dim else n for at, n in enumerate(input.shape)])
+        first = skipped if at_start == (mode == "reflect") else size - skipped - width
+        part: Value = sliced(input, dim, slice(first, first + width))
+        return _flip(part, dim) if mode == "reflect" else part
+
+    return cat([border(widths[0], True), input, border(widths[1], False)], dim)
+
+
+def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
     widths, shape = _integers([pad]), [*input.shape]
+    if mode != "constant":
+        if value or len(widths) % 2 or not 0 < input.ndim - len(widths) // 2 <= 2:
+            raise refusal(
+                f"`pad` with mode {mode!r} takes no value, and two widths for each dimension but "
+                "the first one or two"
+            )
+        for at in range(len(widths) // 2):
+            input = _with_borders(input, input.ndim - 1 - at, widths[2 * at : 2 * at + 2], mode)
+        return input
     for at, width in enumerate(widths[: 2 * len(shape)]):
         shape[-1 - at // 2] += width
-    return moved(input, "pad", f"{widths}, {input.trace.text(value or 0)}", shape)
+    fill = input.trace.text(0 if value is None else value)
+    return moved(input, "pad", f"{_text(input, widths)}, {fill}", shape)
 
 
-def _interpolate(
-    input: Value, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
-) -> Value:
-    given, old = scale_factor if size is None else size, input.shape[2:]
-    factors = [*given] if isinstance(given, Sequence) else [given] * len(old)
-    if size is not None:
-        factors = [new / max(before, 1) for new, before in zip(factors, old, strict=True)]
-    if not mode.startswith("nearest") or any(each < 1 or each % 1 for each in factors):
+def interpolate(
+    input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
+) -> Any:
+    factors = whole_factors(input.shape[2:], size, scale_factor, mode)
+    if not factors:
         raise refusal("kcd can trace `interpolate` only to the nearest element, by whole factors")
-    for dim, factor in zip(range(2, input.ndim), factors, strict=True):
-        input = repeat_interleave(input, int(factor), dim)
+    for dim, factor in enumerate(factors, 2):
+        input = repeat_interleave(input, factor, dim)
     return input
 
 
+def whole_factors(old: Sequence[Any], size: Any, scale_factor: Any, mode: str) -> list[int] | None:
+    """How often `interpolate` repeats each element of the sizes `old`, if that is all it does."""
+    given = scale_factor if size is None else size
+    factors = [*given] if isinstance(given, Sequence) else [given] * len(old)
+    if len(factors) != len(old) or not mode.startswith("nearest"):
+        return None
+    if not all(type(each) in (int, float) for each in (*factors, *(() if size is None else old))):
+        return None
+    if size is not None:
+        factors = [new / max(before, 1) for new, before in zip(factors, old, strict=True)]
+    return None if any(each < 1 or each % 1 for each in factors) else [*map(int, factors)]
+
+
 def _pixel_shuffle(input: Value, upscale_factor: int) -> Any:
-    parted = input.unflatten(-3, (-1, upscale_factor, upscale_factor))
-    return parted.movedim((-4, -3), (-3, -1)).flatten(-4, -3).flatten(-2)
+    (*batch, channels, height, width), n = input.shape, upscale_factor
+    channels //= n * n
+    parted = input.reshape([*batch, channels, n, n, height, width])
+    return parted.movedim((-4, -3), (-3, -1)).reshape([*batch, channels, height * n, width * n])
 
 
 def _pixel_unshuffle(input: Value, downscale_factor: int) -> Any:
-    parted = input.unflatten(-2, (-1, downscale_factor)).unflatten(-1, (-1, downscale_factor))
-    return parted.movedim((-3, -1), (-4, -3)).flatten(-5, -3)
+    (*batch, channels, height, width), n = input.shape, downscale_factor
+    height, width = height // n, width // n
+    parted = input.reshape([*batch, channels, height, n, width, n])
+    return parted.movedim((-3, -1), (-4, -3)).reshape([*batch, channels * n * n, height, width])
 
 
 def _detach(input: Value) -> Value:
@@ -307,8 +394,8 @@ FUNCTIONS: dict[str, Operation] = {
     "tile": _tile,
     "repeat_interleave": repeat_interleave,
     "stack": _stack,
-    "pad": _pad,
-    "interpolate": _interpolate,
+    "pad": pad,
+    "interpolate": interpolate,
     "pixel_shuffle": _pixel_shuffle,
     "pixel_unshuffle": _pixel_unshuffle,
 }

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn import Parameter
@@ -26,7 +27,7 @@ def backend(
 
     from .._compiled import ask_for_tuning
     from .attention import redirect_attention
-    from .decompositions import DECOMPOSITIONS
+    from .decompositions import decompositions, repeat_for_interpolate
     from .fragments import widen_fragments
     from .partition import partition
     from .program import compile_pass
@@ -42,16 +43,18 @@ def backend(
             redirect_attention(graph, report)
             spread_tuples(graph)
             widen_fragments(graph.graph)
+            repeat_for_interpolate(graph.graph)
             graph.recompile()
     parameters = {
         at
         for at, each in enumerate(example_inputs)
         if isinstance(each, Parameter) or (isinstance(each, Tensor) and each.requires_grad)
     }
+    is_training = any(isinstance(x, Tensor) and x.requires_grad for x in example_inputs)
     return aot_autograd(
         fw_compiler=functools.partial(compile_pass, report, "forward"),
         bw_compiler=functools.partial(compile_pass, report, "backward"),
         partition_fn=functools.partial(partition, parameters),
-        decompositions=DECOMPOSITIONS,
+        decompositions=decompositions(is_training and torch.is_grad_enabled()),
         keep_inference_input_mutations=True,
     )(module, example_inputs)

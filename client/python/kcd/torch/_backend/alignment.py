@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .lowering import may_write
+from .nodes import PADDED, may_write
 from .report import KNOWN_AS
-from .values import PADDED
 
 aten = torch.ops.aten
 

@@ -1,26 +1,26 @@
-"""A scheduled kernel as a request, and as a function of the running graph."""
+"""A region's program as a request, and as a function of the running graph."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._prims_common import clone_preserve_strides, compute_required_storage_length
+from torch.fx import Node
 
-from ... import _dlpack
-from ..._attachments import _ORDINARY, require_memory
+from ... import _dlpack, _torch_shortcuts
+from ..._attachments import require_memory
 from ..._call import BindAgain, Call
 from ..._frameworks import Torch, TorchOnHost
 from ..._kernel import Kernel
 from ..._library import Error
 from ..._tracing.trace import dtype_name
-from .body import Access, Body
-from .sizes import Size, Sizes, evaluate, symbols_in
-from .values import Value
+from .sizes import Size, Sizes, evaluate, layout_of, symbols_in
+from .tracing import RegionTrace
 
 MOST_BINDINGS = 256
 # Made-up addresses lie this far apart, so that no two tensors overlap.
@@ -39,95 +39,60 @@ class Layout(NamedTuple):
         return Layout(self.dtype, sizes, strides)
 
 
-class Operand(NamedTuple):
-    """A tensor as the kernel sees it: part of one of the launch's inputs or outputs."""
-
-    name: str
-    tensor: int
-    offset: Size
-    layout: Layout
-
-
 class Plan(NamedTuple):
     """All that decides a launch. It names no node, so a model's layers share theirs."""
 
     device: torch.device
     code: str
-    # Empty for a pointwise kernel.
-    dims: tuple[int, ...]
-    inputs: tuple[Layout, ...]
-    outputs: tuple[Layout, ...]
-    # They count through the inputs, the outputs, and then a byte that only lends its shape.
-    operands: tuple[Operand, ...]
+    deterministic: bool
+    # The names and layouts of the tensors.
+    inputs: tuple[tuple[str, Layout], ...]
+    outputs: tuple[tuple[str, Layout], ...]
+    # One byte stands for each of these, which only lend their lengths.
+    rulers: tuple[tuple[str, Layout], ...]
     # The names and dtypes of the scalars that the graph passes.
     numbers: tuple[tuple[str, torch.dtype], ...]
     # The scalars that follow from the symbols.
     sizes: tuple[tuple[str, Size], ...]
 
+    def tensors(self) -> tuple[tuple[str, Layout], ...]:
+        return self.inputs + self.outputs + self.rulers
+
     def symbols(self) -> list[Any]:
-        layouts = (*self.inputs, *self.outputs, *(each.layout for each in self.operands))
-        sizes = [size for each in layouts for size in (*each.sizes, *each.strides)]
-        sizes += [each.offset for each in self.operands] + [size for _, size in self.sizes]
-        return sorted(symbols_in(sizes), key=str)
+        sizes = [size for _, each in self.tensors() for size in (*each.sizes, *each.strides)]
+        return sorted(symbols_in(sizes + [size for _, size in self.sizes]), key=str)
 
     def request(self, hints: Symbols) -> dict[str, Any]:
-        tensors = []
-        for name, _, offset, layout in self.operands:
-            dtype, sizes, strides = layout.at(hints)
-            start = evaluate(offset, hints) * dtype.itemsize | 16
-            tensor = {"dtype": dtype, "shape": sizes, "strides": strides}
-            tensors.append(tensor | {"name": name, "alignment": start & -start})
+        fields = ("dtype", "shape", "strides")
         scalars = [*self.numbers, *((name, torch.int64) for name, _ in self.sizes)]
-        fields = {"code": self.code, "outputs": [f"out{at}" for at in range(len(self.outputs))]}
-        request: dict[str, Any] = {
+        program: dict[str, Any] = {"code": self.code, "outputs": [*dict(self.outputs)]}
+        return {
             # The thread that compiles it has another current GPU.
             "target": "host" if self.device.type == "cpu" else f"cuda:{self.device.index}",
-            "tensors": tensors,
+            "tensors": [
+                dict(zip(fields, layout.at(hints), strict=True), name=name, alignment=16)
+                for name, layout in self.tensors()
+            ],
             "scalars": [{"name": name, "dtype": dtype} for name, dtype in scalars],
+            "program": program | ({"deterministic": True} if self.deterministic else {}),
         }
-        if self.dims:
-            return request | {"reduction": fields | {"dims": self.dims, "keepdim": True}}
-        return request | {"pointwise": fields}
 
 
-def plan_of(body: Body, outputs: Sequence[Value]) -> tuple[Plan, list[Value]]:
-    """Also gives what to pass to the launch before the symbols: its tensors, then its numbers."""
-    frame = body.frame
-    inputs = list(dict.fromkeys(value for value, _ in body.loads))
+def plan_of(trace: RegionTrace, outputs: Sequence[Node], deterministic: bool) -> Plan:
+    def layout(node: Node) -> Layout:
+        return Layout(node.meta["val"].dtype, *layout_of(node.meta["val"]))
 
-    def operand(name: str, tensor: int, value: Value, access: Access, trim: bool) -> Operand:
-        # The kernel keeps an input of lower rank in its caches, as one that all rows share.
-        moves = [stride != 0 for stride in access.strides]
-        first = [*moves, True].index(True) if trim else 0
-        sizes = tuple(size if move else 1 for size, move in zip(frame.sizes, moves, strict=True))
-        layout = Layout(value.dtype, sizes[first:], access.strides[first:])
-        return Operand(name, tensor, access.offset, layout)
-
-    operands = [
-        operand(name, inputs.index(value), value, access, True)
-        for (value, access), name in body.loads.items()
-    ]
-    operands += [
-        operand(f"out{at}", len(inputs) + at, value, body.places[value], False)
-        for at, value in enumerate(outputs)
-    ]
-    axes = range(len(frame.sizes))
-    if not all(any(access.strides[axis] != 0 for _, access in body.loads) for axis in axes):
-        layout = Layout(torch.uint8, frame.sizes, (0,) * len(axes))
-        operands.append(Operand("frame", len(inputs) + len(outputs), 0, layout))
-    results = [f"out{at} = {body.results[value].name}" for at, value in enumerate(outputs)]
-    numbers = [each for each in body.scalars if isinstance(each, Value)]
-    plan = Plan(
-        outputs[0].device,
-        "\n".join(body.lines + results),
-        tuple(axis for axis in axes if frame.folded[axis]),
-        tuple(Layout(each.dtype, each.sizes, each.strides) for each in inputs),
-        tuple(Layout(each.dtype, each.sizes, each.strides) for each in outputs),
-        tuple(operands),
-        tuple((body.scalars[each], each.dtype) for each in numbers),
-        tuple((name, each) for each, name in body.scalars.items() if not isinstance(each, Value)),
+    named = {f"out{at}": node for at, node in enumerate(outputs)}
+    return Plan(
+        trace.device,
+        "\n".join(trace.lines + [f"{name} = {trace.name(x)}" for name, x in named.items()]),
+        deterministic and trace.scatters,
+        tuple((name, layout(node)) for name, node in trace.inputs.items()),
+        tuple((name, layout(node)) for name, node in named.items()),
+        tuple((name, Layout(torch.uint8, (size,), (0,))) for size, name in trace.rulers.items()),
+        tuple((name, number.dtype) for number, name in trace.passed_numbers.items()),
+        tuple((name, size) for size, name in trace.passed_sizes.items()),
     )
-    return plan, inputs + numbers
 
 
 class _OnGpu(Torch):
@@ -140,7 +105,7 @@ class _OnHost(TorchOnHost):
 
 
 class NotLaunched(Exception):
-    """The launch's work is still to be done. The argument is why, or None for a missing input."""
+    """The launch's work is still to be done. The argument is the Error that says why."""
 
 
 def _is_lazy(tensor: Tensor) -> bool:
@@ -148,25 +113,8 @@ def _is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
-def _is_ready(x: Any, layout: Layout, extent: int, device: torch.device) -> bool:
-    """Whether a kernel can read it as it is. No guard of Dynamo's sees a storage shrink."""
-    try:
-        return (
-            type(x) in _ORDINARY
-            and (x.dtype, x.shape, x.stride()) == layout
-            and x.device == device
-            and x.untyped_storage().nbytes() >= (x.storage_offset() + extent) * layout[0].itemsize
-            and not _is_lazy(x)
-        )
-    except NotImplementedError:
-        # It has no storage, as under a batched backward pass.
-        return False
-
-
-def _conform(tensor: Tensor | None, layout: Layout, device: torch.device) -> Tensor:
+def _conform(tensor: Tensor, layout: Layout, device: torch.device) -> Tensor:
     """An operator's real strides can differ from those that it promised while it was traced."""
-    if tensor is None:
-        raise NotLaunched(None)
     if not tensor._is_zerotensor():
         # Dynamo has already traced through a subclass's __torch_function__.
         with torch._C.DisableTorchFunctionSubclass():
@@ -188,59 +136,44 @@ def _conform(tensor: Tensor | None, layout: Layout, device: torch.device) -> Ten
     )
 
 
-class _Sized:
+class Sized:
     """A plan at one value of each symbol. It holds no address, since storage may be replaced.
 
     Making one binds an untuned kernel for aligned tensors, and raises Error if kcd refuses that.
     """
 
     def __init__(self, plan: Plan, kernel: Kernel, symbols: Symbols) -> None:
-        self._plan, self._kernel = plan, kernel
-        self._inputs = [each.at(symbols) for each in plan.inputs]
-        self._extents = [compute_required_storage_length(*each[1:], 0) for each in self._inputs]
+        self.plan, self._kernel = plan, kernel
+        self._layouts = [layout.at(symbols) for _, layout in plan.tensors()]
+        self.inputs = self._layouts[: len(plan.inputs)]
         on_host = plan.device.type == "cpu"
         self._framework = _OnHost(torch) if on_host else _OnGpu(torch)
         self._device = -1 if on_host else plan.device.index
+        new = self._layouts[len(plan.inputs) :][: len(plan.outputs)]
         self._allocators = [
             self._framework.allocator(dtype_name(dtype), sizes, strides, self._device)
-            for dtype, sizes, strides in (each.at(symbols) for each in plan.outputs)
-        ]
-        self._layouts = [each.layout.at(symbols) for each in plan.operands]
-        self._places = [
-            (each.tensor, evaluate(each.offset, symbols) * each.layout.dtype.itemsize)
-            for each in plan.operands
+            for dtype, sizes, strides in new + [Layout(torch.uint8, (1,), (1,))] * len(plan.rulers)
         ]
         self._sizes = [evaluate(size, symbols) for _, size in plan.sizes]
-        self._needs_frame = plan.operands[-1].name == "frame"
-        self._written = dict.fromkeys(each.name for each in plan.operands)
-        # By the tensors' alignments.
+        self._types = [float if dtype is torch.float64 else int for _, dtype in plan.numbers]
+        self._written = dict.fromkeys(name for name, _ in plan.tensors())
+        # By the inputs' alignments, or by 0 if all are aligned.
         self._calls: dict[Hashable, Call] = {}
         # Tuning runs the kernel, so it has to wait for real tensors.
         if not kernel._tune:
-            addresses = [(tensor + 1) * _SPACING + offset for tensor, offset in self._places]
-            numbers = [1.0 if dtype is torch.float64 else 1 for _, dtype in plan.numbers]
-            self._calls[0] = self._bind([*addresses, *numbers, *self._sizes])
+            addresses = [(at + 1) * _SPACING for at in range(len(self._layouts))]
+            self._calls[0] = self._bind([*addresses, *(x(1) for x in self._types), *self._sizes])
 
-    def run(self, args: Sequence[Any]) -> list[Tensor]:
-        """Takes the plan's inputs and numbers, and gives new outputs. Every microsecond shows."""
-        plan = self._plan
-        device = plan.device
-        tensors = [
-            x if _is_ready(x, layout, extent, device) else _conform(x, layout, device)
-            for x, layout, extent in zip(args, self._inputs, self._extents, strict=False)
-        ]
-        numbers = args[len(tensors) : len(tensors) + len(plan.numbers)]
-        outputs = [allocate()[0] for allocate in self._allocators]
-        tensors += outputs
-        if self._needs_frame:
-            tensors.append(torch.empty(1, dtype=torch.uint8, device=device))
-        starts = [x.data_ptr() for x in tensors]
-        values: list[Any] = [starts[tensor] + offset for tensor, offset in self._places]
-        for number, (_, dtype) in zip(numbers, plan.numbers, strict=True):
-            values.append(float(number) if dtype is torch.float64 else int(number))
+    def run(self, values: list[Any], numbers: Sequence[Any], key: Hashable) -> list[Tensor]:
+        """Takes the inputs' addresses, and gives new outputs first. Every microsecond shows."""
+        outputs = []
+        for allocate in self._allocators:
+            tensor, address = allocate()
+            outputs.append(tensor)
+            values.append(address)
+        if numbers:
+            values += [kind(number) for kind, number in zip(self._types, numbers, strict=True)]
         values += self._sizes
-        # One odd view must not leave aligned tensors on a slower variant.
-        key = functools.reduce(operator.or_, starts) & 15 and tuple(x & 15 for x in starts)
         try:
             if call := self._calls.get(key):
                 try:
@@ -257,7 +190,7 @@ class _Sized:
         return outputs
 
     def _bind(self, values: Sequence[Any]) -> Call:
-        plan = self._plan
+        plan = self.plan
         views = [
             _dlpack.View(address, dtype_name(dtype), sizes, strides)
             for address, (dtype, sizes, strides) in zip(values, self._layouts, strict=False)
@@ -268,17 +201,54 @@ class _Sized:
         return Call(handle, arguments, self._framework, self._device, lambda _: None, tune)
 
 
+class Site:
+    """One place in a graph that launches a sized plan. It remembers what its inputs were like.
+
+    `lent` are the positions of the inputs that the pass did not make itself. No guard of
+    Dynamo's sees such a tensor's storage shrink.
+    """
+
+    def __init__(self, sized: Sized, lent: Sequence[int]) -> None:
+        self._sized = sized
+        self._names = [name for name, _ in sized.plan.inputs]
+        self._reaches = [
+            (at, extent, dtype.itemsize)
+            for at in lent
+            for dtype, sizes, strides in [sized.inputs[at]]
+            if (extent := compute_required_storage_length(sizes, strides, 0))
+        ]
+        self._recognise: _torch_shortcuts.Recogniser | None = None
+
+    def run(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+        if self._recognise and (values := self._recognise(dict(zip(self._names, tensors)))):  # noqa: B905
+            for at, extent, size in self._reaches:
+                x = tensors[at]
+                if x.untyped_storage().nbytes() < (x.storage_offset() + extent) * size:
+                    break
+            else:
+                return self._sized.run(values, numbers, 0)
+        sized = self._sized
+        pairs = zip(tensors, sized.inputs, strict=True)
+        ready = [_conform(x, layout, sized.plan.device) for x, layout in pairs]
+        if ready and all(map(operator.is_, ready, tensors)):
+            example = dict(zip(self._names, ready, strict=True))
+            self._recognise = _torch_shortcuts.recogniser(torch, example) or self._recognise
+        values = [x.data_ptr() for x in ready]
+        # One odd view must not leave aligned tensors on a slower variant.
+        alignments = tuple(address & 15 for address in values)
+        return sized.run(values, numbers, alignments if any(alignments) else 0)
+
+
 class Launcher:
     def __init__(self, plan: Plan, kernel: Kernel) -> None:
         self._symbols = symbols = plan.symbols()
 
         @functools.lru_cache(MOST_BINDINGS)
-        def sized(sizes: tuple[int, ...]) -> _Sized:
-            return _Sized(plan, kernel, tuple(zip(symbols, sizes, strict=True)))
+        def sized(sizes: tuple[int, ...]) -> Sized:
+            return Sized(plan, kernel, tuple(zip(symbols, sizes, strict=True)))
 
-        # It takes the values of the plan's symbols.
-        self.sized = sized
+        self._sized = sized
 
-    def prepare(self, symbols: Mapping[Any, int]) -> None:
+    def sized(self, symbols: Symbols) -> Sized:
         """Compiles any variant that these sizes need, or raises Error. It launches nothing."""
-        self.sized(tuple(symbols[each] for each in self._symbols))
+        return self._sized(tuple(map(dict(symbols).__getitem__, self._symbols)))

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import operator
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import OpOverload
 from torch._prims_common import clone_preserve_strides
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
+
+from ..._tracing.aten import operation_for
+from .nodes import base_of, is_cheap, is_view, name_of
+from .saving import shrink_relu_gradients
 
 aten = torch.ops.aten
 
@@ -34,21 +40,23 @@ def partition(
     Any other input is saved as an alias, which keeps its data even after `x.data = y`. Those at the
     positions in `parameters` are not, since sharding swaps a parameter's data to free it.
     """
+    shrink_relu_gradients(joint.graph)
     _save_what_may_not_repeat(joint.graph)
     _save_seeds(joint.graph)
     # Read here, since a pass's output loses its descriptions if a random draw is recomputed.
     outputs = tree_leaves(joint.graph.output_node().meta["desc"])[:num_fwd_outputs]
     later = [each.mutated_input for each in outputs if isinstance(each, InputMutationAOTOutput)]
-    forward, backward = min_cut_rematerialization_partition(
-        joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
-    )
+    with _knowing_what_is_fused(joint.graph):
+        forward, backward = partitioners.min_cut_rematerialization_partition(
+            joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
+        )
     graph, writes = forward.graph, _writes(forward.graph, later)
     # What the backward pass writes too must be the input itself.
     stale = writes.keys() - _writes(backward.graph, ()).keys()
     output: Any = graph.output_node()
     results = list(output.args[0])
     for at, saved in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
-        if (name := _base(saved).name) in stale:
+        if (name := base_of(saved).name) in stale:
             with graph.inserting_before(writes[name]):
                 results[at] = graph.call_function(clone_preserve_strides, (saved,))
         elif name not in writes and _is_plain_input(saved, parameters):
@@ -60,6 +68,30 @@ def partition(
     output.args = (tuple(results),)
     forward.recompile()
     return forward, backward
+
+
+@contextlib.contextmanager
+def _knowing_what_is_fused(graph: Graph) -> Iterator[None]:
+    """The min-cut's own lists are of the small operators that Inductor takes all others apart into.
+
+    It would save every argument of any other, and it takes no lists of a caller's. Dynamo's lock
+    keeps other compiles out meanwhile.
+    """
+    own = partitioners.get_default_op_list
+    lists, nodes = own(), [x for x in graph.nodes if name_of(x) and not is_view(x)]
+    fused = [node for node in nodes if operation_for(node.target)]
+    packets: Any = {node: node.target.overloadpacket for node in fused}
+    cheap = (packet for node, packet in packets.items() if is_cheap(node))
+    ours = dataclasses.replace(
+        lists,
+        fusible_ops=lists.fusible_ops.union(packets.values()),
+        recomputable_ops=lists.recomputable_ops.union(cheap).difference([aten.var_mean]),
+    )
+    partitioners.get_default_op_list = lambda: ours
+    try:
+        yield
+    finally:
+        partitioners.get_default_op_list = own
 
 
 def _is_plain_input(node: Node, parameters: Container[int]) -> bool:
@@ -75,8 +107,9 @@ def _save_what_may_not_repeat(graph: Graph) -> None:
     """
     saved = [node for node in graph.nodes if _is_call_of(node, _SUMS)]
     for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
-        sources = map(_base, node.all_input_nodes)
-        saved += [_base(each.args[0]) for each in sources if _is_call_of(each, _BOUNDS)]
+        sources = [*map(base_of, node.all_input_nodes)]
+        sources = [x.args[0] if x.target is operator.getitem else x for x in sources]
+        saved += [base_of(each.args[0]) for each in sources if _is_call_of(each, _BOUNDS)]
     for node in saved:
         if node.op == "call_function":
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
@@ -108,13 +141,5 @@ def _writes(graph: Graph, later: Container[Any]) -> dict[str, Node]:
         if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
             # After `m.data = y`, a write to `m` changes `y` too, and autograd cannot notice.
             changed = node.args[:1] if node.target is aten.copy_.default else node.all_input_nodes
-            writes |= {_base(each).name: node for each in changed}
+            writes |= {base_of(each).name: node for each in changed}
     return writes
-
-
-def _base(node: Any) -> Any:
-    while node.target is operator.getitem or (
-        isinstance(node.target, OpOverload) and node.target.is_view
-    ):
-        node = node.args[0]
-    return node

@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from ..._library import Error, warn_user
 
 _DEFAULTS = {"strict": False}
@@ -18,6 +20,12 @@ KNOWN_AS = "kcd_known_as"
 
 # While `explain` runs, the reports of the graphs that have been called.
 _called: contextvars.ContextVar[list[Report] | None] = contextvars.ContextVar("kcd", default=None)
+
+
+def operator_name(node: Any) -> str:
+    target = node.meta.get(KNOWN_AS, node.target)
+    is_aten = isinstance(target, torch._ops.OpOverload)
+    return str(target) if is_aten else getattr(target, "__name__", str(target))
 
 
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -43,48 +42,13 @@ def _unclamped(stride: Size, sizes: Sizes) -> Size:
     return tidy(stride.replace(is_clamp, lambda part: part.args[1]))
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    return tidy(math.prod(sizes))
-
-
-def at_most(small: Size, large: Size) -> bool:
-    gap = tidy(large - small)
-    return bool(gap >= 0 if type(gap) is int else gap.is_nonnegative)
-
-
-def quotient(whole: Size, part: Size) -> Size | None:
-    """None unless it is sure to be exact."""
-    if type(whole) is type(part) is int:
-        return None if whole % part else whole // part
-    return _symbolic_quotient(whole, part)
-
-
-@functools.lru_cache(4096)
-def _symbolic_quotient(whole: Size, part: Size) -> Size | None:
-    ratio = sympy.cancel(whole / part)
-    return tidy(ratio) if ratio.as_numer_denom()[1] == 1 else None
-
-
-def divide(whole: Size, part: Size) -> tuple[Size, Size]:
-    """A quotient and a remainder, which for symbols need not be the least."""
-    if type(whole) is type(part) is int:
-        return divmod(whole, part)
-    times = tidy(sum(quotient(tidy(term), part) or 0 for term in sympy.Add.make_args(whole)))
-    return times, tidy(whole - times * part)
-
-
-def contiguous(sizes: Sequence[Size]) -> Sizes:
-    return tuple(product(sizes[dim + 1 :]) for dim in range(len(sizes)))
-
-
-def dense_order(sizes: Sizes, strides: Sizes) -> tuple[int, ...] | None:
-    """The dimensions longer than 1, outermost first, or None if there are gaps or overlaps."""
-    left = {strides[dim]: dim for dim, size in enumerate(sizes) if size != 1}
-    order, extent = [], 1
+def is_dense(sizes: Sizes, strides: Sizes) -> bool:
+    """Whether the elements are sure to have neither gaps nor overlaps."""
+    left = {stride: size for size, stride in zip(sizes, strides, strict=True) if size != 1}
+    count, extent = len(sizes) - sizes.count(1), 1
     while extent in left:
-        order.append(left.pop(extent))
-        extent = tidy(extent * sizes[order[-1]])
-    return tuple(reversed(order)) if len(order) == len(sizes) - sizes.count(1) else None
+        count, extent = count - 1, tidy(extent * left.pop(extent))
+    return count == 0
 
 
 def symbols_in(sizes: Iterable[Size]) -> set[Any]:

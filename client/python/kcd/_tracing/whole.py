@@ -1,0 +1,93 @@
+"""A trace of whole tensors, as the code of a program (docs/programs.md)."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import indexing, views
+from .sources import refusal
+from .trace import Kind, Trace
+from .values import Value, untraceable
+
+
+class WholeTrace(Trace):
+    """What kcd.fuse and the torch.compile backend share. Its values have shapes."""
+
+    has_rows = False
+    # Whether each 16-bit operator rounds its operands and its result just as eager's does.
+    rounds_as_eager = False
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        # The 0-d tensors that are on the CPU, though the kernel is not.
+        self.from_cpu: set[str] = set()
+        # Whether it has a result that many elements go into, as a sum or a scan has.
+        self.folds = False
+        # Whether it adds floats at indices, in an order that is fixed only on request.
+        self.scatters = False
+
+    def integer(self, size: Any) -> str:
+        """The text of a size, a dimension or a bound."""
+        return str(operator.index(size))
+
+    def promoted(self, text: str, dtype: torch.dtype) -> Value:
+        return self.emit(text, Kind(dtype))
+
+    def input_of(self, value: Any) -> Tensor | None:
+        """The tensor that an operand is, if it is an input with dimensions or a view of one."""
+        return None
+
+    def view(
+        self,
+        value: Value,
+        traced: Callable[[], Any],
+        step: Callable[[Any], Any],
+        copies: bool = False,
+    ) -> Any:
+        """What `traced` gives, which is one view or several.
+
+        `step` is the same in PyTorch, where with `copies` it may take a kernel.
+        """
+        return traced()
+
+    def attribute(self, value: Value, name: str) -> Any:
+        if name not in ("T", "mT"):
+            raise untraceable(name)
+        step = operator.attrgetter(name)
+        return self.view(value, lambda: views.permuted(value, step), step)
+
+    def move(self, device: torch.device) -> None:
+        if device.type != self.device.type or device.index not in (None, self.device.index):
+            raise refusal(
+                f"a fused function runs on {self.device} alone; move its result to {device}"
+            )
+
+    def index(self, value: Value, index: Any) -> Any:
+        return indexing.subscript(self, value, index)
+
+    def unsqueeze(self, value: Value, dim: int) -> Any:
+        return self.view(value, lambda: views.unsqueeze(value, dim), lambda x: x.unsqueeze(dim))
+
+    def reduce(self, name: str, value: Value, dim: Any, keepdim: bool, correction: Any) -> Value:
+        dims = [] if dim is None else [dim] if isinstance(dim, numbers.Integral) else dim
+        dims = [*map(int, dims)]
+
+        def kind() -> Kind:
+            dtype, shape = self.kind(value)
+            if name != "logsumexp":
+                example = torch.ones(2, dtype=dtype, device="cpu")
+                dtype = self.infer(getattr(example, name), ()).dtype
+            among = range(max(len(shape), 1))
+            reduced = {among[each] for each in dims} or among
+            kept = [1 if at in reduced else n for at, n in enumerate(shape)]
+            return Kind(dtype, (*(n for at, n in enumerate(kept) if keepdim or at not in reduced),))
+
+        self.folds = True
+        more = f", {self.text(correction)}" if name in ("var", "std") else ""
+        return self.emit(f"{name}({self.text(value)}, {dims}, {bool(keepdim)}{more})", kind)

@@ -1,0 +1,49 @@
+"""Rewrites gradients in a joint graph, so that the partitioner can keep less for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .nodes import base_of, is_cheap, is_view, name_of
+from .sizes import layout_of
+
+aten = torch.ops.aten
+
+
+def shrink_relu_gradients(graph: Graph) -> None:
+    """Autograd's reads the whole result, of which it needs one bit for each element."""
+    returned = {base_of(each) for each in graph.output_node().all_input_nodes}
+    gradients: Any = graph.find_nodes(op="call_function", target=aten.threshold_backward.default)
+    for node in gradients:
+        grad, result, limit = node.args
+        while result.target is aten.alias.default:
+            result = result.args[0]
+        if result.target is not aten.relu.default or limit != 0:
+            continue
+        if _follows_norm(result.args[0]):
+            node.args = grad, result.args[0], limit
+        elif result not in returned:
+            with graph.inserting_before(node):
+                mask = graph.call_function(aten.le.Scalar, (result, 0))
+            mask.meta = node.meta | {"val": result.meta["val"] <= 0}
+            node.target, node.args = aten.where.ScalarSelf, (mask, 0, grad)
+
+
+def _follows_norm(node: Any) -> bool:
+    """Whether it is cheap to compute from small tensors and one that a norm's gradient reads."""
+    while not any(name_of(x).endswith("norm_backward") and x.args[1] is node for x in node.users):
+        if not is_cheap(node) and not is_view(node):
+            return False
+        large = [x for x in node.all_input_nodes if _shape(x) == _shape(node)]
+        if not is_view(node) and len(large) != 1:
+            return False
+        node = node.args[0] if is_view(node) else large[0]
+    return True
+
+
+def _shape(node: Node) -> Any:
+    example = node.meta["val"]
+    return layout_of(example)[0] if isinstance(example, torch.Tensor) else None
