@@ -18,6 +18,7 @@ from tests.bench import (
     dropout,
     fused,
     latency,
+    layers,
     masks,
     models,
     scale,
@@ -28,10 +29,10 @@ from tests.bench import (
 from tests.bench.measure import Report
 
 # These time compiles, so they compile nothing before their turn.
-SOLITARY = (tuning, latency, masks, models, scale)
+SOLITARY = (tuning, latency, masks, scale)
 SUITES = {
     name: suite
-    for suite in (attention, decode, dropout, fused, calls, *SOLITARY)
+    for suite in (attention, decode, dropout, fused, calls, layers, models, *SOLITARY)
     for name in suite.WORKLOADS
 }
 # Or else max-autotune's tables would bury the figures.
@@ -64,7 +65,10 @@ def run_all(names, arguments):
     cpus = len(os.sched_getaffinity(0))
     width = max(min(cpus, torch.cuda.mem_get_info()[0] // (5 << 30)), 1)
     passed = []
-    for group in batches(together, width):
+    # A model takes the memory of several other workloads.
+    large = [name for name in together if SUITES[name] is models]
+    small = [name for name in together if name not in large]
+    for group in batches(small, width) + batches(large, max(width // 2, 1)):
         # A full pool of Inductor's in each would only crowd the others.
         settings = QUIET | {"TORCHINDUCTOR_COMPILE_THREADS": str(max(cpus // len(group), 1))}
         passed.append(turns.run_in_turn([[*command, name] for name in group], settings))
@@ -77,6 +81,7 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/gpu bench", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help=f"of: {', '.join(SUITES)}")
     parser.add_argument("--tuned", action="store_true", help="also FlexAttention's max-autotune")
+    parser.add_argument("--seed", help="for the rows named drawn-*, which by default have seed 0")
     parser.add_argument("--json", metavar="FILE", help="append the figures to this file")
     parser.add_argument("--charts", metavar="DIR", help="draw that file's figures, or this run's")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
@@ -87,7 +92,13 @@ def main():
     if arguments.child:
         turns.join(compiles_early=SUITES[names[0]] not in SOLITARY)
         return run_one(names[0], arguments)
+    if arguments.seed:
+        os.environ[layers.SEED] = arguments.seed
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
+    if any(SUITES[name] is layers for name in names):
+        print(
+            "A layer's ratios are to the best peer: the backend's, and then kcd.fuse's", flush=True
+        )
     with tempfile.NamedTemporaryFile() as scratch:
         arguments.json = arguments.json or scratch.name
         Path(arguments.json).touch()

@@ -18,6 +18,8 @@ PEERS = {
     "cudnn": "cuDNN",
     "flash2": "FlashAttention 2",
     "sdpa": "SDPA",
+    "inductor-graphs": "torch.compile with CUDA graphs",
+    "peer": "the best peer",
     "health": "a health check",
 }
 

@@ -61,9 +61,14 @@ class Report:
         mine = costs["kcd"]
         peers = (f"  {who} {x:.1f} ({x / mine:.2f}x)" for who, x in costs.items() if who != "kcd")
         print(f"{name:26}{mine:8.1f} {unit}{''.join(peers)}", flush=True)
+        self.record(name, costs, unit)
+
+    def record(self, name, costs, unit):
+        """As `add_costs`, but prints nothing."""
         self._record({"name": name, "costs": costs, "unit": unit})
 
     def _record(self, row):
         if self.path:
             with open(self.path, "a") as file:
-                print(json.dumps(row | {"gpu": torch.cuda.get_device_name()}), file=file)
+                gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+                print(json.dumps(row | {"gpu": gpu}), file=file)

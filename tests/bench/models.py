@@ -1,110 +1,98 @@
-"""A bfloat16 training step under backend="kcd", beside Inductor, aot_eager and eager.
+"""Models under backend="kcd", beside Inductor and eager PyTorch. The vision models are timm's.
 
-Each side has a process of its own, with empty caches. A step is the forward pass with its loss, the
-backward pass, and a fused AdamW. To try it without a GPU: python -m tests.bench.models gpt2-tiny
+A training step is both passes, under autocast to bfloat16.
 """
 
-import contextlib
-import json
-import statistics
-import sys
-import time
+from functools import partial
 
 import torch
 
-from tests.bench.solitary import one_at_a_time, own_caches, wait_for_turn
+from tests.bench import targets
+from tests.bench.sides import (
+    DEVICE,
+    Side,
+    give_memory_back,
+    peak_megabytes,
+    race_apart,
+    require_right,
+)
+from tests.bench.turns import alone
 from tests.support.backend import register
 
-NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-LLAMA_1B = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
+QWEN = {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 16,
     "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
+    "use_cache": False,
 }
-# The family, its settings, and the batch's shape.
+T5 = {"num_layers": 3, "decoder_start_token_id": 0, "use_cache": False}
+
+
+def vision(name, batch, tiny):
+    import timm
+
+    x = torch.randn(2 if tiny else batch, 3, 224, 224, device=DEVICE)
+    x, model = (each.to(memory_format=torch.channels_last) for each in (x, timm.create_model(name)))
+    return model, lambda model: model(x).float().logsumexp(-1)
+
+
+def text(family, task, shape, settings, tiny, trains=True):
+    import transformers
+
+    if tiny:
+        depths = [key for key in settings if key.endswith("layers")]
+        shape, settings = (2, 8), settings | dict.fromkeys(depths, 1) | {"vocab_size": 1000}
+    config = transformers.AutoConfig.for_model(family, **settings)
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
+    ids = torch.randint(1000, shape, device=DEVICE)
+    if trains:
+        return model, lambda model: model(input_ids=ids, labels=ids).loss
+    return model.bfloat16().eval().requires_grad_(False), lambda model: model(input_ids=ids).logits
+
+
+# Each gives the model, and what calls it.
 WORKLOADS = {
-    "model-gpt2": ("gpt2", NO_DROPOUT, (8, 1024)),
-    "model-llama": ("llama", LLAMA_1B, (4, 2048)),
+    "model-resnet18": partial(vision, "resnet18", 256),
+    "model-convnext": partial(vision, "convnext_atto", 256),
+    "model-vit": partial(vision, "vit_small_patch16_224", 128),
+    "model-bert": partial(text, "bert", "MaskedLM", (32, 512), {"num_hidden_layers": 6}),
+    "model-t5": partial(text, "t5", "Seq2SeqLM", (32, 512), T5),
+    "model-qwen3": partial(text, "qwen3", "CausalLM", (4, 2048), QWEN | {"vocab_size": 32768}),
+    "model-qwen3-8-tokens": partial(text, "qwen3", "CausalLM", (1, 8), QWEN, trains=False),
 }
-TRIAL = {
-    "gpt2-tiny": ("gpt2", NO_DROPOUT | {"n_layer": 1, "n_embd": 48, "vocab_size": 99}, (2, 16))
-}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def seconds(function):
-    synchronize = getattr(torch, DEVICE).synchronize
-    synchronize()
-    start = time.perf_counter()
-    function()
-    synchronize()
-    return time.perf_counter() - start
-
-
-def train(name, side):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    family, settings, shape = (WORKLOADS | TRIAL)[name]
-    config = AutoConfig.for_model(family, use_cache=False, **settings)
+def run(name, _tuned, report, tiny=False, peer="inductor"):
     register()
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-        ids = torch.randint(config.vocab_size, shape)
-    wait_for_turn()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    model, call = WORKLOADS[name](tiny)
+    leaves = [x for x in model.to(DEVICE).parameters() if x.requires_grad]
 
-    def loss_of(ids):
-        return model(ids, labels=ids).loss
+    def side(module, autocasts=bool(leaves)):
+        return Side(
+            torch.autocast(DEVICE, torch.bfloat16, autocasts)(partial(call, module)), leaves
+        )
 
-    # So that loading PyTorch's own kernels counts as nobody's compile time.
-    expected = loss_of(ids)
-    expected.backward()
-    gradients = [each.grad for each in model.parameters()]
-    optimizer.zero_grad()
-    options = {"strict": True} if side == "kcd" else None
-    fast = loss_of if side == "eager" else torch.compile(loss_of, backend=side, options=options)
-    first = seconds(lambda: fast(ids).backward())
-
-    torch.testing.assert_close(fast(ids), expected, rtol=1e-2, atol=0)
-    errors = [x.grad - y for x, y in zip(model.parameters(), gradients, strict=True)]
-    error, size = (sum(x.float().square().sum() for x in each) for each in (errors, gradients))
-    if not error <= 0.05**2 * size:
-        raise AssertionError(f"the gradient is off by {(error / size) ** 0.5:.3g} of its norm")
-    del errors, gradients
-
-    def steps(count=3):
-        for _ in range(count):
-            optimizer.zero_grad()
-            fast(ids).backward()
-            optimizer.step()
-
-    steps()
-    return {"first": first, "step": statistics.median(seconds(steps) for _ in range(3)) / 3 * 1000}
-
-
-def measure(name):
-    sides = ("kcd", "eager", "aot_eager", "inductor")
-    with contextlib.ExitStack() as stack:
-        jobs = [(stack.enter_context(own_caches()), name, side) for side in sides]
-        figures = dict(zip(sides, one_at_a_time("tests.bench.models", jobs), strict=True))
-    for side, found in figures.items():
-        print(f"{name}, {side}: first {found['first']:.1f} s, then {found['step']:.1f} ms")
-    return figures
-
-
-def run(name, _tuned, report):
-    figures = measure(name)
-    report.add_costs(f"{name} step", {side: x["step"] for side, x in figures.items()}, "ms")
-    first = {side: x["first"] for side, x in figures.items() if side != "eager"}
-    report.add_costs(f"{name} cold", first, "s")
-    beyond = {side: first[side] - first["aot_eager"] for side in ("kcd", "inductor")}
-    report.add_costs(f"{name} over aot_eager", beyond, "s")
-
-
-if __name__ == "__main__":
-    print(json.dumps((train if sys.argv[2:] else measure)(*sys.argv[1:])))
+    sides = {
+        "kcd": side(torch.compile(model, backend="kcd", options={"strict": True})),
+        "inductor": side(torch.compile(model, backend=peer)),
+    }
+    if not leaves and DEVICE == "cuda":
+        sides["inductor-graphs"] = side(torch.compile(model, mode="reduce-overhead"))
+    for each in sides.values():
+        each.outcome()
+        give_memory_back()
+    sides["eager"] = side(model)
+    with alone():
+        actual, expected = (sides[who].outcome() for who in ("kcd", "eager"))
+        for what, part in (("result", slice(1)), ("gradient", slice(1, None))):
+            precise = partial(lambda part: side(model, False).outcome()[part], part)
+            require_right(f"the {what}", actual[part], expected[part], precise)
+        del actual, expected
+        jobs = {who: each.both if leaves else each.forward for who, each in sides.items()}
+        device, host = race_apart(jobs, turns=3)
+        report.add_costs(f"{name} step", device, "ms")
+        report.add_costs(f"{name} host", host, "ms")
+        if DEVICE == "cuda" and name in targets.MODELS:
+            report.add_costs(f"{name} peak", {x: peak_megabytes(jobs[x]) for x in jobs}, "MB")

@@ -6,6 +6,8 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+_MOST_NAMED = 40
+
 
 @dataclass
 class Target:
@@ -13,6 +15,8 @@ class Target:
     # The ratio is to the fastest of these. The first must have been measured.
     peers: tuple
     least: float
+    # Whether the workload may have no such row, as a drawn layer that does not train.
+    optional: bool = False
 
 
 def both_passes(names, peers, forward, backward=None):
@@ -31,7 +35,38 @@ FUSED = (
     *("permuted-dot", "rmsnorm", "softmax", "column-sum"),
 )
 FUSED_MEAN = "geometric mean"
-MODELS = ("model-gpt2", "model-llama")
+PYTORCH = ("inductor", "eager")
+LEVEL = 0.98
+_TRAINED = """
+    layernorm add-rmsnorm qk-norm cross-entropy smoothed-cross-entropy linear-cross-entropy swiglu
+    rope-halves rope-pairs adaln groupnorm-silu batchnorm-relu dropout-add-layernorm
+    embedding-layernorm window-softmax log-prob upsample-cat pad-roll relu-maxpool mse
+    pairwise-distance cumsum
+"""
+FORWARD_ONLY = ("layer-float8-groups", "layer-foreach-adam", "layer-small-rmsnorm", "layer-argmax")
+LAYERS = (*(f"layer-{name}" for name in _TRAINED.split()), *FORWARD_ONLY)
+DRAWN = tuple(f"drawn-{number:02}" for number in range(16))
+MODELS = tuple(f"model-{name}" for name in ("resnet18", "convnext", "vit", "bert", "t5", "qwen3"))
+SMALL_MODEL = "model-qwen3-8-tokens"
+_PASSES = ("forward", "both", "fuse forward", "fuse both")
+# Each is the geometric mean of one measure over some workloads, against the fastest of some peers.
+MEANS = {
+    **{f"layers {which}": (LAYERS, which, PYTORCH) for which in _PASSES},
+    **{f"drawn {which}": (DRAWN, which, PYTORCH) for which in _PASSES},
+    "models step": (MODELS, "step", PYTORCH),
+    "models host": (MODELS, "host", INDUCTOR),
+}
+
+
+def layer_targets(names, mean, frontend=""):
+    rows = [
+        Target(f"{name} {frontend}{which}", PYTORCH, LEVEL, optional=(name in DRAWN and both))
+        for name in names
+        for both, which in enumerate(("forward", "both")[: 1 + (name not in FORWARD_ONLY)])
+    ]
+    return rows + [Target(f"{mean} {frontend}{x}", ("peer",), 1.15) for x in ("forward", "both")]
+
+
 SOONER = {
     "first-forward-cold": 3,
     "new-alibi-forward": 2,
@@ -71,10 +106,15 @@ GROUPS = {
         *(Target(row, INDUCTOR, 0.97) for row in FUSED),
         Target(FUSED_MEAN, INDUCTOR, 1.05),
     ],
+    "Layers": layer_targets(LAYERS, "layers"),
+    "Layers through fuse": layer_targets(LAYERS, "layers", "fuse "),
+    "Drawn layers": layer_targets(DRAWN, "drawn") + layer_targets(DRAWN, "drawn", "fuse "),
     "Models": [
-        *(Target(f"{name} step", INDUCTOR, 1 / 1.1) for name in MODELS),
-        *(Target(f"{name} step", ("eager",), 1) for name in MODELS),
-        *(Target(f"{name} over aot_eager", INDUCTOR, 4) for name in MODELS),
+        *(Target(f"{name} step", PYTORCH, LEVEL) for name in MODELS),
+        Target("models step", ("peer",), 1.05),
+        *(Target(f"{name} peak", INDUCTOR, LEVEL) for name in MODELS),
+        Target("models host", ("peer",), 1.3),
+        *(Target(f"{SMALL_MODEL} {x}", ("inductor-graphs",), LEVEL) for x in ("step", "host")),
     ],
 }
 
@@ -88,6 +128,12 @@ def read_costs(paths):
             who: statistics.geometric_mean(costs[row][who] for row in FUSED)
             for who in ("kcd", *INDUCTOR)
         }
+    for mean, (names, measure, peers) in MEANS.items():
+        first = measure.replace("both", "forward")
+        found = [costs[row] for name in names if (row := f"{name} {measure}") in costs]
+        if found and all(f"{name} {first}" in costs for name in names):
+            ratios = (min(each[who] for who in peers) / each["kcd"] for each in found)
+            costs[mean] = {"kcd": 1, "peer": statistics.geometric_mean(ratios)}
     return costs
 
 
@@ -103,7 +149,7 @@ def standing(target, costs):
 
 def verdict(costs):
     """Lines that name each target that is missed, and those that were not measured."""
-    targets = [target for group in GROUPS.values() for target in group]
+    targets = [x for group in GROUPS.values() for x in group if x.row in costs or not x.optional]
     standings = [(target, standing(target, costs)) for target in targets]
     absent = [target.row for target, found in standings if not found]
     short = [
@@ -112,8 +158,15 @@ def verdict(costs):
         if found and not found[1] >= target.least
     ]
     reached = len(targets) - len(absent) - len(short)
+    names = [*dict.fromkeys(absent)]
+    names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
     return [
         *short,
-        *([f"not measured: {', '.join(dict.fromkeys(absent))}"] if absent else []),
+        *(
+            f"{mean}: {costs[mean]['peer']:.3f}x in geometric mean"
+            for mean in MEANS
+            if mean in costs
+        ),
+        *([f"not measured: {', '.join(names)}"] if absent else []),
         f"{reached} of {len(targets)} targets are reached",
     ]

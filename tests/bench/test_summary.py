@@ -16,7 +16,7 @@ def test_a_row_is_held_to_its_fastest_peer_and_a_missing_one_is_no_pass(tmp_path
         "alibi forward": {"kcd": 1, "flex": 2, "flex-tuned": 1.2},
         "alibi backward": {"kcd": 1, "flex": 1.2},
         "window forward": {"kcd": 1},
-        "model-llama over aot_eager": {"kcd": -0.1, "inductor": 20},
+        "256-kernels": {"kcd": -0.1, "inductor": 20},
     }
     short, absent, count = targets.verdict(costs_of(tmp_path, rows))
     assert short == "short: alibi forward is 1.200x flex-tuned, and should be 1.25x"
@@ -27,6 +27,14 @@ def test_a_row_is_held_to_its_fastest_peer_and_a_missing_one_is_no_pass(tmp_path
 def test_fused_kernels_that_each_pass_can_miss_together(tmp_path):
     costs = costs_of(tmp_path, {row: {"kcd": 1, "inductor": 1} for row in targets.FUSED})
     assert targets.verdict(costs)[0].startswith("short: geometric mean is 1.000x")
+
+
+def test_the_mean_of_the_layers_is_to_each_rows_best_peer_and_needs_every_row(tmp_path):
+    rows = {f"{name} forward": {"kcd": 1, "inductor": 4, "eager": 1.1} for name in targets.LAYERS}
+    short = "short: layers forward is 1.100x peer, and should be 1.15x"
+    assert targets.verdict(costs_of(tmp_path, rows))[0] == short
+    rows.popitem()
+    assert "layers forward" not in costs_of(tmp_path, rows)
 
 
 def test_a_chart_shows_each_ratio_and_marks_one_that_is_short(tmp_path):
