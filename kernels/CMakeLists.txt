@@ -15,9 +15,31 @@ add_custom_command(
 add_library(kcd_kernels STATIC
   ${embedded}
   candidates.cc
+  fused/body.cc
+  fused/folding.cc
+  fused/kernel_builder.cc
+  fused/outputs.cc
+  fused/problem.cc
+  fused/request.cc
+  fused/rewrites.cc
+  fused/schedule.cc
+  fused/shape.cc
+  fused_planner.cc
+  gpu/pointwise.cc
+  gpu/reduction.cc
+  gpu/reduction_schedule.cc
+  gpu/row_walk.cc
+  gpu/runs.cc
+  gpu/sweep.cc
+  gpu/team.cc
+  host/accumulator.cc
   host/host.cc
   host/loops.cc
-  host/source.cc
+  host/run.cc
+  host/schedule.cc
+  ir/builder.cc
+  ir/cpp_renderer.cc
+  ir/module.cc
   plan/captures.cc
   plan/device_headers.cc
   plan/knobs.cc
@@ -26,13 +48,6 @@ add_library(kcd_kernels STATIC
   plan/plan_builder.cc
   plan/sym_int.cc
   planner.cc
-  pointwise/body.cc
-  pointwise/outputs.cc
-  pointwise/pointwise.cc
-  pointwise/problem.cc
-  pointwise/schedule.cc
-  pointwise/shape.cc
-  pointwise/source.cc
   program/call.cc
   program/gradient.cc
   program/grouping.cc
@@ -42,12 +57,12 @@ add_library(kcd_kernels STATIC
   program/program.cc
   program/reader.cc
   program/reductions.cc
+  program/scatter.cc
+  program/storing.cc
   program/tensor_graph.cc
   program/view_functions.cc
   program/views.cc
-  reduction/reduction.cc
-  reduction/schedule.cc
-  reduction/source.cc
+  program/windows.cc
   source/formula.cc
   source/launch.cc
   source/options.cc

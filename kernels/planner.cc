@@ -3,12 +3,11 @@
 #include "base/version.h"
 #include "kernels/attention/attention.h"
 #include "kernels/attention/masking/builder.h"
-#include "kernels/host/host.h"
+#include "kernels/fused/request.h"
+#include "kernels/fused_planner.h"
 #include "kernels/plan/operands.h"
 #include "kernels/plan/plan_builder.h"
-#include "kernels/pointwise/pointwise.h"
 #include "kernels/program/program.h"
-#include "kernels/reduction/reduction.h"
 #include "kernels/source/source.h"
 #include "proto/support/kind.h"
 #include "proto/support/target.h"
@@ -16,17 +15,15 @@
 namespace kcd {
 namespace {
 
-absl::Status PlanProblem(pointwise::Problem& problem, bool reduces, PlanBuilder& plan) {
-  if (plan.target().IsHost()) return host::PlanForHost(problem, plan);
-  return reduces ? reduction::PlanReduction(problem, plan)
-                 : pointwise::PlanPointwise(problem, plan);
-}
-
 absl::Status PlanFused(const v1::CompileKernelRequest& request, const Operands& operands,
                        PlanBuilder& plan) {
-  pointwise::Problem problem{.captures = Captures(plan)};
-  KCD_RETURN_IF_ERROR(pointwise::ReadProblem(request, operands, plan, problem));
-  return PlanProblem(problem, request.has_reduction(), plan);
+  FusedPlanner planner(plan);
+  if (request.has_program()) return program::PlanProgram(request, operands, plan, planner);
+  fused::Problem problem{.captures = Captures(plan)};
+  KCD_RETURN_IF_ERROR(fused::ReadProblem(request, operands, plan, problem));
+  KCD_RETURN_IF_ERROR(planner.Add(problem, request.has_reduction()));
+  planner.Launch();
+  return absl::OkStatus();
 }
 
 absl::Status PlanFamily(const v1::CompileKernelRequest& request, const Operands& operands,
@@ -38,11 +35,8 @@ absl::Status PlanFamily(const v1::CompileKernelRequest& request, const Operands&
       return attention::PlanBlockMaskBuilder(request, operands, plan);
     case v1::CompileKernelRequest::kPointwise:
     case v1::CompileKernelRequest::kReduction:
-      return PlanFused(request, operands, plan);
     case v1::CompileKernelRequest::kProgram:
-      return program::PlanProgram(request, operands, plan, [&](pointwise::Problem& problem) {
-        return PlanProblem(problem, !problem.reduced.empty(), plan);
-      });
+      return PlanFused(request, operands, plan);
     default:
       return InvalidArgument(
           "the request names no kernel; set `attention`, `pointwise`, `reduction`, `program` or "

@@ -11,6 +11,12 @@
 #include "kernels/device/scalar_libm.cuh"
 #define KCD_INLINE __attribute__((always_inline)) inline
 #define KCD_NOINLINE __attribute__((noinline)) inline
+// Stands before a loop in which no trip reads what another writes.
+#ifdef __clang__
+#define KCD_VECTORISE _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define KCD_VECTORISE _Pragma("GCC ivdep")
+#endif
 #endif
 
 namespace kcd {
@@ -137,7 +143,8 @@ KCD_INLINE uint32 NarrowToBFloat16(float x) {
   return (x != x ? bits | 0x7fff0000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Two floats rounded to Half or BFloat16, in one word. The GPU does this sooner than it rounds one.
+// Two floats rounded to a narrow float, side by side in the low bits of a word. The GPU does this
+// sooner than it rounds one.
 template <class T>
 KCD_INLINE uint32 NarrowPair(float low, float high) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
@@ -152,6 +159,23 @@ KCD_INLINE uint32 NarrowPair(float low, float high) {
   if constexpr (Same<T, Half>) return HalfFormat::Narrow(low) | HalfFormat::Narrow(high) << 16;
   return NarrowToBFloat16(low) | NarrowToBFloat16(high) << 16;
 #endif
+}
+
+template <>
+KCD_INLINE uint32 NarrowPair<Float8E4M3>(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  uint16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return E4M3Format::Narrow(low) | E4M3Format::Narrow(high) << 8;
+#endif
+}
+
+// The GPU's own conversion saturates, where this format has infinities.
+template <>
+KCD_INLINE uint32 NarrowPair<Float8E5M2>(float low, float high) {
+  return E5M2Format::Narrow(low) | E5M2Format::Narrow(high) << 8;
 }
 
 // Rounds toward zero and saturates. NaN gives 0.
@@ -175,12 +199,8 @@ KCD_INLINE To Cast(From x) {
     return x;
   } else if constexpr (NarrowFloat<From>) {
     return Cast<To>(Widen(x));
-  } else if constexpr (Same<To, Float8E4M3>) {
-    return {static_cast<uint8>(E4M3Format::Narrow(x))};
-  } else if constexpr (Same<To, Float8E5M2>) {
-    return {static_cast<uint8>(E5M2Format::Narrow(x))};
   } else if constexpr (NarrowFloat<To>) {
-    return {static_cast<uint16>(NarrowPair<To>(x, 0))};
+    return {static_cast<decltype(To::bits)>(NarrowPair<To>(x, 0))};
   } else if constexpr (!Real<From> || Real<To> || Same<To, bool>) {
     return static_cast<To>(x);
   } else if constexpr (Same<To, int32>) {
@@ -223,14 +243,18 @@ KCD_INLINE T FromBits(Bits<T> bits) {
   }
 }
 
-// An element of a tensor that the kernel does not write.
+template <class T, class Offset>
+KCD_INLINE T LoadCoherent(const T* data, Offset offset) {
+  return FromBits<T>(reinterpret_cast<const Bits<T>*>(data)[offset]);
+}
+
+// An element of a tensor that nothing writes while the kernel runs.
 template <class T, class Offset>
 KCD_INLINE T Load(const T* data, Offset offset) {
-  const Bits<T>* element = reinterpret_cast<const Bits<T>*>(data) + offset;
 #ifdef __CUDACC__
-  return FromBits<T>(__ldg(element));
+  return FromBits<T>(__ldg(reinterpret_cast<const Bits<T>*>(data) + offset));
 #else
-  return FromBits<T>(*element);
+  return LoadCoherent(data, offset);
 #endif
 }
 

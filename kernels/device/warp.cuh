@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "kernels/device/launch.cuh"
+
 namespace kcd {
 
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -27,20 +29,6 @@ inline float QuadSum(float value) {
 
 inline unsigned SharedAddress(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
-}
-
-// Lets the next launch start, if it was made with `may_start_early`.
-inline void StartNextKernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// Returns once the launch before this one has ended and its writes are visible.
-inline void AwaitPreviousKernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 }
 
 // Within 2 units in the last place. Results below 2^-126 become 0.

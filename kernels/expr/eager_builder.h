@@ -25,6 +25,7 @@ class EagerBuilder {
 
   // Where errors and faults are placed from now on, and the operator or function that they name.
   void MoveTo(size_t offset, std::string_view spelling);
+  size_t offset() const { return offset_; }
   // Says whether the next results are going to be rounded to their dtype. If not, a product or a
   // quotient gains nothing from rounding its arguments to 16 bits.
   void ExpectRounding(bool expected) { expects_rounding_ = expected; }

@@ -230,6 +230,7 @@ std::string Emitter::Compute(NodeId id) const {
   const bool by_constant = last.op == Op::kConstant;
   std::string_view name = info.device_name;
   std::string_view form;
+  if (node.op == Op::kLoad && options_.coherent_loads) name = "LoadCoherent";
   if (node.dtype == DType::kFloat32) {
     if (info.has_no_call_form && options_.no_calls) form = "<op::kNoCall>";
     if (info.has_approximate_form && options_.approximate && options_.approximate(id)) {
@@ -249,14 +250,18 @@ std::string Emitter::Compute(NodeId id) const {
   return fmt::format("{}({})", function, fmt::join(args, ", "));
 }
 
-std::string Includes(const Graph& graph) {
-  std::set<std::string_view> headers;
-  for (NodeId id = 0; id < graph.size(); ++id) headers.insert(FileOf(Info(graph[id].op).header));
-  std::string lines;
-  for (const std::string_view name : headers) {
-    lines += fmt::format("#include \"kernels/device/{}.cuh\"\n", name);
+std::set<std::string> IncludeLines(const Graph& graph) {
+  std::set<Header> headers;
+  for (NodeId id = 0; id < graph.size(); ++id) headers.insert(Info(graph[id].op).header);
+  std::set<std::string> lines;
+  for (const Header header : headers) {
+    lines.insert(fmt::format("#include \"kernels/device/{}.cuh\"\n", FileOf(header)));
   }
   return lines;
+}
+
+std::string Includes(const Graph& graph) {
+  return fmt::to_string(fmt::join(IncludeLines(graph), ""));
 }
 
 std::string_view CType(DType dtype) {

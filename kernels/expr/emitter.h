@@ -35,6 +35,9 @@ struct EmitOptions {
   // Write all but short runs of nodes as calls (pieces.h), to bound the time that compiling takes.
   // No result changes.
   bool in_pieces = false;
+  // Look-ups are ordinary loads. A compiler may move the read-only kind ahead of the wait for the
+  // kernel that writes their tensor.
+  bool coherent_loads = false;
   // For the GPU: the float32 products that go unrounded into a sum of the same scope, which eager
   // PyTorch's never do. The compiler then fuses these and no others, so the same nodes give the
   // same bits in every kernel. Unset means none.
@@ -88,6 +91,7 @@ class Emitter {
 };
 
 // The #include lines for any code that is emitted from `graph`.
+std::set<std::string> IncludeLines(const Graph& graph);
 std::string Includes(const Graph& graph);
 
 // The C++ type of a dtype, such as "float", "int64" or "BFloat16".

@@ -131,19 +131,23 @@ NodeId Graph::Intern(const Node& node) {
   return entry->second;
 }
 
+NodeId Graph::Copy(Node node, const std::function<NodeId(NodeId)>& own) {
+  if (IsLeaf(node.op)) return Intern(node);
+  for (size_t i = 0; i < node.args().size(); ++i) node.arg[i] = own(node.arg[i]);
+  return node.op == Op::kCast ? Cast(node.dtype, node.arg[0]) : Apply(node.op, node.args());
+}
+
 std::vector<NodeId> Graph::Substitute(std::span<const NodeId> roots,
                                       const std::map<NodeId, NodeId>& replacements) {
   std::vector<NodeId> rebuilt(size());
   for (const NodeId id : Reachable(roots)) {
-    const Node node = nodes_[id];
-    std::vector<NodeId> args;
-    for (const NodeId arg : node.args()) args.push_back(rebuilt[arg]);
+    const auto is_changed = [&](NodeId arg) { return rebuilt[arg] != arg; };
     if (const auto found = replacements.find(id); found != replacements.end()) {
       rebuilt[id] = found->second;
-    } else if (std::ranges::equal(args, node.args())) {
-      rebuilt[id] = id;
+    } else if (std::ranges::any_of(nodes_[id].args(), is_changed)) {
+      rebuilt[id] = Copy(nodes_[id], [&](NodeId arg) { return rebuilt[arg]; });
     } else {
-      rebuilt[id] = node.op == Op::kCast ? Cast(node.dtype, args[0]) : Apply(node.op, args);
+      rebuilt[id] = id;
     }
   }
   std::vector<NodeId> results;

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <map>
 #include <optional>
@@ -72,6 +73,9 @@ class Graph {
   NodeId Apply(Op op, std::initializer_list<NodeId> args) {
     return Apply(op, std::span(args.begin(), args.size()));
   }
+
+  // A node of any graph, built in this one. `own` gives each of its arguments here.
+  NodeId Copy(Node node, const std::function<NodeId(NodeId)>& own);
 
   // `roots` built again, and so folded again, with each key of `replacements` replaced by its
   // value, which has the same dtype.

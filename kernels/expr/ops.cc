@@ -137,14 +137,10 @@ constexpr std::array kOps = {
 };
 
 constexpr std::array kFolds = {
-    FoldInfo{Fold::kSum, "Sum", kAdd},
-    FoldInfo{Fold::kProd, "Prod", kMul},
-    FoldInfo{Fold::kAny, "Any", kOr},
-    FoldInfo{Fold::kAll, "All", kAnd},
-    FoldInfo{Fold::kMax, "Max", kMax},
-    FoldInfo{Fold::kMin, "Min", kMin},
-    FoldInfo{Fold::kArgMax, "ArgMax", kMax, true},
-    FoldInfo{Fold::kArgMin, "ArgMin", kMin, true},
+    FoldInfo{Fold::kSum, kAdd},          FoldInfo{Fold::kProd, kMul},
+    FoldInfo{Fold::kAny, kOr},           FoldInfo{Fold::kAll, kAnd},
+    FoldInfo{Fold::kMax, kMax},          FoldInfo{Fold::kMin, kMin},
+    FoldInfo{Fold::kArgMax, kMax, true}, FoldInfo{Fold::kArgMin, kMin, true},
 };
 
 // Gives each operation's row by the operation's number, so the table may list them in any order.

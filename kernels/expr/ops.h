@@ -154,8 +154,6 @@ enum class Fold : uint8_t { kSum, kProd, kAny, kAll, kMax, kMin, kArgMax, kArgMi
 
 struct FoldInfo {
   Fold fold;
-  // The struct in kernels/device/fold.cuh.
-  std::string_view device_name;
   // The operation that combines two elements.
   Op combine;
   // Whether the result is the int64 position of the first element that equals the combined value.

@@ -147,4 +147,23 @@ TypedNode CallReduction(EagerBuilder& builder, const Scope::Reducer& reducer, st
   return result;
 }
 
+NodeId FoldInLine(Graph& graph, Fold kind, std::span<const NodeId> terms) {
+  const DType dtype = graph[terms[0]].dtype;
+  Op combine = Info(kind).combine;
+  if (dtype == DType::kBool && combine == Op::kMax) combine = Op::kOr;
+  if (dtype == DType::kBool && combine == Op::kMin) combine = Op::kAnd;
+  // A sum starts from 0, so that one of negative zeros is 0.
+  NodeId total =
+      kind == Fold::kSum ? graph.Apply(combine, {terms[0], graph.Int(dtype, 0)}) : terms[0];
+  for (const NodeId term : terms.subspan(1)) total = graph.Apply(combine, {total, term});
+  if (!Info(kind).gives_position) return total;
+  NodeId position = graph.Int(DType::kInt64, std::ssize(terms) - 1);
+  for (int64_t i = std::ssize(terms) - 2; i >= 0; --i) {
+    const NodeId is_nan = graph.Apply(Op::kNe, {terms[i], terms[i]});
+    const NodeId is_it = graph.Apply(Op::kOr, {graph.Apply(Op::kEq, {terms[i], total}), is_nan});
+    position = graph.Apply(Op::kSelect, {is_it, graph.Int(DType::kInt64, i), position});
+  }
+  return position;
+}
+
 }  // namespace kcd::expr

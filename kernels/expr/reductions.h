@@ -18,4 +18,7 @@ bool IsSum(std::string_view name);
 TypedNode CallReduction(EagerBuilder& builder, const Scope::Reducer& reducer, std::string_view name,
                         std::span<const Argument> args);
 
+// The fold of a few nodes, in order, as plain operations. It must not be a product of floats.
+NodeId FoldInLine(Graph& graph, Fold kind, std::span<const NodeId> terms);
+
 }  // namespace kcd::expr

@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "kernels/host/walk.cuh"
+#include "kernels/device/scalar.cuh"
 
 namespace kcd::host::bulk {
 
@@ -50,20 +50,20 @@ KCD_NOINLINE bool Apply(Vector (*function)(Vector, Vectors...), int length, T* x
   extern "C" [[gnu::weak]] Floats KCD_FLOATS(v_##name)(Floats);                           \
   extern "C" [[gnu::weak]] Doubles KCD_DOUBLES(v_##name)(Doubles);                        \
   template <class T>                                                                      \
-  KCD_NOINLINE void Name(int length, T* x) {                                              \
+  KCD_NOINLINE void Name(T* x, int length) {                                              \
     if (Apply(Choose<T>(KCD_FLOATS(v_##name), KCD_DOUBLES(v_##name)), length, x)) return; \
     for (int i = 0; i < length; ++i) x[i] = op::Name(x[i]);                               \
   }
 #define KCD_SCALAR_BINARY(Name)                                   \
   template <class T>                                              \
-  KCD_NOINLINE void Name(int length, T* x, T* y) {                \
+  KCD_NOINLINE void Name(T* x, T* y, int length) {                \
     for (int i = 0; i < length; ++i) x[i] = op::Name(x[i], y[i]); \
   }
 #define KCD_BINARY(Name, name)                                                                 \
   extern "C" [[gnu::weak]] Floats KCD_FLOATS(vv_##name)(Floats, Floats);                       \
   extern "C" [[gnu::weak]] Doubles KCD_DOUBLES(vv_##name)(Doubles, Doubles);                   \
   template <class T>                                                                           \
-  KCD_NOINLINE void Name(int length, T* x, T* y) {                                             \
+  KCD_NOINLINE void Name(T* x, T* y, int length) {                                             \
     if (Apply(Choose<T>(KCD_FLOATS(vv_##name), KCD_DOUBLES(vv_##name)), length, x, y)) return; \
     for (int i = 0; i < length; ++i) x[i] = op::Name(x[i], y[i]);                              \
   }
@@ -112,15 +112,15 @@ KCD_SCALAR_BINARY(FloorDiv)
 #undef KCD_DOUBLES
 
 template <class T>
-KCD_NOINLINE void Sigmoid(int length, T* x) {
+KCD_NOINLINE void Sigmoid(T* x, int length) {
   for (int i = 0; i < length; ++i) x[i] = -x[i];
-  Exp(length, x);
+  Exp(x, length);
   for (int i = 0; i < length; ++i) x[i] = 1 / (1 + x[i]);
 }
 
 // The same code as on a GPU.
 template <uint32 kQuarterTurns>
-KCD_NOINLINE void TurnedSin(int length, float* x) {
+KCD_NOINLINE void TurnedSin(float* x, int length) {
   int large = 0;
   for (int i = 0; i < length; ++i) large |= op::trig::IsLarge(x[i]);
   if (large) {
@@ -129,7 +129,7 @@ KCD_NOINLINE void TurnedSin(int length, float* x) {
     for (int i = 0; i < length; ++i) x[i] = op::trig::SinOfSmall(x[i], kQuarterTurns);
   }
 }
-KCD_INLINE void Sin(int length, float* x) { TurnedSin<0>(length, x); }
-KCD_INLINE void Cos(int length, float* x) { TurnedSin<1>(length, x); }
+KCD_INLINE void Sin(float* x, int length) { TurnedSin<0>(x, length); }
+KCD_INLINE void Cos(float* x, int length) { TurnedSin<1>(x, length); }
 
 }  // namespace kcd::host::bulk

@@ -2,84 +2,205 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <limits>
 
 #include "absl/strings/str_split.h"
-#include "kernels/host/source.h"
+#include "kernels/host/accumulator.h"
+#include "kernels/host/run.h"
+#include "kernels/ir/module.h"
 
 namespace kcd::host {
 namespace {
 
-using pointwise::Body;
+using fused::Body;
+using fused::Folded;
+using LoopKind = ir::Loop::Kind;
 
-// Less work than this is not worth waking a thread for.
-constexpr int kElementsOfBlock = 1 << 15;
-// Fixed, because the order of a sum must not depend on the machine.
-constexpr int kTasksWanted = 64;
-// Each part of a run of columns joins the states of all the others.
-constexpr int kLeastColumnSteps = 256;
-// A shorter row, or fewer columns, would leave most of a vector idle.
-constexpr int kLeastRow = 32;
-constexpr int kLeastColumns = 8;
+// A launch's arguments: the pass whose folds it works out, or with Body::Passes all that is left,
+// and its number of tasks.
+constexpr int kPassArgument = 0;
+constexpr int kTasksArgument = 1;
 
-constexpr int kShortestRun = 64;
-constexpr int kLongestRun = 512;
-// A transposed input has a cache line in use for each element of a strip.
-constexpr int kWidestStrip = 256;
-// A run's buffers should stay in the first-level cache together.
-constexpr size_t kBufferedElements = 4096;
-constexpr size_t kMostVectorisedInstructions = 4096;
-
-int ChooseRun(const Body& body) {
-  size_t buffers = body.nodes.size() + body.folds.size();
-  for (const expr::NodeId id : body.graph.Reachable(body.Roots())) {
-    buffers += expr::IsLong(body.graph[id].op) ? 1 : 0;
+class HostKernel {
+ public:
+  HostKernel(const fused::Problem& problem, const HostSchedule& schedule, PlanBuilder& plan)
+      : problem_(problem), body_(problem.body), s_(schedule), b_(problem, DType::kInt64, plan) {
+    b_.kernel().outline = !s_.vectorised;
+    b_.kernel().in_pieces = !s_.vectorised && body_.NeedsPieces();
+    const SymInt tasks = Select(s_.parts > 1, s_.groups * s_.parts, 0);
+    for (const Folded& fold : body_.folds) {
+      saved_.emplace_back(StateTypes(problem, fold, /*wide=*/true), tasks * RowsOfTask(), plan);
+    }
   }
-  return std::clamp(static_cast<int>(std::bit_floor(kBufferedElements / buffers)), kShortestRun,
-                    kLongestRun);
-}
 
-HostSchedule ChooseSchedule(const pointwise::Problem& problem, PlanBuilder& plan) {
-  const SymInt rows = problem.CountOf(problem.kept);
-  const SymInt length = problem.CountOf(problem.reduced);
-  HostSchedule s;
-  pointwise::ScheduleBuilder builder(s, problem.sizes, problem.streams, rows == 0, plan);
-  if (!problem.reduced.empty()) {
-    s.by_row = problem.rows_are_adjacent
-                   ? builder.Holds(length >= kLeastRow || rows < kLeastColumns)
-                   : !builder.Holds(rows >= kLeastColumns);
+  ir::Kernel Build() && {
+    const Value first = b_.BlockIndex() * b_.Index(s_.tasks_per_block);
+    const Value end = Min(first + b_.Index(s_.tasks_per_block), Argument(kTasksArgument));
+    b_.For(LoopKind::kSerial, first, end, b_.Index(1), [&](Value task) {
+      const Values digits = b_.Unravel(task, std::array{s_.groups, s_.parts});
+      const bool may_split = !problem_.Reduced().empty() && !s_.parts.Is(1);
+      group_ = may_split ? digits[0] : task;
+      part_ = may_split ? digits[1] : b_.Index(0);
+      heads_.emplace(RunAt(b_.Index(0), /*one=*/s_.by_row));
+      PassesFrom(0);
+    });
+    return b_.FinishKernel();
   }
-  builder.Merge(s.by_row ? problem.reduced : problem.kept);
-  s.inner_rank = s.sizes.size();
-  builder.Merge(s.by_row ? problem.kept : problem.reduced);
-  builder.ChooseTiles(s.inner_rank);
-  // Any strides would work. The guard gives another layout its own order of dimensions.
-  for (const pointwise::Stream& stream : s.streams) {
-    if (stream.tensor && !stream.written) builder.Holds(stream.strides[0] <= 1 || s.sizes[0] <= 1);
+
+ private:
+  int RowsOfTask() const { return s_.by_row ? 1 : s_.run; }
+
+  Value Argument(int number) {
+    return b_.Pure(ir::Intrinsic::kArgument, DType::kInt64, {b_.Int(number)});
   }
-  s.vectorised = problem.body.Instructions() <= kMostVectorisedInstructions;
-  const int longest = s.tiled ? kWidestStrip : kLongestRun;
-  const int run = std::min(ChooseRun(problem.body), longest);
-  s.run =
-      plan.Choose("run_width", {run, std::max(run / 2, kShortestRun), std::min(run * 2, longest)});
-  const int elements_of_block =
-      plan.Choose("block_elements", {kElementsOfBlock, kElementsOfBlock / 4, kElementsOfBlock * 4});
 
-  s.inner_count = s.by_row ? length : rows;
-  const SymInt runs = s.tiled ? CeilDiv(s.sizes[0], s.run) *
-                                    Product(std::span(s.sizes).subspan(1, s.inner_rank - 1))
-                              : CeilDiv(s.inner_count, s.run);
-  s.groups = s.by_row ? rows : runs;
-  s.row_steps = s.by_row ? runs : length;
+  Run RunAt(Value step, bool one = false) {
+    return {b_, s_, s_.by_row ? step : group_, s_.by_row ? group_ : step, one};
+  }
 
-  const SymInt elements_of_group = s.by_row ? length : length * Min(rows, s.run);
-  SymInt most_parts = elements_of_group / elements_of_block;
-  if (!s.by_row) most_parts = Min(most_parts, length / kLeastColumnSteps);
-  s.parts = Max(Min(kTasksWanted / s.groups, most_parts), 1);
-  s.tasks_per_block = Max(elements_of_block / Max(elements_of_group, 1), 1);
-  return s;
-}
+  // Where rows are split, one launch saves each part's states, and the later ones join them.
+  void PassesFrom(int pass) {
+    if (pass == body_.Passes()) {
+      WriteRows();
+      AddRowValues(body_.RootsOfPass(pass));
+      return Sweep(pass, {});
+    }
+    const std::vector<size_t> folds = body_.FoldsOfPass(pass);
+    std::vector<Accumulator> all;
+    all.reserve(folds.size());
+    for (const size_t i : folds) all.emplace_back(b_, s_, body_.folds[i], heads_->length());
+    const auto for_states = [&](Value part, const auto& visit) {
+      const Value first = (group_ * b_.Index(s_.parts) + part) * RowsOfTask();
+      b_.For(LoopKind::kOverlapped, heads_->length(), [&](Value i) {
+        for (size_t n = 0; n < folds.size(); ++n)
+          visit(all[n].states(), i, saved_[folds[n]], first + i);
+      });
+    };
+    const auto join = [&](Value part) {
+      for_states(part, [&](auto& states, Value i, auto& saved, Value at) {
+        states.Merge(i, saved.Read(b_, at));
+      });
+    };
+    const auto save = [&] {
+      for_states(part_, [&](auto& states, Value i, auto& saved, Value at) {
+        saved.Write(b_, at, states.Read(i));
+      });
+    };
+    const auto go_on = [&] {
+      for (size_t n = 0; n < folds.size(); ++n) {
+        results_[body_.folds[folds[n]].results[0]] = [fold = all[n]](Value i) {
+          return fold.Result(i);
+        };
+      }
+      PassesFrom(pass + 1);
+    };
+    AddRowValues(body_.RootsOfPass(pass));
+    const Value is_split = b_.Index(s_.parts) != 1;
+    b_.If(
+        is_split & (Argument(kPassArgument) != pass),
+        [&] { b_.For(LoopKind::kSerial, b_.Index(s_.parts), join); }, [&] { Sweep(pass, all); });
+    b_.If(is_split & (Argument(kPassArgument) == pass), save, go_on);
+  }
+
+  Readers ReadersOfHeads(std::span<const NodeId> roots) const {
+    Readers readers = results_;
+    heads_->Load(body_.SourcesOf(roots).streams, readers);
+    return readers;
+  }
+
+  void WriteRows() {
+    const std::vector<NodeId> roots = body_.OutputRoots(/*for_rows=*/true);
+    if (roots.empty()) return;
+    b_.If(part_ == 0, [&] {
+      heads_->Compute({}, body_.Outputs(true), body_.row_faults, ReadersOfHeads(roots), {});
+    });
+  }
+
+  // Works out once, ahead of a pass, what it needs that is the same all along a row.
+  void AddRowValues(std::span<const NodeId> roots) {
+    if (problem_.Reduced().empty()) return;
+    std::vector<NodeId> nodes = body_.RowValues(roots);
+    std::erase_if(nodes, [&](NodeId id) { return row_values_.contains(id); });
+    if (nodes.empty()) return;
+    std::vector<ir::Array> buffers;
+    for (const NodeId id : nodes) {
+      buffers.push_back(b_.Private(body_.graph[id].dtype, RowsOfTask()));
+      row_values_[id] = [this, buffer = buffers.back()](Value i) {
+        return b_.Read(s_.by_row ? buffer.First() : buffer[i]);
+      };
+    }
+    // An input that is broadcast along an empty row has no element.
+    b_.If(b_.Index(s_.row_steps) != 0, [&] {
+      heads_->Compute(nodes, {}, -1, ReadersOfHeads(nodes), [&](Value i, const Values& values) {
+        for (size_t n = 0; n < nodes.size(); ++n) b_.Write(buffers[n][i], values[n]);
+      });
+    });
+  }
+
+  void Sweep(int pass, std::span<const Accumulator> all) {
+    const std::vector<NodeId> roots = body_.RootsOfPass(pass);
+    if (roots.empty()) return;
+    fused::Sources sources = body_.SourcesOf(roots);
+    std::erase_if(sources.streams, [&](size_t i) { return b_.stream(i).per_row; });
+    std::vector<Accumulator> scans;
+    bool backward = false;
+    for (const size_t i : sources.folds) {
+      if (!body_.folds[i].IsScan()) continue;
+      scans.emplace_back(b_, s_, body_.folds[i], heads_->length());
+      backward = body_.folds[i].form == Folded::Form::kSuffix;
+    }
+    const Value most = b_.Index(CeilDiv(s_.row_steps, s_.parts));
+    const Value count = Min(most, b_.Index(s_.row_steps) - part_ * most);
+    b_.For(LoopKind::kSerial, problem_.Reduced().empty() ? b_.Index(1) : count, [&](Value trip) {
+      const Run run = RunAt(backward ? count - 1 - trip : part_ * most + trip);
+      Readers readers = row_values_;
+      run.Load(sources.streams, readers);
+      for (const Accumulator& scan : scans) Scan(scan, run, readers);
+      Step(pass, all, run, readers);
+    });
+    for (const Accumulator& accumulator : all) accumulator.EndRow();
+  }
+
+  void Scan(const Accumulator& scan, const Run& run, Readers& readers) {
+    const Folded& fold = scan.states().folding().fold();
+    const ir::Array sums = b_.Private(body_.graph[fold.input].dtype, s_.run);
+    run.Compute({&fold.input, 1}, {}, -1, readers,
+                [&](Value i, const Values& values) { b_.Write(sums[i], values[0]); });
+    scan.Scan(sums, run.length());
+    readers[fold.results[0]] = [this, sums](Value i) { return b_.Read(sums[i]); };
+  }
+
+  void Step(int pass, std::span<const Accumulator> all, const Run& run, const Readers& readers) {
+    // Each fold's element, and its position if it needs one.
+    std::vector<NodeId> inputs;
+    for (const Accumulator& accumulator : all) {
+      const Folded& fold = accumulator.states().folding().fold();
+      inputs.push_back(fold.input);
+      inputs.push_back(expr::Info(fold.kind).gives_position ? body_.position : fold.input);
+    }
+    const std::vector<size_t> outputs =
+        pass == body_.OutputPass() ? body_.Outputs(false) : std::vector<size_t>();
+    run.Compute(inputs, outputs, body_.faults, readers, [&](Value i, const Values& values) {
+      for (size_t n = 0; n < all.size(); ++n) all[n].Add(i, values[2 * n], values[2 * n + 1]);
+    });
+    for (const Accumulator& accumulator : all) accumulator.EndStep(run.length());
+  }
+
+  const fused::Problem& problem_;
+  const Body& body_;
+  const HostSchedule& s_;
+  fused::KernelBuilder b_;
+  // By fold.
+  std::vector<fused::SavedStates> saved_;
+
+  // Of the task.
+  Value group_;
+  Value part_;
+  // The first element of each of its rows.
+  std::optional<Run> heads_;
+  Readers results_;
+  Readers row_values_;
+};
 
 std::vector<std::string> OptionsFor(Cpu cpu, bool vectorised) {
   std::string options =
@@ -98,7 +219,7 @@ std::vector<std::string> OptionsFor(Cpu cpu, bool vectorised) {
 
 }  // namespace
 
-absl::Status PlanForHost(const pointwise::Problem& problem, PlanBuilder& plan) {
+absl::Status PlanForHost(fused::Problem& problem, PlanBuilder& plan) {
   const Body& body = problem.body;
   const HostSchedule s = ChooseSchedule(problem, plan);
   const SymInt tasks = s.groups * s.parts;
@@ -107,22 +228,19 @@ absl::Status PlanForHost(const pointwise::Problem& problem, PlanBuilder& plan) {
                    "the inputs have {} elements, more than one launch can cover; split them",
                    {Product(problem.sizes)}));
 
-  ParameterStruct params(plan, "Params");
-  problem.captures.AddMembers(body.graph, body.Roots(), params);
-  params.Int64("count", problem.CountOf(problem.reduced));
-  const uint32_t module = plan.AddModule("host", WriteSource(body, s, params, plan), {},
-                                         OptionsFor(plan.target().cpu, s.vectorised));
+  std::vector<ir::HostLaunch> launches;
   const auto launch = [&](int pass, SymInt count) {
-    plan.Launch({.module = module,
-                 .symbol = std::string(kSymbol),
-                 .grid = {CeilDiv(count, s.tasks_per_block)},
-                 .block = {1},
-                 .parameters = {params.Recipe(), LaunchParameter(pass, count, plan).Recipe()}});
+    std::vector<SymInt> arguments(2);
+    arguments[kPassArgument] = pass;
+    arguments[kTasksArgument] = count;
+    launches.push_back({CeilDiv(count, s.tasks_per_block), arguments});
   };
   for (int pass = 0; pass < body.Passes(); ++pass) launch(pass, Select(s.parts > 1, tasks, 0));
-  launch(body.Passes(), body.RootsOfPass(body.Passes(), s.streams).empty() ? s.groups : tasks);
+  launch(body.Passes(), body.RootsOfPass(body.Passes()).empty() ? s.groups : tasks);
+  ir::LaunchOnHost(HostKernel(problem, s, plan).Build(), launches,
+                   OptionsFor(plan.target().cpu, s.vectorised), plan);
 
-  if (!problem.reduced.empty()) plan.Setting("form", s.by_row ? "row" : "column");
+  if (!problem.Reduced().empty()) plan.Setting("form", s.by_row ? "row" : "column");
   plan.Setting("dimensions", std::to_string(s.sizes.size()));
   plan.Setting("walk", s.tiled ? "strips" : "flat");
   plan.Setting("run_width", std::to_string(s.run));

@@ -2,10 +2,10 @@
 
 #pragma once
 
-#include "kernels/pointwise/problem.h"
+#include "kernels/fused/problem.h"
 
 namespace kcd::host {
 
-absl::Status PlanForHost(const pointwise::Problem& problem, PlanBuilder& plan);
+absl::Status PlanForHost(fused::Problem& problem, PlanBuilder& plan);
 
 }  // namespace kcd::host

@@ -1,4 +1,4 @@
-// Writes the loops that compute nodes for each element `i` of a run.
+// Writes the loops that compute nodes of a body for each element of a run.
 //
 // An operation that only a library can vectorise (bulk.cuh) stands between two loops, and values
 // pass from loop to loop in buffers.
@@ -6,46 +6,26 @@
 #pragma once
 
 #include <functional>
-#include <set>
+#include <map>
 #include <span>
-#include <string>
-#include <string_view>
 
-#include "kernels/expr/emitter.h"
+#include "kernels/host/schedule.h"
+
+#include "kernels/fused/kernel_builder.h"
 
 namespace kcd::host {
 
-// Stands for one C++ scope, as an Emitter does. A copy serves an inner scope.
-class LoopWriter {
- public:
-  // The statements that use the results, at the end of the last loop.
-  using Sink = std::function<std::string(const expr::Emitter&)>;
+using expr::NodeId;
+using ir::Value;
+using ir::Values;
 
-  // `in_pieces` is as in EmitOptions, and only for code that is not vectorised.
-  LoopWriter(const expr::Graph& graph, bool vectorised, bool in_pieces);
+// Where to get some nodes of the body, for element `i` of a run.
+using Readers = std::map<NodeId, std::function<Value(Value i)>>;
+// The statements that use the results, at the end of the last loop.
+using Sink = std::function<void(Value i, const Values& results)>;
 
-  // As Emitter::Bind. The expression may use `i`.
-  void Bind(expr::NodeId node, std::string expression);
-  bool Knows(expr::NodeId node) const { return known_.contains(node); }
-
-  // Straight-line code for the nodes under `roots` that are the same for every element.
-  std::string Uniform(std::span<const expr::NodeId> roots);
-
-  // `length` is an expression.
-  std::string Loops(std::span<const expr::NodeId> roots, std::string_view length,
-                    const Sink& sink) const;
-
- private:
-  bool IsBulk(expr::NodeId id) const;
-
-  const expr::Graph* graph_;
-  bool vectorised_;
-  bool in_pieces_;
-  expr::Emitter emitter_;
-  std::set<expr::NodeId> known_;
-};
-
-// Declares room for a run.
-std::string DeclareBuffer(std::string_view type, std::string_view name);
+// `readers` has every variable that `roots` need, and `length` is an int32.
+void WriteLoops(fused::KernelBuilder& builder, const HostSchedule& schedule,
+                std::span<const NodeId> roots, Readers readers, Value length, const Sink& sink);
 
 }  // namespace kcd::host

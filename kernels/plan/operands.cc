@@ -134,12 +134,13 @@ const TensorSpec* Operands::FindTensor(std::string_view name) const {
 
 absl::StatusOr<Operands> ReadOperands(const v1::CompileKernelRequest& request) {
   const int count = request.tensors_size() + request.scalars_size();
-  if (count > kMaxOperands) {
+  const int limit = request.has_program() ? kMaxOperands : kMaxOperandsOfKernel;
+  if (count > limit) {
     return InvalidArgument(
         "the request has {} tensors and scalars, past the limit of {}; split the kernel", count,
-        kMaxOperands);
+        limit);
   }
-  Operands operands;
+  Operands operands{.limit = static_cast<size_t>(limit)};
   std::set<std::string> names;
   KCD_RETURN_IF_ERROR(ReadAll("tensors", request.tensors(), ReadTensor, names, operands.tensors));
   KCD_RETURN_IF_ERROR(ReadAll("scalars", request.scalars(), ReadScalar, names, operands.scalars));

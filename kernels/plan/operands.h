@@ -16,7 +16,9 @@
 namespace kcd {
 
 inline constexpr int kMaxRank = 8;
-inline constexpr int kMaxOperands = 128;
+// Of a program. Any other request is one kernel, whose parameters have room for fewer.
+inline constexpr int kMaxOperands = 1024;
+inline constexpr int kMaxOperandsOfKernel = 128;
 // Far past any memory, and far enough from 2^63 that plans can scale and round such numbers.
 inline constexpr int64_t kMaxElements = int64_t{1} << 52;
 
@@ -37,6 +39,8 @@ struct ScalarSpec {
 struct Operands {
   std::vector<TensorSpec> tensors;
   std::vector<ScalarSpec> scalars;
+  // How many there may be, with the outputs.
+  size_t limit = kMaxOperandsOfKernel;
 
   // Returns null if no tensor has this name.
   const TensorSpec* FindTensor(std::string_view name) const;

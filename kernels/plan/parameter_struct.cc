@@ -37,6 +37,16 @@ void ParameterStruct::Pointer(std::string_view type, std::string_view name,
 void ParameterStruct::Struct(std::string_view name, const ParameterStruct& inner) {
   Declare(inner.name_, name);
   members_ += fmt::format("  static_assert(sizeof({}) == {});\n", name, inner.Size());
+  AddFieldsOf(inner);
+}
+
+void ParameterStruct::Structs(std::string_view type, std::string_view name,
+                              std::span<const ParameterStruct* const> inner) {
+  Declare(type, fmt::format("{}[{}]", name, inner.size()));
+  for (const ParameterStruct* each : inner) AddFieldsOf(*each);
+}
+
+void ParameterStruct::AddFieldsOf(const ParameterStruct& inner) {
   const uint32_t start = Reserve(inner.Size(), inner.alignment_);
   for (const v1::Field& field : inner.parameter_.fields()) {
     v1::Field& moved = *parameter_.add_fields() = field;

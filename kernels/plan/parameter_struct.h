@@ -40,12 +40,16 @@ class ParameterStruct {
                const std::optional<v1::Address>& address);
   // A member whose type device code defines, with the same members as `inner`.
   void Struct(std::string_view name, const ParameterStruct& inner);
+  // An array of such structs, which all have the same members. `type` is their whole name.
+  void Structs(std::string_view type, std::string_view name,
+               std::span<const ParameterStruct* const> inner);
   // Needs the type `TensorMap` of kernels/device/tma.cuh.
   void TensorMap(std::string_view name, const v1::TensorMap& map);
 
   // The struct's C++ definition.
   std::string Declaration() const;
   v1::Parameter Recipe() const;
+  uint32_t Size() const;
 
  private:
   void Integers(std::string_view type, std::string_view name, uint32_t bytes,
@@ -53,7 +57,7 @@ class ParameterStruct {
   v1::Field& AddField(uint32_t bytes);
   uint32_t Reserve(uint32_t bytes, uint32_t alignment);
   void Declare(std::string_view type, std::string_view name);
-  uint32_t Size() const;
+  void AddFieldsOf(const ParameterStruct& inner);
 
   PlanBuilder& plan_;
   std::string name_;

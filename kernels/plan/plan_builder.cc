@@ -16,6 +16,13 @@ constexpr int64_t kExampleSmCount = 132;
 
 }  // namespace
 
+PlanTensor Advanced(PlanTensor tensor, SymInt elements) {
+  const SymInt bytes = elements * SizeOf(tensor.dtype);
+  tensor.byte_offset = tensor.byte_offset + bytes;
+  while (bytes.example() % tensor.example_alignment != 0) tensor.example_alignment /= 2;
+  return tensor;
+}
+
 std::vector<SymInt> DenseStrides(std::span<const SymInt> sizes, std::span<const int> order) {
   std::vector<SymInt> strides(sizes.size());
   SymInt stride = 1;

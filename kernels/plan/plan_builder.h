@@ -34,6 +34,9 @@ struct PlanTensor {
   int rank() const { return static_cast<int>(sizes.size()); }
 };
 
+// The same tensor from `elements` further on.
+PlanTensor Advanced(PlanTensor tensor, SymInt elements);
+
 struct PlanScalar {
   uint32_t index;
   std::string name;
@@ -132,6 +135,11 @@ class PlanBuilder {
                      std::span<const std::string> options = {});
   void Fill(const v1::Address& address, SymInt words, uint32_t pattern);
   void Launch(const LaunchSpec& spec);
+  int StepCount() const { return result_.artifact.plan().steps_size(); }
+  bool LastStepIsLaunch() const {
+    const auto& steps = result_.artifact.plan().steps();
+    return !steps.empty() && steps.rbegin()->has_launch();
+  }
 
   // Settings and warnings are shown to people, and change nothing in a launch.
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <optional>
 
+#include "kernels/fused/outputs.h"
 #include "kernels/plan/operands.h"
-#include "kernels/pointwise/outputs.h"
 #include "kernels/program/views.h"
 
 namespace kcd::program {
@@ -118,7 +118,7 @@ absl::Status Call::Read(const Parameter& parameter, const expr::Argument& arg, i
        arg.items.value_or(std::vector(1, arg.value.value_or(TypedNode{})))) {
     const bool is_number = value.kind == OperandKind::kPythonNumber;
     if (takes == Takes::kTensor || takes == Takes::kTensors || takes == Takes::kNumber) {
-      const DType dtype = pointwise::NaturalType(value);
+      const DType dtype = fused::NaturalType(value);
       given.values.push_back(
           is_number && takes != Takes::kNumber
               ? Result(ArrayOf(value).With(builder_.Cast(value, dtype).node), dtype, value.faults)
@@ -165,6 +165,10 @@ TypedNode Call::Result(const Array& array, DType dtype, NodeId faults) {
   result.faults = faults;
   result.shape = context_.NumberOf(array.shape);
   return result;
+}
+
+NodeId Call::AnyFault(const Array& faults) {
+  return Reshape(Fold(expr::Fold::kAny, faults, AllDimensions(faults.shape.size())), {}).node;
 }
 
 TypedNode Call::Moved(const TypedNode& value, const std::function<Array(const Array&)>& map) {

@@ -56,6 +56,7 @@ using FunctionTable = std::map<std::string_view, Function>;
 void AddViews(FunctionTable& table);
 void AddReductions(FunctionTable& table);
 void AddLayers(FunctionTable& table);
+void AddWindows(FunctionTable& table);
 
 // What all the calls of one program share.
 struct Context {
@@ -98,6 +99,8 @@ class Call {
 
   // A tensor of `dtype`, whose node is `array`. `faults` broadcast to it.
   TypedNode Result(const Array& array, DType dtype, NodeId faults);
+  // For a result that any of these faults may reach: all of them together, 0-d.
+  NodeId AnyFault(const Array& faults);
   // What an index map makes of a value, and of its faults.
   TypedNode Moved(const TypedNode& value, const std::function<Array(const Array&)>& map);
   // For a function with the parameters `dim` and `keepdim`: the dimensions that it reduces, in

@@ -40,15 +40,14 @@ class Differentiator {
   }
 
   // Passes all gradients down to `input`, and gives its own.
-  absl::StatusOr<Array> Run(const Array& input) {
+  Array Run(const Array& input) {
     while (!pending_.empty()) {
       const NodeId id = pending_.rbegin()->first;
       const Shape shape = graph_.ShapeOf(id);
       const Adjoint own = Total(pending_.extract(id).mapped(), shape);
       if (id == input.node) return input.With(own.Selected(nodes_));
       if (const Definition* definition = graph_.DefinitionOf(id)) {
-        KCD_RETURN_IF_ERROR(
-            PassByRule(*definition, {&graph_, own.Selected(nodes_), shape}, {&graph_, id, shape}));
+        PassByRule(*definition, {&graph_, own.Selected(nodes_), shape}, {&graph_, id, shape});
         continue;
       }
       const expr::Node node = nodes_[id];
@@ -76,15 +75,12 @@ class Differentiator {
     }
   }
 
-  absl::Status PassByRule(const Definition& definition, const Array& gradient,
-                          const Array& result) {
+  void PassByRule(const Definition& definition, const Array& gradient, const Array& result) {
     for (size_t i = 0; i < definition.sources.size(); ++i) {
       const Array& source = definition.sources[i];
       if (!varies_[source.node] || IsEmpty(source.shape)) continue;
-      KCD_ASSIGN_OR_RETURN(const Array passed, definition.rule(gradient, result, i));
-      Pass(passed, source);
+      Pass(definition.rule(gradient, result, i), source);
     }
-    return absl::OkStatus();
   }
 
   Adjoint Total(std::span<const Share> shares, const Shape& shape) {
@@ -107,8 +103,7 @@ class Differentiator {
 
 }  // namespace
 
-absl::StatusOr<Array> Gradient(std::span<const Array> outputs, std::span<const Array> seeds,
-                               const Array& input) {
+Array Gradient(std::span<const Array> outputs, std::span<const Array> seeds, const Array& input) {
   Differentiator differentiator(*input.graph, input.node);
   for (size_t i = 0; i < outputs.size(); ++i) differentiator.Pass(seeds[i], outputs[i]);
   return differentiator.Run(input);

@@ -4,7 +4,6 @@
 
 #include <span>
 
-#include "base/status.h"
 #include "kernels/program/tensor_graph.h"
 
 namespace kcd::program {
@@ -13,8 +12,7 @@ namespace kcd::program {
 // shape and its ComputeType. Each seed has its output's shape.
 //
 // The result is made of ordinary nodes, so it can be differentiated again, and the gradients of
-// several inputs share their work. It fails only where a definition's rule does.
-absl::StatusOr<Array> Gradient(std::span<const Array> outputs, std::span<const Array> seeds,
-                               const Array& input);
+// several inputs share their work.
+Array Gradient(std::span<const Array> outputs, std::span<const Array> seeds, const Array& input);
 
 }  // namespace kcd::program

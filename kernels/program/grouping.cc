@@ -4,22 +4,26 @@
 #include <map>
 #include <optional>
 #include <ranges>
+#include <tuple>
 #include <utility>
+
+#include "kernels/fused/schedule.h"
+#include "kernels/program/storing.h"
 
 namespace kcd::program {
 namespace {
 
-// Lowering recurses through this many variables at most, and every deeper one is stored.
-constexpr int kDeepest = 48;
-// A value is stored once it is computed from more folds than this. In a chain of norms, each pass
-// would otherwise compute all those before it again.
-constexpr size_t kMostFoldsBehind = 16;
 // A join that would cut a group's frames past this many is stored, if that is another way.
 constexpr size_t kMostFrames = 32;
 // Past this many streams, a thread runs out of registers for its loads.
 constexpr size_t kComfortableStreams = 32;
 // How many earlier groups a piece of work tries to join.
 constexpr int kMostTries = 6;
+// Pointwise work that shares less than this part of its elements with a kernel does not join it.
+// They can still share a launch.
+constexpr int64_t kLeastShare = 8;
+// With fewer rows to sum across, the partial sums would cost more than a second read.
+constexpr int64_t kLeastCrossedRows = 16;
 // In Lowering::effort, of which this much takes a few seconds.
 constexpr size_t kMostEffort = size_t{1} << 23;
 
@@ -31,19 +35,24 @@ Shape WithoutOnes(Shape shape) {
 class Grouper {
  public:
   Grouper(TensorGraph& graph, std::span<const Write> outputs, const Captures& captures,
-          Buffers& buffers)
-      : graph_(graph), outputs_(outputs), captures_(captures), buffers_(buffers) {}
+          Abilities abilities, Buffers& buffers)
+      : graph_(graph),
+        outputs_(outputs),
+        captures_(captures),
+        abilities_(abilities),
+        buffers_(buffers) {}
 
   absl::StatusOr<std::vector<Group>> Run() {
     std::vector<NodeId> roots;
     for (const Write& output : outputs_)
       roots.insert(roots.end(), {output.value.node, output.value.faults});
     nodes_ = graph_.Reachable(roots);
-    AddFirstBuffers();
+    for (const NodeId node : FirstStored(graph_, nodes_)) AddBuffer(node);
     while (!PlaceAll()) {
       if (effort_ <= kMostEffort) continue;
       return InvalidArgument("program.code: it has too many views and joins to plan; split it");
     }
+    for (size_t at = 0; at < groups_.size(); ++at) SumBesideRows(at);
     return InOrder();
   }
 
@@ -57,36 +66,11 @@ class Grouper {
                       .dtype = graph_.StoredType(node),
                       .sizes = array.shape,
                       .strides = DenseStrides(array.shape, graph_.OrderOf(array)),
-                      .example_alignment = pointwise::kVectorBytes,
+                      .example_alignment = fused::kVectorBytes,
                       .in_workspace = true};
   }
 
-  // Gives buffers to the folds, and to the nodes whose computation has grown too long.
-  void AddFirstBuffers() {
-    // What it takes to compute a node from memory.
-    struct Reach {
-      int depth = 0;
-      std::set<NodeId> folds;
-    };
-    std::map<NodeId, Reach> reaches;
-    for (const NodeId id : nodes_) {
-      Reach reach;
-      const auto add = [&](NodeId arg, int step) {
-        const Reach& of = reaches[arg];
-        reach.depth = std::max(reach.depth, of.depth + step);
-        reach.folds.insert(of.folds.begin(), of.folds.end());
-      };
-      for (const NodeId arg : graph_.nodes()[id].args()) add(arg, 0);
-      if (const Definition* definition = graph_.DefinitionOf(id)) {
-        for (const Array& arg : definition->args) add(arg.node, 1);
-      }
-      if (FoldOf(id) || reach.depth > kDeepest || reach.folds.size() > kMostFoldsBehind) {
-        AddBuffer(id);
-        reach = {.folds = {id}};
-      }
-      reaches[id] = std::move(reach);
-    }
-  }
+  int64_t CountOf(NodeId node) { return Product(graph_.ShapeOf(node)).example(); }
 
   const Folded* FoldOf(NodeId node) const {
     const Definition* definition = graph_.DefinitionOf(node);
@@ -96,8 +80,10 @@ class Grouper {
   Write WriteOf(NodeId node) {
     const PlanTensor& buffer = buffers_.at(node);
     const NodeId no_faults = graph_.nodes().Int(DType::kInt32, 0);
+    const Definition* definition = graph_.DefinitionOf(node);
+    const bool scatters = definition && definition->As<Scattered>();
     return {.value = {.node = node, .faults = no_faults, .exact = true},
-            .shape = buffer.sizes,
+            .shape = scatters ? definition->args[0].shape : buffer.sizes,
             .destination = &buffer,
             .stored = node};
   }
@@ -106,7 +92,8 @@ class Grouper {
     if (const Folded* fold = FoldOf(node)) {
       return {graph_.DefinitionOf(node)->args[0].shape, fold->dims, {node}};
     }
-    return {.shape = graph_.ShapeOf(node), .writes = {WriteOf(node)}};
+    const Write write = WriteOf(node);
+    return {.shape = write.shape, .writes = {write}};
   }
 
   // Starts afresh. False if it must do so again, or has run out of effort.
@@ -150,12 +137,8 @@ class Grouper {
     if (const Store* store = std::get_if<Store>(&alone)) return *store;
     Group& own = std::get<Group>(alone);
 
-    // Groups whose folds it uses come first, and then the latest.
     const std::set<size_t> used = HomesOf(own.reads);
-    std::vector<size_t> candidates(used.rbegin(), used.rend());
-    for (size_t at = groups_.size(); at-- > 0;) {
-      if (!used.contains(at)) candidates.push_back(at);
-    }
+    const std::vector<size_t> candidates = Candidates(own, used);
     int tries = 0;
     for (const size_t at : candidates) {
       std::optional<Group> joined = Together(groups_[at], work, used.contains(at));
@@ -175,6 +158,79 @@ class Grouper {
     return std::nullopt;
   }
 
+  // The groups that some work may join: first those that it uses, then those with which it shares
+  // the most elements, and among equals the latest.
+  std::vector<size_t> Candidates(const Group& own, const std::set<size_t>& used) {
+    const int64_t count = Product(own.work.shape).example();
+    std::vector<std::tuple<bool, int64_t, size_t>> ranked;
+    for (size_t at = 0; at < groups_.size(); ++at) {
+      int64_t shared = 0;
+      for (const NodeId read : own.reads)
+        shared += groups_[at].reads.contains(read) ? CountOf(read) : 0;
+      if (used.contains(at) || shared >= count / kLeastShare + 1 || !own.work.folds.empty()) {
+        ranked.emplace_back(used.contains(at), used.contains(at) ? 0 : shared, at);
+      }
+    }
+    std::ranges::sort(ranked, std::greater());
+    std::vector<size_t> candidates;
+    for (const auto& [is_used, shared, at] : ranked) candidates.push_back(at);
+    return candidates;
+  }
+
+  // Whether the work's rows fit a kernel's registers, and lie along memory.
+  bool HasResidentRows(const Work& work) {
+    const Array& terms = graph_.DefinitionOf(work.folds[0])->args[0];
+    std::vector<int> order = graph_.OrderOf(terms);
+    std::erase_if(order, [&](int dim) { return terms.shape[dim].Is(1); });
+    const SymInt length = Product(work.shape) / Product(Kept(work.shape, work.dims));
+    return !IsEmpty(work.shape) &&
+           std::ranges::count(FoldOf(work.folds[0])->dims, order.back()) != 0 &&
+           abilities_.longest_resident_row > 0 &&
+           static_cast<bool>(length <= abilities_.longest_resident_row);
+  }
+
+  // A norm's weight has a gradient that sums across the very rows that its input's gradient folds.
+  // This moves such sums of the group `at` to the kernel of the rows, which reads their terms
+  // anyway, and leaves `at` only their parts to add up.
+  void SumBesideRows(size_t at) {
+    Group& sums = groups_[at];
+    const Work& work = sums.work;
+    const std::set<size_t> used = HomesOf(sums.reads);
+    const auto is_plain_sum = [&](NodeId fold) {
+      return FoldOf(fold)->kind == expr::Fold::kSum && !FoldOf(fold)->IsScan();
+    };
+    if (work.folds.empty() || !work.column_sums.empty() || sums.frames.size() != 1 ||
+        !std::ranges::all_of(work.folds, is_plain_sum) ||
+        !std::ranges::all_of(work.writes, &Write::reduced) ||
+        Product(work.shape).example() <
+            kLeastCrossedRows * Product(Kept(work.shape, work.dims)).example()) {
+      return;
+    }
+    const std::vector<bool> across = Frame::Whole(work.shape, work.dims).reduced;
+    for (const size_t other : Candidates(sums, used)) {
+      Group rows = groups_[other];
+      if (other == at || rows.work.folds.empty() || rows.adds_parts ||
+          !rows.work.column_sums.empty() ||
+          !Same(WithoutOnes(rows.work.shape), WithoutOnes(work.shape)) ||
+          !std::ranges::equal(Frame::Whole(rows.work.shape, rows.work.dims).reduced, across,
+                              [](bool a, bool b) { return !(a && b); }) ||
+          WouldWaitForItself(other, used) || WouldWaitForItself(at, {other}) ||
+          !HasResidentRows(rows.work)) {
+        continue;
+      }
+      rows.work.column_sums = work.folds;
+      Outcome outcome = Refine(std::move(rows), -1);
+      Group* joined = std::get_if<Group>(&outcome);
+      if (!joined || joined->frames.size() != 1 || joined->streams > kComfortableStreams) continue;
+      if (const auto homes = HomesOf(joined->reads); homes.contains(at) || homes.contains(other))
+        continue;
+      groups_[other] = std::move(*joined);
+      sums.adds_parts = true;
+      leaves_parts_[at] = other;
+      return;
+    }
+  }
+
   void Settle(Group group, size_t at, NodeId node) {
     computed_.insert(group.computes.begin(), group.computes.end());
     groups_[at] = std::move(group);
@@ -182,18 +238,23 @@ class Grouper {
   }
 
   // The group with `work` added, if their shapes allow it.
-  static std::optional<Group> Together(const Group& group, const Work& work, bool uses_it) {
+  std::optional<Group> Together(const Group& group, const Work& work, bool uses_it) {
     const Work& own = group.work;
     const bool same_shape = Same(WithoutOnes(own.shape), WithoutOnes(work.shape));
     if (!work.folds.empty()) {
-      if (!same_shape || own.folds.size() == pointwise::kMaxFolds ||
+      if (!same_shape || own.folds.size() == fused::kMaxFolds ||
           Frame::Whole(own.shape, own.dims).reduced !=
               Frame::Whole(work.shape, work.dims).reduced) {
         return std::nullopt;
       }
       Group joined = group;
       joined.work.folds.push_back(work.folds[0]);
-      return joined;
+      const auto has = [&](fused::Folded::Form form) {
+        return std::ranges::any_of(joined.work.folds,
+                                   [&](NodeId id) { return FoldOf(id)->form == form; });
+      };
+      const bool two_ways = has(fused::Folded::Form::kPrefix) && has(fused::Folded::Form::kSuffix);
+      return two_ways && !HasResidentRows(own) ? std::nullopt : std::optional(joined);
     }
     Write write = work.writes[0];
     if (!same_shape) {
@@ -201,6 +262,10 @@ class Grouper {
       const SymInt count = Product(write.shape);
       write.reduced = Same(count, Product(Kept(own.shape, own.dims)));
       if (!write.reduced && !Same(count, Product(own.shape))) return std::nullopt;
+      if (write.reduced && write.stored >= 0 && graph_.DefinitionOf(write.stored) &&
+          graph_.DefinitionOf(write.stored)->As<Scattered>()) {
+        return std::nullopt;
+      }
     }
     Group joined = group;
     joined.work.writes.push_back(std::move(write));
@@ -255,8 +320,14 @@ class Grouper {
   // Adds the groups that `at` needs, directly or not, and then `at`, unless they are in `seen`.
   void Visit(size_t at, std::set<size_t>& seen, std::vector<size_t>& order) const {
     if (!seen.insert(at).second) return;
-    for (const size_t needed : HomesOf(groups_[at].reads)) Visit(needed, seen, order);
+    for (const size_t needed : NeedsOf(at)) Visit(needed, seen, order);
     order.push_back(at);
+  }
+
+  std::set<size_t> NeedsOf(size_t at) const {
+    std::set<size_t> needs = HomesOf(groups_[at].reads);
+    if (groups_[at].adds_parts) needs.insert(leaves_parts_.at(at));
+    return needs;
   }
 
   // Whether another of the groups that some work uses must come after the group `at`.
@@ -270,6 +341,15 @@ class Grouper {
     return seen.contains(at);
   }
 
+  // What a group that adds up parts still reads.
+  std::set<NodeId> ReadsOfParts(const Group& group) const {
+    Work work = group.work;
+    for (const NodeId fold : work.folds) work.parts[fold] = {};
+    Lowering lowering(graph_, buffers_, work, captures_);
+    lowering.Add(group.frames[0]);
+    return lowering.reads();
+  }
+
   // Also has each group write the folds that others read, and drops what no output needs.
   std::vector<Group> InOrder() {
     std::set<size_t> seen;
@@ -279,15 +359,23 @@ class Grouper {
       if (std::ranges::any_of(groups_[at].work.writes, is_output)) Visit(at, seen, order);
     }
     std::set<NodeId> read;
-    for (const size_t at : order) read.insert(groups_[at].reads.begin(), groups_[at].reads.end());
+    for (const size_t at : order) {
+      Group& group = groups_[at];
+      for (const size_t needed : NeedsOf(at))
+        group.level = std::max(group.level, groups_[needed].level + 1);
+      if (group.adds_parts) group.reads = ReadsOfParts(group);
+      read.insert(group.reads.begin(), group.reads.end());
+    }
+    std::ranges::stable_sort(order, {}, [&](size_t at) { return groups_[at].level; });
     std::vector<Group> ordered;
     for (const size_t at : order) {
       Work& work = ordered.emplace_back(std::move(groups_[at])).work;
-      std::erase_if(work.writes, [&](const Write& write) {
-        return write.stored >= 0 && !read.contains(write.stored);
-      });
+      // Another write of the group may use a stored value that no other group reads.
+      for (Write& write : work.writes)
+        write.is_kept = write.stored < 0 || read.contains(write.stored);
       for (const NodeId fold : work.folds) {
-        if (read.contains(fold)) work.writes.emplace_back(WriteOf(fold)).reduced = true;
+        if (read.contains(fold))
+          work.writes.emplace_back(WriteOf(fold)).reduced = !FoldOf(fold)->IsScan();
       }
     }
     return ordered;
@@ -296,6 +384,7 @@ class Grouper {
   TensorGraph& graph_;
   std::span<const Write> outputs_;
   const Captures& captures_;
+  Abilities abilities_;
   Buffers& buffers_;
   // Those that the outputs need.
   std::vector<NodeId> nodes_;
@@ -303,6 +392,8 @@ class Grouper {
   std::vector<Group> groups_;
   // The group that computes each buffer.
   std::map<NodeId, size_t> homes_;
+  // For each group that adds up parts, the one that leaves them.
+  std::map<size_t, size_t> leaves_parts_;
   // All that the groups compute where they use it.
   std::set<NodeId> computed_;
   size_t effort_ = 0;
@@ -311,8 +402,9 @@ class Grouper {
 }  // namespace
 
 absl::StatusOr<std::vector<Group>> GroupWork(TensorGraph& graph, std::span<const Write> outputs,
-                                             const Captures& captures, Buffers& buffers) {
-  return Grouper(graph, outputs, captures, buffers).Run();
+                                             const Captures& captures, Abilities abilities,
+                                             Buffers& buffers) {
+  return Grouper(graph, outputs, captures, abilities, buffers).Run();
 }
 
 }  // namespace kcd::program

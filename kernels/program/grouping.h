@@ -1,8 +1,7 @@
 // Decides which kernels compute a program, and what passes between them in memory.
 //
-// Each fold is computed once, so all its uses see one number. Anything else is computed where it is
-// used, which moves no bytes, unless a lowering asks for it to be stored. Work joins an earlier
-// kernel wherever it can, since that reads the inputs which they share only once.
+// Work joins the earlier kernel with which that saves the most bytes. What is not stored from the
+// start (storing.h) is computed where it is used, unless a lowering asks for it to be stored.
 
 #pragma once
 
@@ -15,6 +14,14 @@
 
 namespace kcd::program {
 
+// What the target's kernels can do.
+struct Abilities {
+  // Rows up to this length can have column sums beside their folds, and scans from both ends.
+  int64_t longest_resident_row = 0;
+  // Scatters add in an order that never changes.
+  bool scatters_in_order = false;
+};
+
 struct Group {
   Work work;
   // Together they are the whole of the work's shape.
@@ -25,12 +32,17 @@ struct Group {
   std::set<NodeId> computes;
   // The most that any frame has.
   size_t streams = 0;
+  // Its folds are sums, of which another group leaves the parts.
+  bool adds_parts = false;
+  // It needs only groups of lower levels.
+  int level = 0;
 };
 
-// Gives groups that make `outputs`, each after those whose buffers it reads. `buffers` starts with
+// Gives groups that make `outputs`, level by level. `buffers` starts with
 // the inputs, and gains those that lie in the workspace, which as yet have no place there. It fails
 // for a program that is past a limit.
 absl::StatusOr<std::vector<Group>> GroupWork(TensorGraph& graph, std::span<const Write> outputs,
-                                             const Captures& captures, Buffers& buffers);
+                                             const Captures& captures, Abilities abilities,
+                                             Buffers& buffers);
 
 }  // namespace kcd::program

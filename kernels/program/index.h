@@ -21,6 +21,8 @@ struct Index {
   std::vector<SymInt> steps;
   // An integer node of the kernel's own graph, or -1 in an index that is linear.
   NodeId extra = -1;
+  // `extra` is a sum of multiples of these.
+  std::vector<SymInt> units;
 
   static Index Constant(SymInt value, size_t axes) { return {value, Shape(axes)}; }
   bool IsLinear() const { return extra < 0; }

@@ -118,12 +118,14 @@ struct Standardiser {
   Array eps;
 
   // The mean is kept among the elements, so that equal ones give exactly 0, as they do in eager.
-  Array Centred() const {
-    if (IsEmpty(x.shape)) return x;
+  Array Centre() const {
+    if (IsEmpty(x.shape)) return Mean(x, dims);
     const Array above = Apply(Op::kMax, Mean(x, dims), Fold(expr::Fold::kMin, x, dims));
-    return x - Apply(Op::kMin, above, Greatest(x, dims));
+    return Apply(Op::kMin, above, Greatest(x, dims));
   }
-  Array PlainScale() const { return Apply(Op::kRsqrt, Mean(Centred() * Centred(), dims) + eps); }
+  Array Centred() const { return x - Centre(); }
+  Array Variance() const { return Mean(Centred() * Centred(), dims); }
+  Array PlainScale() const { return Apply(Op::kRsqrt, Variance() + eps); }
 
   Array Scale() const {
     return WithGradient(PlainScale(), {x, eps}, [*this](const Array& g, const Array& r, size_t i) {
@@ -152,6 +154,18 @@ Result LogSumExpCall(Call& c) {
   const Dims dims = c.ReducedDims();
   layer.Mix(dims);
   return c.Reduced(layer.Finish(LogSumExp(layer.x(), dims)));
+}
+
+// The mean or the variance that the norms use, from the same folds.
+Result StatisticCall(Call& c, bool is_mean) {
+  KCD_ASSIGN_OR_RETURN(Layer layer, Layer::Of(c));
+  const Standardiser norm{layer.x(), c.ReducedDims()};
+  layer.Mix(norm.dims);
+  const Rule rule = [=](const Array& g, const Array&, size_t) {
+    const Array share = g / Count(norm.x, norm.dims);
+    return is_mean ? norm.x.With(share.node) : (share + share) * (norm.x - Mean(norm.x, norm.dims));
+  };
+  return layer.Finish(WithGradient(is_mean ? norm.Centre() : norm.Variance(), {norm.x}, rule));
 }
 
 Array RootMeanSquareNorm(const Array& x, const Dims& dims, const Array& eps, bool has_range) {
@@ -341,6 +355,8 @@ void AddLayers(FunctionTable& t) {
   add("log_softmax", {kInput, {"dim", kDims}}, 2,
       [](Call& c) { return SoftmaxCall(c, LogSoftmax); });
   add("logsumexp", {kInput, {"dim", kDims}, {"keepdim", kInteger}}, 2, LogSumExpCall);
+  add("norm_mean", {kInput, {"dim", kDims}}, 2, [](Call& c) { return StatisticCall(c, true); });
+  add("norm_var", {kInput, {"dim", kDims}}, 2, [](Call& c) { return StatisticCall(c, false); });
   add("layer_norm", {kInput, kRow, kWeight, kBias, kEps}, 2,
       [](Call& c) { return NormCall(c, true); });
   add("rms_norm", {kInput, kRow, kWeight, kEps}, 2, [](Call& c) { return NormCall(c, false); });

@@ -3,18 +3,16 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/pointwise/shape.h"
+#include "kernels/expr/reductions.h"
+#include "kernels/fused/schedule.h"
+#include "kernels/fused/shape.h"
 
 namespace kcd::program {
 namespace {
 
 using expr::Op;
 
-// The kernel's variables are the count, the position, then the streams, and from here the folds.
-constexpr int kCount = 0;
-constexpr int kPosition = 1;
-constexpr int kFirstStream = 2;
-constexpr int kFirstFold = 1 << 20;
+using Role = fused::Stream::Role;
 
 // Past this many positions, computing a variable again costs more than storing it. That also keeps
 // a chain of stencils from growing without bound.
@@ -45,60 +43,109 @@ std::vector<int> LongDimensions(const Shape& shape) {
   return dims;
 }
 
+Position WithZeros(Position at, std::span<const int> dims) {
+  for (const int dim : dims) at[dim] = Index::Constant(0, at[dim].steps.size());
+  return at;
+}
+
 }  // namespace
 
 Lowering::Lowering(TensorGraph& graph, const Buffers& buffers, const Work& work, Captures captures)
     : graph_(graph), buffers_(buffers), work_(work), problem_{.captures = std::move(captures)} {
-  problem_.body.faults = problem_.body.reduced_faults = nodes_.Int(DType::kInt32, 0);
-  problem_.body.count = nodes_.Variable(kCount, DType::kInt64, {.min = 0});
+  problem_.body.faults = problem_.body.row_faults = nodes_.Int(DType::kInt32, 0);
+  problem_.body.count = problem_.body.NewVariable(DType::kInt64, {.min = 0});
 }
 
 std::optional<Need> Lowering::Add(const Frame& frame) {
   frame_ = frame;
   folds_.clear();
+  computed_.clear();
   copies_.clear();
   for (const NodeId fold : work_.folds) AddFold(fold);
   for (const Write& write : work_.writes) AddWrite(write);
+  for (const NodeId sum : work_.column_sums) AddColumnSum(sum);
   return need_;
+}
+
+Position Lowering::PositionIn(const Shape& shape) const {
+  Position at(shape.size(), Zero());
+  const std::vector<int> from = LongDimensions(work_.shape);
+  const std::vector<int> to = LongDimensions(shape);
+  for (size_t i = 0; i < to.size(); ++i) at[to[i]] = frame_.at[from[i]];
+  return at;
 }
 
 void Lowering::AddFold(NodeId variable) {
   const Definition& definition = *graph_.DefinitionOf(variable);
-  const Array& source = definition.args[0];
-  Position at(source.shape.size(), Zero());
-  const std::vector<int> from = LongDimensions(work_.shape);
-  const std::vector<int> to = LongDimensions(source.shape);
-  for (size_t i = 0; i < to.size(); ++i) at[to[i]] = frame_.at[from[i]];
+  const Folded& fold = *definition.As<Folded>();
+  const Position at = PositionIn(definition.args[0].shape);
   for_rows_ = false;
-  const NodeId input = Lower(source.node, at);
-  folds_[variable] = {problem_.body.AddFold(definition.As<Folded>()->kind, input, kFirstFold), at};
+  NodeId input = -1;
+  if (const auto parts = work_.parts.find(variable); parts != work_.parts.end()) {
+    PlanTensor& buffer = parts_.emplace_back(buffers_.at(variable));
+    buffer.byte_offset = parts->second.byte_offset;
+    Index offset = OffsetIn(buffer, WithZeros(at, fold.dims));
+    offset.steps[std::ranges::find(frame_.reduced, true) - frame_.reduced.begin()] =
+        Product(buffer.sizes);
+    input = StreamOf(&buffer, offset, buffer.dtype);
+  } else {
+    input = Lower(definition.args[0].node, at);
+  }
+  folds_[variable] = {problem_.body.AddFold(fold.kind, input, fold.form), at};
+}
+
+void Lowering::AddColumnSum(NodeId variable) {
+  const Definition& definition = *graph_.DefinitionOf(variable);
+  const Position at = PositionIn(definition.args[0].shape);
+  for_rows_ = false;
+  const PlanTensor& buffer = buffers_.at(variable);
+  AddOutput(buffer, OffsetIn(buffer, WithZeros(at, definition.As<Folded>()->dims)),
+            Role::kColumnSum, Lower(definition.args[0].node, at));
+}
+
+fused::Stream& Lowering::AddOutput(const PlanTensor& tensor, const Index& offset, Role role,
+                                   NodeId node) {
+  return problem_.body.streams.emplace_back(fused::Stream{.tensor = &View(tensor, offset),
+                                                          .role = role,
+                                                          .node = node,
+                                                          .strides = offset.steps,
+                                                          .shift = offset.extra,
+                                                          .shift_units = offset.units});
 }
 
 void Lowering::AddWrite(const Write& write) {
   if (need_) return;
-  Position at = frame_.at;
-  for (const int dim : work_.dims) {
-    if (write.reduced) at[dim] = Zero();
+  for_rows_ = write.reduced;
+  const Position at = write.reduced ? Reshaped(WithZeros(frame_.at, work_.dims),
+                                               Kept(work_.shape, work_.dims), write.shape)
+                                    : Reshaped(frame_.at, work_.shape, write.shape);
+  const Definition* definition = write.stored >= 0 ? graph_.DefinitionOf(write.stored) : nullptr;
+  if (const Scattered* scattered = definition ? definition->As<Scattered>() : nullptr) {
+    if (!write.is_kept) return;
+    Index offset = OffsetIn(*write.destination,
+                            Picked(scattered->to, definition->args, definition->shape, at));
+    if (offset.IsLinear()) offset.extra = nodes_.Int(DType::kInt32, 0);
+    AddOutput(*write.destination, offset,
+              scattered->kind == expr::Fold::kSum ? Role::kScatterAdd : Role::kScatterMax,
+              Lower(definition->args[0].node, at));
+    return;
   }
-  at = Reshaped(at, write.reduced ? Kept(work_.shape, work_.dims) : work_.shape, write.shape);
   const Index offset = OffsetIn(*write.destination, at);
   if (!offset.IsLinear()) Fail(Misfit{}, DType::kBool);
 
-  for_rows_ = write.reduced;
   expr::TypedNode value = write.value;
   const bool computes = write.stored >= 0 && !folds_.contains(write.stored);
   value.node = computes ? Expand(write.stored, at) : Lower(value.node, at);
   value.faults = Lower(value.faults, at);
   if (need_) return;
+  // A later write of the frame may use what this one stores.
+  if (computes && !for_rows_) computed_[write.stored] = {value.node, at};
+  if (!write.is_kept) return;
 
-  pointwise::Body& body = problem_.body;
-  written_.push_back({.tensor = &View(*write.destination, offset),
-                      .written = true,
-                      .reduced = write.reduced,
-                      .strides = offset.steps});
-  body.nodes.push_back(expr::Stored(nodes_, value, write.destination->dtype));
-  if (value.exact) body.settled.push_back(body.nodes.back());
-  NodeId& faults = write.reduced ? body.reduced_faults : body.faults;
+  AddOutput(*write.destination, offset, write.reduced ? Role::kRowOutput : Role::kOutput,
+            expr::Stored(nodes_, value, write.destination->dtype))
+      .settled = value.exact;
+  NodeId& faults = write.reduced ? problem_.body.row_faults : problem_.body.faults;
   faults = nodes_.Apply(Op::kOr, {faults, value.faults});
 }
 
@@ -150,10 +197,16 @@ NodeId Lowering::LowerTensor(NodeId node, const Position& at) {
 
   if (const auto fold = folds_.find(node); fold != folds_.end()) {
     const auto& [result, row] = fold->second;
+    if (for_rows_ && graph_.DefinitionOf(node)->As<Folded>()->IsScan())
+      return Fail(Misfit{}, dtype);
     for (size_t dim = 0; dim < shape.size(); ++dim) {
       if (!shape[dim].Is(1) && !Same(own[dim], row[dim])) return Fail(Misfit{}, dtype);
     }
     return result;
+  }
+  if (const auto stored = computed_.find(node); stored != computed_.end() && !for_rows_) {
+    const auto is_same = [](const Index& a, const Index& b) { return Same(a, b); };
+    if (std::ranges::equal(own, stored->second.second, is_same)) return stored->second.first;
   }
   if (const auto buffer = buffers_.find(node); buffer != buffers_.end()) {
     reads_.insert(node);
@@ -176,28 +229,48 @@ NodeId Lowering::Expand(NodeId node, const Position& at) {
                        problem_.captures.Integer(nodes_, size->value, IndexType(size->value)));
   }
   if (definition.As<Iota>()) return NodeOf(at[0], definition.dtype);
-  if (definition.As<Indexed>()) return LowerIndexed(definition, at);
+  if (definition.As<Folded>()) return LowerShortFold(definition, at);
   if (definition.As<Joined>()) return LowerJoined(node, at);
   const Array& source = definition.args[0];
+  if (const Indexed* indexed = definition.As<Indexed>()) {
+    return Lower(source.node, Picked(*indexed, definition.args, source.shape, at));
+  }
   return Lower(source.node, Reshaped(at, definition.shape, source.shape, MemoryOf(source)));
 }
 
-NodeId Lowering::LowerIndexed(const Definition& definition, const Position& at) {
-  const Array& source = definition.args[0];
+Position Lowering::Picked(const Indexed& form, std::span<const Array> args, const Shape& shape,
+                          const Position& at) {
   Position inner;
-  for (const Indexed::Terms& terms : definition.As<Indexed>()->dims) {
-    const SymInt size = source.shape[inner.size()];
+  for (const Indexed::Terms& terms : form.dims) {
+    const SymInt size = shape[inner.size()];
     Index& index = inner.emplace_back(Zero());
     if (size.Is(0) || size.Is(1)) continue;
     index.offset = terms.start;
     if (terms.dim >= 0) Accumulate(index, at[terms.dim], terms.step, size);
     if (terms.arg >= 0) {
       Index picked = Zero();
-      picked.extra = Lower(definition.args[terms.arg].node, at);
+      picked.extra = Lower(args[terms.arg].node, at);
       Accumulate(index, picked, 1, size);
     }
   }
-  return Lower(source.node, inner);
+  return inner;
+}
+
+NodeId Lowering::LowerShortFold(const Definition& definition, const Position& at) {
+  const Folded& fold = *definition.As<Folded>();
+  const Array& source = definition.args[0];
+  std::vector<Position> places = {at};
+  for (const int dim : fold.dims) {
+    for (const Position& place : std::exchange(places, {})) {
+      for (int64_t i = 0, size = source.shape[dim].Specialise(); i < size; ++i) {
+        places.emplace_back(place)[dim] = Index::Constant(i, frame_.sizes.size());
+      }
+    }
+  }
+  std::vector<NodeId> terms;
+  terms.reserve(places.size());
+  for (const Position& place : places) terms.push_back(Lower(source.node, place));
+  return expr::FoldInLine(nodes_, fold.kind, terms);
 }
 
 NodeId Lowering::LowerJoined(NodeId variable, const Position& at) {
@@ -228,9 +301,7 @@ NodeId Lowering::LowerJoined(NodeId variable, const Position& at) {
 NodeId Lowering::Read(const PlanTensor& buffer, const Position& at) {
   const Index offset = OffsetIn(buffer, at);
   const bool is_one_element = offset.IsLinear() && IsUniform(offset);
-  if (offset.IsLinear() && !is_one_element && !for_rows_) {
-    return StreamOf(&buffer, offset, buffer.dtype);
-  }
+  if (!IsUniform(offset) && !for_rows_) return StreamOf(&buffer, offset, buffer.dtype);
   const SymInt last = LastOffset(buffer);
   const DType type = IndexType(last);
   NodeId place = NodeOf(offset, type);
@@ -245,12 +316,13 @@ NodeId Lowering::Read(const PlanTensor& buffer, const Position& at) {
 NodeId Lowering::StreamOf(const PlanTensor* buffer, const Index& index, DType dtype) {
   for (const Access& access : read_) {
     if (access.buffer == buffer && nodes_[access.node].dtype == dtype &&
-        Same(access.index, index)) {
+        access.index.extra == index.extra &&
+        Same(Index{access.index.offset, access.index.steps}, Index{index.offset, index.steps})) {
       return access.node;
     }
   }
   effort_ += read_.size();
-  const NodeId node = nodes_.Variable(kFirstStream + static_cast<int>(read_.size()), dtype);
+  const NodeId node = problem_.body.NewVariable(dtype);
   read_.push_back({buffer, index, node});
   return node;
 }
@@ -288,6 +360,9 @@ void Lowering::Accumulate(Index& total, const Index& index, SymInt factor, SymIn
   const DType type = IndexType(most);
   const NodeId term = nodes_.Apply(
       Op::kMul, {nodes_.Cast(type, index.extra), problem_.captures.Integer(nodes_, factor, type)});
+  for (const SymInt unit : index.units.empty() ? Shape{1} : index.units) {
+    total.units.push_back(unit * factor);
+  }
   total.extra = total.IsLinear() ? term : nodes_.Apply(Op::kAdd, {total.extra, term});
 }
 
@@ -373,12 +448,9 @@ const PlanTensor* Lowering::MemoryOf(const Array& array) const {
 }
 
 const PlanTensor& Lowering::View(const PlanTensor& tensor, const Index& offset) {
-  PlanTensor& view = problem_.tensors.emplace_back(tensor);
+  PlanTensor& view = problem_.tensors.emplace_back(Advanced(tensor, offset.offset));
   view.sizes = frame_.sizes;
   view.strides = offset.steps;
-  const SymInt bytes = offset.offset * SizeOf(tensor.dtype);
-  view.byte_offset = tensor.byte_offset + bytes;
-  while (bytes.example() % view.example_alignment != 0) view.example_alignment /= 2;
   return view;
 }
 
@@ -387,35 +459,50 @@ NodeId Lowering::Fail(Need need, DType dtype) {
   return nodes_.Int(dtype, 0);
 }
 
-pointwise::Problem& Lowering::Finish() {
-  pointwise::Body& body = problem_.body;
+fused::Problem& Lowering::Finish() {
+  fused::Body& body = problem_.body;
   problem_.sizes = frame_.sizes;
-  problem_.streams = written_;
+  problem_.is_reduced = frame_.reduced;
+  const size_t outputs = body.streams.size();
+  for (const Access& access : read_) {
+    body.streams.push_back({.tensor = access.buffer ? &View(*access.buffer, access.index) : nullptr,
+                            .node = access.node,
+                            .strides = access.index.steps,
+                            .shift = access.index.extra,
+                            .shift_units = access.index.units});
+    fused::Stream& stream = body.streams.back();
+    stream.cached = access.index.IsLinear() &&
+                    std::ranges::any_of(stream.strides, [](SymInt step) { return step.Is(0); });
+  }
+  const DType position = fused::HasSmallCount(frame_.sizes) ? DType::kInt32 : DType::kInt64;
+  body.position = body.NewVariable(position, {.min = 0});
+  body.streams.push_back({.node = body.position, .strides = problem_.PositionStrides()});
   body.OrderFolds();
 
-  std::vector<PlanTensor> tensors;
-  const std::vector<NodeId> needed = nodes_.Reachable(body.Roots());
-  for (const Access& access : read_) {
-    if (!std::ranges::binary_search(needed, access.node)) continue;
-    pointwise::Stream& stream = problem_.streams.emplace_back();
-    body.nodes.push_back(access.node);
-    stream.strides = access.index.steps;
-    if (access.buffer == nullptr) continue;
-    stream.tensor = &View(*access.buffer, access.index);
-    stream.shared = std::ranges::any_of(stream.strides, [](SymInt step) { return step.Is(0); });
-    tensors.push_back(*stream.tensor);
+  std::vector<NodeId> roots = body.OutputRoots(/*for_rows=*/true);
+  for (int pass = 0; pass <= body.Passes(); ++pass) {
+    std::ranges::copy(body.RootsOfPass(pass), std::back_inserter(roots));
   }
-
-  const DType position = pointwise::HasSmallCount(frame_.sizes) ? DType::kInt32 : DType::kInt64;
-  body.position = nodes_.Variable(kPosition, position, {.min = 0});
-  if (body.NeedsPosition()) {
-    problem_.streams.push_back({.strides = problem_.PositionStrides(frame_.reduced)});
-    body.nodes.push_back(body.position);
-  }
+  const std::vector<NodeId> needed = body.Needed(roots);
+  std::erase_if(body.streams, [&](const fused::Stream& stream) {
+    return stream.IsInput() && !std::ranges::binary_search(needed, stream.node);
+  });
 
   // A pointwise kernel follows what it writes, and a reduction what it reads.
-  tensors.insert(work_.dims.empty() ? tensors.begin() : tensors.end(), *written_[0].tensor);
-  problem_.OrderDimensions(tensors, frame_.reduced);
+  std::vector<PlanTensor> likes;
+  for (const fused::Stream& stream : std::span(body.streams).subspan(outputs)) {
+    if (stream.tensor) likes.push_back(*stream.tensor);
+  }
+  likes.insert(work_.dims.empty() ? likes.begin() : likes.end(), *body.streams[0].tensor);
+  problem_.order = fused::DimensionOrder(likes, static_cast<int>(frame_.sizes.size()));
+  if (body.HasScans()) {
+    std::vector<int> in_turn = problem_.Reduced();
+    std::ranges::sort(in_turn);
+    auto next = in_turn.begin();
+    for (int& axis : problem_.order) {
+      if (frame_.reduced[axis]) axis = *next++;
+    }
+  }
   return problem_;
 }
 

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <optional>
@@ -10,13 +11,13 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/pointwise/problem.h"
+#include "kernels/fused/problem.h"
 #include "kernels/program/index.h"
 
 namespace kcd::program {
 
-// The nodes that are in memory: inputs, folds, and those that are stored. Any other is
-// computed wherever it is used.
+// The nodes that are in memory: inputs, most folds, scatters, and those that are stored. Any other
+// is computed wherever it is used.
 using Buffers = std::map<NodeId, PlanTensor>;
 
 // A tensor that a kernel writes.
@@ -28,6 +29,15 @@ struct Write {
   NodeId stored = -1;
   // It has an element for each row, and not for each element of the kernel's shape.
   bool reduced = false;
+  // If not, only the kernel's later writes use it, and it never reaches memory.
+  bool is_kept = true;
+};
+
+// The partial sums that one kernel leaves of another's fold. They have the layout of the fold's own
+// buffer, and follow each other.
+struct Parts {
+  SymInt count;
+  SymInt byte_offset;
 };
 
 // What one kernel does. The shapes of its folds' arguments differ from `shape` only in dimensions
@@ -39,6 +49,11 @@ struct Work {
   // In order.
   std::vector<NodeId> folds;
   std::vector<Write> writes;
+  // Sums over some of the kept dimensions, all the same, of which it leaves Parts.
+  std::vector<NodeId> column_sums;
+  // If not empty, what each of its folds adds up in place of its argument. Every frame then has one
+  // reduced axis, which counts the parts.
+  std::map<NodeId, Parts> parts;
 };
 
 // Asks for a variable to be computed once, into a buffer.
@@ -59,13 +74,13 @@ class Lowering {
   // lowering is of no more use.
   std::optional<Need> Add(const Frame& frame);
   // Call it once, after at least one frame.
-  pointwise::Problem& Finish();
+  fused::Problem& Finish();
 
   // The buffers that other kernels must have written, and the inputs.
   const std::set<NodeId>& reads() const { return reads_; }
   // At how many positions in the last frame each of the other variables was computed.
   const std::map<NodeId, int>& copies() const { return copies_; }
-  size_t streams() const { return written_.size() + read_.size(); }
+  size_t streams() const { return problem_.body.streams.size() + read_.size(); }
   // A measure of the time taken so far.
   size_t effort() const { return effort_; }
 
@@ -79,13 +94,21 @@ class Lowering {
 
   void AddWrite(const Write& write);
   void AddFold(NodeId variable);
+  void AddColumnSum(NodeId variable);
+  // The position in a shape like the work's that the frame has.
+  Position PositionIn(const Shape& shape) const;
+  fused::Stream& AddOutput(const PlanTensor& tensor, const Index& offset, fused::Stream::Role role,
+                           NodeId node);
 
   // Each gives a node of the kernel's graph, which means nothing once there is a Need.
   NodeId Lower(NodeId root, const Position& at);
   NodeId Operation(NodeId id, const std::function<NodeId(NodeId)>& lower);
   NodeId LowerTensor(NodeId node, const Position& at);
   NodeId Expand(NodeId node, const Position& at);
-  NodeId LowerIndexed(const Definition& definition, const Position& at);
+  // The position in a tensor of `shape` that `form` gives for `at`.
+  Position Picked(const Indexed& form, std::span<const Array> args, const Shape& shape,
+                  const Position& at);
+  NodeId LowerShortFold(const Definition& definition, const Position& at);
   NodeId LowerJoined(NodeId variable, const Position& at);
   NodeId Read(const PlanTensor& buffer, const Position& at);
   NodeId StreamOf(const PlanTensor* buffer, const Index& index, DType dtype);
@@ -108,7 +131,7 @@ class Lowering {
   TensorGraph& graph_;
   const Buffers& buffers_;
   const Work& work_;
-  pointwise::Problem problem_;
+  fused::Problem problem_;
   expr::Graph& nodes_ = problem_.body.graph;
 
   Frame frame_;
@@ -116,13 +139,16 @@ class Lowering {
   bool for_rows_ = false;
   // Of the frame: each fold's result, and the position in its argument that the frame has.
   std::map<NodeId, std::pair<NodeId, Position>> folds_;
+  // Likewise for the nodes that it stores.
+  std::map<NodeId, std::pair<NodeId, Position>> computed_;
   std::map<NodeId, int> copies_;
+  // The buffers of parts.
+  std::deque<PlanTensor> parts_;
   std::optional<Need> need_;
 
   // By position and `for_rows_`.
   std::map<std::vector<int64_t>, std::map<NodeId, NodeId>> lowered_;
   std::vector<Access> read_;
-  std::vector<pointwise::Stream> written_;
   std::set<NodeId> reads_;
   size_t effort_ = 0;
 };

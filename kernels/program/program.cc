@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <utility>
 #include <vector>
 
-#include "kernels/pointwise/outputs.h"
+#include "kernels/fused/outputs.h"
 #include "kernels/program/grouping.h"
 #include "kernels/program/reader.h"
 #include "proto/support/kind.h"
@@ -13,9 +14,10 @@
 namespace kcd::program {
 namespace {
 
-// Each kernel is a compile, and a reduction may be several of a plan's 1,024 steps.
-constexpr size_t kMostKernels = 128;
-constexpr size_t kMostStreams = size_t{2} * kMaxOperands;
+// Before those that share a launch are counted as one.
+constexpr size_t kMostKernels = 512;
+constexpr int kMostSteps = 1024;
+constexpr size_t kMostStreams = 256;
 // Frames share a kernel only while it has at most this many streams.
 constexpr size_t kSharedStreams = 24;
 
@@ -25,7 +27,7 @@ using Launch = std::vector<const Frame*>;
 // The two halves of a rotary embedding, say, then read their input once.
 std::vector<Launch> LaunchesOf(const Group& group) {
   const size_t most = std::min(kSharedStreams / std::max<size_t>(group.streams, 1),
-                               pointwise::kMaxFolds / std::max<size_t>(group.work.folds.size(), 1));
+                               fused::kMaxFolds / std::max<size_t>(group.work.folds.size(), 1));
   std::vector<Launch> launches;
   for (const Frame& frame : group.frames) {
     const auto alike = std::ranges::find_if(launches, [&](const Launch& launch) {
@@ -37,34 +39,93 @@ std::vector<Launch> LaunchesOf(const Group& group) {
   return launches;
 }
 
+SymInt BytesOf(const PlanTensor& buffer) { return Product(buffer.sizes) * SizeOf(buffer.dtype); }
+
 // Gives each buffer its place in the workspace, which is that of one no longer needed if it fits.
 void PlaceBuffers(std::span<const Group> groups, Buffers& buffers, PlanBuilder& plan) {
-  std::map<NodeId, const Group*> last_readers;
+  std::map<NodeId, int> last_levels;
   for (const Group& group : groups) {
-    for (const NodeId variable : group.reads) last_readers[variable] = &group;
+    for (const NodeId variable : group.reads) last_levels[variable] = group.level;
   }
-  const auto bytes = [](const PlanTensor& buffer) {
-    return Product(buffer.sizes) * SizeOf(buffer.dtype);
-  };
-  std::vector<const PlanTensor*> spent;
+  std::vector<NodeId> holders;
   for (const Group& group : groups) {
     for (const Write& write : group.work.writes) {
-      if (write.stored < 0) continue;
+      if (write.stored < 0 || !write.is_kept) continue;
       PlanTensor& buffer = buffers.at(write.stored);
-      const auto fits = std::ranges::find_if(
-          spent, [&](const PlanTensor* other) { return Same(bytes(*other), bytes(buffer)); });
-      if (fits == spent.end()) {
-        buffer.byte_offset = plan.ReserveWorkspace(bytes(buffer));
+      const auto spent = std::ranges::find_if(holders, [&](NodeId other) {
+        return last_levels[other] < group.level &&
+               Same(BytesOf(buffers.at(other)), BytesOf(buffer));
+      });
+      if (spent == holders.end()) {
+        buffer.byte_offset = plan.ReserveWorkspace(BytesOf(buffer));
+        holders.push_back(write.stored);
       } else {
-        buffer.byte_offset = (*fits)->byte_offset;
-        spent.erase(fits);
+        buffer.byte_offset = buffers.at(std::exchange(*spent, write.stored)).byte_offset;
       }
     }
-    for (const NodeId variable : group.reads) {
-      const PlanTensor& buffer = buffers.at(variable);
-      if (buffer.in_workspace && last_readers[variable] == &group) spent.push_back(&buffer);
+  }
+}
+
+// Leaves a frame one reduced axis, of `count` steps.
+void CountParts(Frame& frame, SymInt count) {
+  const auto first =
+      static_cast<int>(std::ranges::find(frame.reduced, true) - frame.reduced.begin());
+  for (int axis = static_cast<int>(frame.sizes.size()) - 1; axis > first; --axis) {
+    if (frame.reduced[axis]) frame = frame.Part(axis, 0, 1);
+  }
+  frame.sizes[first] = count;
+}
+
+absl::Status PlanKernels(std::span<Group> groups, TensorGraph& graph, Buffers& buffers,
+                         const Captures& captures, PlanBuilder& plan, KernelPlanner& planner) {
+  size_t count = 0;
+  for (const Group& group : groups) {
+    if (group.streams > kMostStreams) {
+      return InvalidArgument(
+          "program.code: one value takes {} views of tensors, past the limit of {}; split it",
+          group.streams, kMostStreams);
+    }
+    count += LaunchesOf(group).size();
+  }
+  if (count > kMostKernels) {
+    return InvalidArgument("program.code: it needs {} kernels, past the limit of {}; split it",
+                           count, kMostKernels);
+  }
+  PlaceBuffers(groups, buffers, plan);
+
+  std::map<NodeId, Parts> parts;
+  int number = 0;
+  int launched = 0;
+  for (int level = 0; Group& group : groups) {
+    if (std::exchange(level, group.level) != group.level) launched += planner.Launch();
+    Work& work = group.work;
+    if (group.adds_parts) {
+      for (const NodeId fold : work.folds) work.parts[fold] = parts.at(fold);
+      CountParts(group.frames[0], parts.at(work.folds[0]).count);
+    }
+    for (const Write& write : work.writes) {
+      const Definition* definition = write.stored < 0 ? nullptr : graph.DefinitionOf(write.stored);
+      if (!write.is_kept || !definition || !definition->As<Scattered>()) continue;
+      plan.Fill(plan.AddressOf(*write.destination), BytesOf(*write.destination) / 4, 0);
+    }
+    for (const Launch& frames : LaunchesOf(group)) {
+      Lowering lowering(graph, buffers, work, captures);
+      for (const Frame* frame : frames) {
+        if (lowering.Add(*frame)) throw std::logic_error("a frame that was refined has a need");
+      }
+      if (count > 1) plan.SetPrefix(fmt::format("k{}.", ++number));
+      fused::Problem& problem = lowering.Finish();
+      KCD_RETURN_IF_ERROR(planner.Add(problem, !problem.Reduced().empty()));
+      for (size_t i = 0; i < work.column_sums.size(); ++i) {
+        parts[work.column_sums[i]] = {problem.parts, problem.part_offsets[i]};
+      }
     }
   }
+  plan.SetPrefix("");
+  plan.Setting("kernels", std::to_string(launched + planner.Launch()));
+  if (plan.StepCount() <= kMostSteps) return absl::OkStatus();
+  return InvalidArgument("program.code: it needs {} launches, past the limit of {}; split it",
+                         plan.StepCount(), kMostSteps);
 }
 
 absl::StatusOr<PlanTensor> AddOutput(const Output& output, TensorGraph& graph,
@@ -86,19 +147,18 @@ absl::StatusOr<PlanTensor> AddOutput(const Output& output, TensorGraph& graph,
     described = &resized;
   }
   KCD_ASSIGN_OR_RETURN(PlanTensor tensor,
-                       plan.Output(output.name, pointwise::NaturalType(output.value), output.shape,
+                       plan.Output(output.name, fused::NaturalType(output.value), output.shape,
                                    DenseStrides(output.shape, order), described));
-  KCD_RETURN_IF_ERROR(pointwise::CheckOutput(output.value, tensor));
+  KCD_RETURN_IF_ERROR(fused::CheckOutput(output.value, tensor));
   return tensor;
 }
 
 }  // namespace
 
 absl::Status PlanProgram(const v1::CompileKernelRequest& request, const Operands& operands,
-                         PlanBuilder& plan,
-                         const std::function<absl::Status(pointwise::Problem&)>& plan_kernel) {
+                         PlanBuilder& plan, KernelPlanner& planner) {
   const std::vector<std::string> names = OutputNames(request);
-  KCD_RETURN_IF_ERROR(At("program.outputs", pointwise::CheckOutputNames(names, operands)));
+  KCD_RETURN_IF_ERROR(At("program.outputs", fused::CheckOutputNames(names, operands)));
   Captures captures(plan);
   expr::Scope scope;
   for (const ScalarSpec& spec : operands.scalars) captures.Add(plan.Scalar(spec), scope);
@@ -108,7 +168,8 @@ absl::Status PlanProgram(const v1::CompileKernelRequest& request, const Operands
   }
 
   expr::Graph nodes;
-  TensorGraph graph(nodes);
+  const Abilities abilities = planner.abilities();
+  TensorGraph graph(nodes, request.program().deterministic() && !abilities.scatters_in_order);
   KCD_ASSIGN_OR_RETURN(const Computation computation,
                        ReadProgram(request, inputs, scope.scalars, graph));
   captures.AddFaults(computation.faults);
@@ -122,34 +183,9 @@ absl::Status PlanProgram(const v1::CompileKernelRequest& request, const Operands
     outputs.push_back({output.value, output.shape, &tensors.emplace_back(*std::move(tensor))});
   }
 
-  KCD_ASSIGN_OR_RETURN(const std::vector<Group> groups,
-                       GroupWork(graph, outputs, captures, buffers));
-  std::vector<std::pair<const Group*, Launch>> kernels;
-  for (const Group& group : groups) {
-    if (group.streams > kMostStreams) {
-      return InvalidArgument(
-          "program.code: one value takes {} views of tensors, past the limit of {}; split it",
-          group.streams, kMostStreams);
-    }
-    for (Launch& launch : LaunchesOf(group)) kernels.emplace_back(&group, std::move(launch));
-  }
-  if (kernels.size() > kMostKernels) {
-    return InvalidArgument("program.code: it needs {} kernels, past the limit of {}; split it",
-                           kernels.size(), kMostKernels);
-  }
-
-  PlaceBuffers(groups, buffers, plan);
-  plan.Setting("kernels", std::to_string(kernels.size()));
-  for (size_t number = 0; number < kernels.size(); ++number) {
-    const auto& [group, frames] = kernels[number];
-    Lowering lowering(graph, buffers, group->work, captures);
-    for (const Frame* frame : frames) {
-      if (lowering.Add(*frame)) throw std::logic_error("a frame that was refined has a need");
-    }
-    if (kernels.size() > 1) plan.SetPrefix(fmt::format("k{}.", number + 1));
-    KCD_RETURN_IF_ERROR(plan_kernel(lowering.Finish()));
-  }
-  return absl::OkStatus();
+  KCD_ASSIGN_OR_RETURN(std::vector<Group> groups,
+                       GroupWork(graph, outputs, captures, abilities, buffers));
+  return PlanKernels(groups, graph, buffers, captures, plan, planner);
 }
 
 }  // namespace kcd::program

@@ -1,19 +1,28 @@
-// Plans a `program` request: reads it, groups its work into kernels, and places their buffers.
+// Plans a program (docs/programs.md): its kernels, their order, and the memory between them.
 
 #pragma once
 
-#include <functional>
-
 #include "base/status.h"
 #include "kcd/v1/request.pb.h"
-#include "kernels/plan/plan_builder.h"
-#include "kernels/pointwise/problem.h"
+#include "kernels/fused/problem.h"
+#include "kernels/program/grouping.h"
 
 namespace kcd::program {
 
-// `plan_kernel` adds one kernel's steps to `plan`, and is called in the order in which they run.
+// Plans single kernels for the plan's target.
+class KernelPlanner {
+ public:
+  virtual ~KernelPlanner() = default;
+
+  virtual Abilities abilities() const = 0;
+  // The kernels that are added between two calls of Launch must not depend on each other.
+  virtual absl::Status Add(fused::Problem& problem, bool reduces) = 0;
+  // Adds the steps that are still missing. Returns how many kernels those that were added make,
+  // where some that share a launch are one.
+  virtual int Launch() = 0;
+};
+
 absl::Status PlanProgram(const v1::CompileKernelRequest& request, const Operands& operands,
-                         PlanBuilder& plan,
-                         const std::function<absl::Status(pointwise::Problem&)>& plan_kernel);
+                         PlanBuilder& plan, KernelPlanner& planner);
 
 }  // namespace kcd::program

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/expr/functions.h"
-#include "kernels/pointwise/outputs.h"
+#include "kernels/fused/outputs.h"
 #include "kernels/program/call.h"
 #include "proto/support/kind.h"
 
@@ -16,6 +16,7 @@ const FunctionTable& Functions() {
     AddViews(*all);
     AddReductions(*all);
     AddLayers(*all);
+    AddWindows(*all);
     return all;
   }();
   return *table;
@@ -117,7 +118,7 @@ absl::StatusOr<Computation> ReadProgram(const v1::CompileKernelRequest& request,
   expr::Compiler compiler(graph.nodes(), scope);
   KCD_ASSIGN_OR_RETURN(const auto assigned, compiler.CompileAssignments(program, names));
   for (const std::string& name : names) {
-    const absl::StatusOr<TypedNode> value = pointwise::FindOutput(name, assigned);
+    const absl::StatusOr<TypedNode> value = fused::FindOutput(name, assigned);
     KCD_RETURN_IF_ERROR(At("program.outputs", value.status()));
     computation.outputs.push_back({name, *value, context.shapes[value->shape]});
   }

@@ -1,4 +1,4 @@
-// The functions that reduce over any dimensions, and `grad`.
+// The functions that reduce or scan over any dimensions, and `grad`.
 
 #include "kernels/expr/reductions.h"
 
@@ -57,6 +57,17 @@ Result Reduce(std::string_view name, Call& c) {
   return c.Reduced(result);
 }
 
+Result CumulativeSum(Call& c) {
+  const TypedNode& input = c.Value("input");
+  const DType dtype = IsFloat(input.dtype) ? input.dtype : DType::kInt64;
+  const Array x = c.Input().As(expr::ComputeType(dtype));
+  if (c.Dims("dim").size() > 1) return InvalidArgument("needs one dimension for `dim`");
+  if (c.Dims("dim").empty()) return c.Result(x, dtype, input.faults);
+  const Array faults = Fold(expr::Fold::kAny, c.FaultsOf(input), c.Dims("dim"));
+  return c.Result(LaidOut(Scan(x, c.Dim("dim")), AllDimensions(x.shape.size())), dtype,
+                  faults.node);
+}
+
 Result Grad(Call& c) {
   const TypedNode& of = c.Value("input");
   NodeId variable = of.node;
@@ -65,9 +76,12 @@ Result Grad(Call& c) {
   }
   const Definition* definition = c.graph().DefinitionOf(variable);
   const Array input = c.Input().With(variable);
-  if (!definition || !definition->As<program::Input>() || definition->dtype != of.dtype ||
-      !IsFloat(of.dtype) || !Same(definition->shape, input.shape)) {
-    return InvalidArgument("needs one of the request's float tensors for `input`");
+  const bool is_input =
+      definition && definition->As<program::Input>() && definition->dtype == of.dtype;
+  if (!(is_input || (definition && definition->leaf != 0)) || !IsFloat(of.dtype) ||
+      !Same(definition->shape, input.shape)) {
+    return InvalidArgument(
+        "needs one of the request's float tensors for `input`, or the result of a `detach`");
   }
   const std::vector<TypedNode>& outputs = c.Values("outputs");
   const std::vector<TypedNode>& given = c.Values("grad_outputs");
@@ -95,10 +109,9 @@ Result Grad(Call& c) {
     roots.push_back(root);
     seeds.push_back(c.ArrayOf(seed));
     const Array own = root.With(c.builder().Join(outputs[i].faults, seed.faults));
-    const Array any = Fold(expr::Fold::kAny, own, AllDimensions(root.shape.size()));
-    faults = c.builder().Join(faults, Reshape(any, {}).node);
+    faults = c.builder().Join(faults, c.AnyFault(own));
   }
-  KCD_ASSIGN_OR_RETURN(const Array gradient, Gradient(roots, seeds, input));
+  const Array gradient = Gradient(roots, seeds, input);
   return c.Result(LaidOut(gradient, c.graph().OrderOf(input)), of.dtype, faults);
 }
 
@@ -114,6 +127,7 @@ void AddReductions(FunctionTable& t) {
   for (const std::string_view name : {"var", "std"}) {
     t[name].parameters.push_back({"correction", kNumber});
   }
+  t["cumsum"] = {expr::TensorRole::kSums, {{"input", kTensor}, {"dim", kDims}}, 2, CumulativeSum};
   t["grad"] = {expr::TensorRole::kDifferentiates,
                {{"outputs", kTensors}, {"input", kTensor}, {"grad_outputs", kTensors}},
                2,

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <utility>
 
+#include "kernels/fused/schedule.h"
+#include "kernels/fused/shape.h"
 #include "kernels/plan/plan_builder.h"
-#include "kernels/pointwise/schedule.h"
-#include "kernels/pointwise/shape.h"
 
 namespace kcd::program {
 namespace {
@@ -24,6 +24,8 @@ class Key {
     AddAll(definition.layout);
     AddAll(definition.args);
     AddAll(definition.sources);
+    Add(definition.is_stored);
+    Add(definition.leaf);
   }
 
   std::vector<int64_t> numbers() && { return std::move(numbers_); }
@@ -52,7 +54,12 @@ class Key {
   void AddForm(const Joined& joined) { Add(joined.dim); }
   void AddForm(const Folded& folded) {
     Add(static_cast<int>(folded.kind));
+    Add(static_cast<int>(folded.form));
     AddAll(folded.dims);
+  }
+  void AddForm(const Scattered& scattered) {
+    Add(static_cast<int>(scattered.kind));
+    AddForm(scattered.to);
   }
 
   std::vector<int64_t> numbers_;
@@ -99,9 +106,7 @@ std::vector<SymInt> DenseLayout(const Shape& shape, std::span<const int> order) 
   return DenseStrides(Shape(sizes.begin(), sizes.end()), order);
 }
 
-DType IndexType(SymInt most) {
-  return most < pointwise::kSmallLimit ? DType::kInt32 : DType::kInt64;
-}
+DType IndexType(SymInt most) { return most < fused::kSmallLimit ? DType::kInt32 : DType::kInt64; }
 
 DType Array::dtype() const { return graph->nodes()[node].dtype; }
 
@@ -137,7 +142,7 @@ std::vector<SymInt> TensorGraph::LayoutOf(const Array& array) {
 
 std::vector<int> TensorGraph::OrderOf(const Array& array) {
   const PlanTensor like{.sizes = array.shape, .strides = LayoutOf(array)};
-  return pointwise::DimensionOrder({&like, 1}, array.rank());
+  return fused::DimensionOrder({&like, 1}, array.rank());
 }
 
 std::vector<NodeId> TensorGraph::Reachable(std::span<const NodeId> roots) {
@@ -173,7 +178,9 @@ TensorGraph::Facts TensorGraph::Derive(NodeId id) const {
       if (facts.shape[dim].example() <= 1) facts.layout[dim] = 0;
     }
     // A map only moves elements, of args[0] or of every part of a join.
-    if (definition->args.empty() || definition->As<Folded>()) return facts;
+    if (definition->args.empty() || definition->As<Folded>() || definition->As<Scattered>()) {
+      return facts;
+    }
     std::vector<DType> types;
     for (const Array& arg : std::span(definition->args)
                                 .first(definition->As<Joined>() ? definition->args.size() : 1)) {
@@ -195,7 +202,7 @@ TensorGraph::Facts TensorGraph::Derive(NodeId id) const {
   }
   if (likes.size() > 1) {
     const int rank = static_cast<int>(facts.shape.size());
-    facts.layout = DenseLayout(facts.shape, pointwise::DimensionOrder(likes, rank));
+    facts.layout = DenseLayout(facts.shape, fused::DimensionOrder(likes, rank));
     for (int dim = 0; dim < rank; ++dim) {
       if (facts.shape[dim].example() <= 1) facts.layout[dim] = 0;
     }

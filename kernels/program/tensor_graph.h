@@ -2,8 +2,8 @@
 //
 // Elementwise work is the nodes of one expr::Graph, whose arguments broadcast as in PyTorch. Each
 // variable of that graph is a tensor that comes about in another way: an input, an index map of
-// other tensors, or a fold. Its Definition says which. Equal definitions are one variable, and a
-// variable comes after all the nodes that it is made from.
+// other tensors, a fold or a scatter. Its Definition says which. Equal definitions are one
+// variable, and a variable comes after all the nodes that it is made from.
 //
 // A size that is not a constant is at least 2 at every launch, so whether a dimension is broadcast
 // or empty is known when planning.
@@ -19,9 +19,8 @@
 #include <variant>
 #include <vector>
 
-#include "base/status.h"
 #include "kernels/expr/graph.h"
-#include "kernels/plan/sym_int.h"
+#include "kernels/fused/body.h"
 
 namespace kcd::program {
 
@@ -88,18 +87,27 @@ struct Reshaped {};
 struct Joined {
   int dim = 0;
 };
-// Of args[0]. The result has size 1 in `dims`, which are in order and have other sizes there.
+// Of args[0]. `dims` are in order, and do not have size 1 there. The result has size 1 in them,
+// unless it is a scan.
 struct Folded {
   expr::Fold kind;
   std::vector<int> dims;
+  fused::Folded::Form form = fused::Folded::Form::kWhole;
+
+  bool IsScan() const { return form != fused::Folded::Form::kWhole; }
+};
+// Starts as 0, and folds each element of args[0] into the place that `to` gives for it. It is a
+// sum, or the maximum of int32s.
+struct Scattered {
+  expr::Fold kind;
+  Indexed to;
 };
 
 // Gives what `gradient`, that of `result`, passes to the definition's source number `i`.
-using Rule =
-    std::function<absl::StatusOr<Array>(const Array& gradient, const Array& result, size_t i)>;
+using Rule = std::function<Array(const Array& gradient, const Array& result, size_t i)>;
 
 struct Definition {
-  std::variant<Input, Size, Iota, Indexed, Reshaped, Joined, Folded> form;
+  std::variant<Input, Size, Iota, Indexed, Reshaped, Joined, Folded, Scattered> form;
   Shape shape;
   DType dtype = DType::kFloat32;
   std::vector<Array> args;
@@ -109,6 +117,10 @@ struct Definition {
   // Constant strides that put the dimensions in the order that memory should have. Empty, or a 0,
   // has no preference.
   std::vector<SymInt> layout;
+  // It is computed once, into memory, since its users read each element several times.
+  bool is_stored = false;
+  // If not 0, it equals no other definition, and `grad` may stop at it.
+  int leaf = 0;
 
   template <class Form>
   const Form* As() const {
@@ -119,11 +131,14 @@ struct Definition {
 class TensorGraph {
  public:
   // `nodes` must outlive it, and have no variable.
-  explicit TensorGraph(expr::Graph& nodes) : nodes_(nodes) {}
+  explicit TensorGraph(expr::Graph& nodes, bool scatters_must_repeat = false)
+      : nodes_(nodes), scatters_must_repeat_(scatters_must_repeat) {}
   TensorGraph(const TensorGraph&) = delete;
   TensorGraph& operator=(const TensorGraph&) = delete;
 
   expr::Graph& nodes() { return nodes_; }
+  // Whether scattered floats must give the same sums in whatever order they arrive.
+  bool scatters_must_repeat() const { return scatters_must_repeat_; }
 
   // `range` bounds the elements of an integer variable.
   Array Define(Definition definition, expr::Range range = {});
@@ -156,6 +171,7 @@ class TensorGraph {
   Facts Derive(NodeId id) const;
 
   expr::Graph& nodes_;
+  bool scatters_must_repeat_;
   // By the variables' numbers.
   std::deque<Definition> definitions_;
   std::map<std::vector<int64_t>, NodeId> known_;

@@ -1,11 +1,12 @@
-// The functions that move elements about: views, joins and gathers. Each means what PyTorch's does.
+// The functions that move elements about: views, joins, gathers and scatters. Each means what
+// PyTorch's does.
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
 #include "kernels/program/call.h"
-#include "kernels/program/views.h"
+#include "kernels/program/scatter.h"
 
 namespace kcd::program {
 namespace {
@@ -231,67 +232,143 @@ Result PadCall(Call& c) {
   return value;
 }
 
-Result Gathered(Call& c, const TypedNode& value, const Shape& shape,
-                const std::vector<Coordinate>& from, NodeId faults) {
-  KCD_RETURN_IF_ERROR(CheckShape(shape));
-  TypedNode result = c.Moved(value, [&](const Array& x) { return Gather(x, shape, from); });
-  result.faults = c.builder().Join(result.faults, faults);
+// Which elements of a tensor some indices name.
+struct Picks {
+  // Of the elements that are picked.
+  Shape shape;
+  std::vector<Coordinate> from;
+  NodeId faults = -1;
+};
+
+Result Gathered(Call& c, const TypedNode& value, const Picks& picks) {
+  KCD_RETURN_IF_ERROR(CheckShape(picks.shape));
+  TypedNode result =
+      c.Moved(value, [&](const Array& x) { return Gather(x, picks.shape, picks.from); });
+  result.faults = c.builder().Join(result.faults, picks.faults);
   return result;
 }
 
-Result GatherCall(Call& c) {
+// The first elements of a value, as many as `shape` has in each dimension but `whole`.
+TypedNode Corner(Call& c, const TypedNode& value, const Shape& shape, int whole) {
+  return c.Moved(value, [&](Array x) {
+    for (int dim = 0; dim < x.rank(); ++dim) {
+      if (dim != whole) x = Slice(x, dim, 0, shape[dim]);
+    }
+    return x;
+  });
+}
+
+// As `gather` has them, in the input's Corner.
+absl::StatusOr<Picks> PicksAlong(Call& c, std::string_view what) {
   const int dim = c.Dim("dim");
-  TypedNode value = c.Value("input");
   const Shape source = c.Input().shape;
-  const Shape shape = c.ArrayOf(c.Value("index")).shape;
-  std::vector<Coordinate> from;
+  Picks picks{c.ArrayOf(c.Value("index")).shape, {}, c.builder().NoFaults()};
   for (int at = 0; at < std::ssize(source); ++at) {
-    if (shape.size() != source.size() || (at != dim && static_cast<bool>(shape[at] > source[at]))) {
+    if (picks.shape.size() != source.size() ||
+        (at != dim && static_cast<bool>(picks.shape[at] > source[at]))) {
       return InvalidArgument(
           "is given an index of shape {} for a tensor of shape {}; it needs as many dimensions, "
           "none larger but for `dim`",
-          Text(shape), Text(source));
+          Text(picks.shape), Text(source));
     }
-    from.push_back({.dim = at});
-    if (at != dim)
-      value = c.Moved(value, [&](const Array& x) { return Slice(x, at, 0, shape[at]); });
+    picks.from.push_back({.dim = at == dim ? -1 : at});
   }
-  NodeId faults = c.builder().NoFaults();
-  from[dim] = {};
-  KCD_ASSIGN_OR_RETURN(from[dim].index, c.Indices(c.Value("index"), source[dim], /*wraps=*/false,
-                                                  "`gather`'s dimension", faults));
-  return Gathered(c, value, shape, from, faults);
+  KCD_ASSIGN_OR_RETURN(picks.from[dim].index, c.Indices(c.Value("index"), source[dim],
+                                                        /*wraps=*/false, what, picks.faults));
+  return picks;
 }
 
 // The dimensions from `first` on, one for each index, give way to the indices' broadcast shape.
-Result Index(Call& c, const TypedNode& table, int first, std::span<const TypedNode> indices,
-             bool wraps, std::string_view name) {
-  const Shape source = c.ArrayOf(table).shape;
-  Shape picks;
+absl::StatusOr<Picks> PicksAt(Call& c, const Shape& source, int first,
+                              std::span<const TypedNode> indices, bool wraps,
+                              std::string_view name) {
+  Shape together;
   for (const TypedNode& index : indices) {
-    KCD_ASSIGN_OR_RETURN(picks, CheckedBroadcast(picks, c.ArrayOf(index).shape));
+    KCD_ASSIGN_OR_RETURN(together, CheckedBroadcast(together, c.ArrayOf(index).shape));
   }
   const int end = first + static_cast<int>(indices.size());
-  Shape shape(source.begin(), source.begin() + first);
-  shape.insert(shape.end(), picks.begin(), picks.end());
-  shape.insert(shape.end(), source.begin() + end, source.end());
-
-  NodeId faults = c.builder().NoFaults();
-  std::vector<Coordinate> from(source.size());
+  Picks picks{{source.begin(), source.begin() + first},
+              std::vector<Coordinate>(source.size()),
+              c.builder().NoFaults()};
+  picks.shape.insert(picks.shape.end(), together.begin(), together.end());
+  picks.shape.insert(picks.shape.end(), source.begin() + end, source.end());
   for (int dim = 0; dim < std::ssize(source); ++dim) {
-    if (dim < first) from[dim].dim = dim;
-    if (dim >= end) from[dim].dim = dim + static_cast<int>(shape.size() - source.size());
+    Coordinate& from = picks.from[dim];
+    if (dim < first) from.dim = dim;
+    if (dim >= end) from.dim = dim + static_cast<int>(picks.shape.size() - source.size());
     if (dim < first || dim >= end) continue;
     const TypedNode index = c.Moved(indices[dim - first], [&](const Array& x) {
       Shape placed = x.shape;
       placed.resize(placed.size() + source.size() - end, 1);
       return Reshape(x, placed);
     });
-    KCD_ASSIGN_OR_RETURN(
-        from[dim].index,
-        c.Indices(index, source[dim], wraps, fmt::format("dimension {} of {}", dim, name), faults));
+    KCD_ASSIGN_OR_RETURN(from.index,
+                         c.Indices(index, source[dim], wraps,
+                                   fmt::format("dimension {} of {}", dim, name), picks.faults));
   }
-  return Gathered(c, table, shape, from, faults);
+  return picks;
+}
+
+Result GatherCall(Call& c) {
+  KCD_ASSIGN_OR_RETURN(const Picks picks, PicksAlong(c, "`gather`'s dimension"));
+  return Gathered(c, Corner(c, c.Value("input"), picks.shape, c.Dim("dim")), picks);
+}
+
+Result IndexSelectCall(Call& c) {
+  KCD_ASSIGN_OR_RETURN(const Picks picks,
+                       PicksAt(c, c.Input().shape, c.Dim("dim"), c.Values("index"),
+                               /*wraps=*/false, "`index_select`'s tensor"));
+  return Gathered(c, c.Value("input"), picks);
+}
+
+// The input plus `terms` at the places of `picks`, which lie in its first `corner` elements.
+Result Added(Call& c, const TypedNode& terms, const Picks& picks, const Shape& corner) {
+  const TypedNode& input = c.Value("input");
+  if (terms.dtype != input.dtype || input.dtype == DType::kBool) {
+    return InvalidArgument("needs numbers of one dtype, not {} and {}", Name(input.dtype),
+                           Name(terms.dtype));
+  }
+  const Array x = c.Input();
+  const DType wide = SizeOf(x.dtype()) < 4 ? DType::kInt32 : x.dtype();
+  Array sums = Scatter(c.ArrayOf(terms).As(wide), corner, picks.from);
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (!Same(corner[dim], x.shape[dim]))
+      sums = Pad(sums, dim, 0, Known(x.shape[dim] - corner[dim]), sums.Constant(0));
+  }
+  const NodeId faults =
+      c.AnyFault(c.ArrayOf(terms).With(c.builder().Join(terms.faults, picks.faults)));
+  return c.Result(x + sums.As(x.dtype()), input.dtype, c.builder().Join(input.faults, faults));
+}
+
+Result ScatterAddCall(Call& c) {
+  KCD_ASSIGN_OR_RETURN(const Picks picks, PicksAlong(c, "`scatter_add`'s dimension"));
+  const Shape given = c.ArrayOf(c.Value("src")).shape;
+  if (!std::ranges::equal(picks.shape, given,
+                          [](SymInt a, SymInt b) { return static_cast<bool>(a <= b); })) {
+    return InvalidArgument(
+        "is given an index of shape {} for a `src` of shape {}; it needs as many "
+        "dimensions, and none larger",
+        Text(picks.shape), Text(given));
+  }
+  Shape corner = picks.shape;
+  corner[c.Dim("dim")] = c.Input().shape[c.Dim("dim")];
+  return Added(c, Corner(c, c.Value("src"), picks.shape, -1), picks, corner);
+}
+
+Result IndexAddCall(Call& c) {
+  const Shape shape = c.Input().shape;
+  KCD_ASSIGN_OR_RETURN(const Picks picks, PicksAt(c, shape, c.Dim("dim"), c.Values("index"),
+                                                  /*wraps=*/false, "`index_add`'s tensor"));
+  if (const Shape given = c.ArrayOf(c.Value("source")).shape; !Same(given, picks.shape)) {
+    return InvalidArgument("needs a `source` of shape {}, not {}", Text(picks.shape), Text(given));
+  }
+  return Added(c, c.Value("source"), picks, shape);
+}
+
+// Each call in the code gives a tensor of its own, as in PyTorch.
+Result DetachCall(Call& c) {
+  const int number = static_cast<int>(c.builder().offset()) + 1;
+  return Moved(c, [&](const Array& x) { return IsFloat(x.dtype()) ? Leaf(x, number) : x; });
 }
 
 Result SizeCall(Call& c) {
@@ -311,7 +388,9 @@ Result LookUp(Call& call, std::string_view name, const TypedNode& table,
   if (const int rank = call.ArrayOf(table).rank(); std::ssize(indices) > rank) {
     return InvalidArgument("has {} dimensions, but is given {} indices", rank, indices.size());
   }
-  return Index(call, table, 0, indices, /*wraps=*/true, fmt::format("`{}`", name));
+  KCD_ASSIGN_OR_RETURN(const Picks picks, PicksAt(call, call.ArrayOf(table).shape, 0, indices,
+                                                  /*wraps=*/true, fmt::format("`{}`", name)));
+  return Gathered(call, table, picks);
 }
 
 void AddViews(FunctionTable& t) {
@@ -347,17 +426,16 @@ void AddViews(FunctionTable& t) {
   });
   add("stack", {{"tensors", kTensors}, {"dim", kNewDim}}, 1, StackCall);
   add("gather", {kInput, {"dim", kDim}, {"index", kTensor}}, 3, GatherCall);
-  add("index_select", {kInput, {"dim", kDim}, {"index", kTensor}}, 3, [](Call& c) {
-    return Index(c, c.Value("input"), c.Dim("dim"), c.Values("index"), /*wraps=*/false,
-                 "`index_select`'s tensor");
-  });
+  add("index_select", {kInput, {"dim", kDim}, {"index", kTensor}}, 3, IndexSelectCall);
+  add("scatter_add", {kInput, {"dim", kDim}, {"index", kTensor}, {"src", kTensor}}, 4,
+      ScatterAddCall);
+  add("index_add", {kInput, {"dim", kDim}, {"index", kTensor}, {"source", kTensor}}, 4,
+      IndexAddCall);
+  t["scatter_add"].role = t["index_add"].role = expr::TensorRole::kSums;
   add("contiguous", {kInput}, 1, [](Call& c) {
     return Moved(c, [](const Array& x) { return LaidOut(x, AllDimensions(x.shape.size())); });
   });
-  add("detach", {kInput}, 1, [](Call& c) {
-    return Moved(c,
-                 [](const Array& x) { return IsFloat(x.dtype()) ? WithGradient(x, {}, {}) : x; });
-  });
+  add("detach", {kInput}, 1, DetachCall);
 }
 
 }  // namespace kcd::program

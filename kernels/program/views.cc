@@ -4,14 +4,12 @@
 #include <array>
 #include <utility>
 
+#include "kernels/program/scatter.h"
+
 namespace kcd::program {
 namespace {
 
 using expr::Op;
-
-// A gather's gradient compares every index with every place that it could name. That is done only
-// where it takes at most this many steps for each element of the larger tensor.
-constexpr int kMostComparisons = 64;
 
 // Whether every element is the same, so that no index map changes the node.
 bool IsUniform(const Array& x) { return x.graph->ShapeOf(x.node).empty(); }
@@ -86,45 +84,6 @@ Array Unslice(Array g, int dim, SymInt start, SymInt step, SymInt size) {
   return Pad(g, dim, Known(start), Known(size - start - g.shape[dim]), zero);
 }
 
-// The gradient of a gather from a tensor of `shape`.
-absl::StatusOr<Array> Scatter(const Array& g, const Shape& shape,
-                              const std::vector<Coordinate>& from) {
-  std::vector<int> picks = AllDimensions(g.shape.size());
-  Shape places;
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    std::erase(picks, from[dim].dim);
-    if (from[dim].index) places.push_back(shape[dim]);
-  }
-  Shape picked;
-  for (const int dim : picks) picked.push_back(g.shape[dim]);
-  if (Min(Product(picked), Product(places)) > kMostComparisons) {
-    return InvalidArgument(
-        "needs the gradient of a gather that takes {} elements from among {}, and kcd has one only "
-        "where either is at most {}; use `gather` for one element of each row, or else pass in the "
-        "gathered tensor",
-        Product(picked).example(), Product(places).example(), kMostComparisons);
-  }
-
-  // The places become further dimensions, after the gradient's own.
-  const int rank = g.rank() + static_cast<int>(places.size());
-  const auto widened = [&](const Array& x) {
-    Shape longer = x.shape;
-    longer.resize(longer.size() + places.size(), 1);
-    return Reshape(x, longer);
-  };
-  Array hit{g.graph, g.graph->nodes().Bool(true)};
-  std::vector<int> order = picks;
-  for (int dim = 0, next = g.rank(); dim < std::ssize(shape); ++dim) {
-    const std::optional<Array>& index = from[dim].index;
-    order.push_back(index ? next++ : from[dim].dim);
-    if (!index) continue;
-    const Array place = Coordinates(*g.graph, shape[dim], order.back(), rank);
-    hit = Apply(Op::kAnd, hit, Equal(widened(*index).As(place.dtype()), place));
-  }
-  const Array total = Sum(Where(hit, widened(g), g.Constant(0)), picks);
-  return Reshape(Permute(total, order), shape);
-}
-
 Array ProductGradient(const Array& g, const Array& x, std::span<const int> dims) {
   const Array zero = x.Constant(0);
   const Array one = x.Constant(1);
@@ -144,6 +103,43 @@ Array FoldGradient(const Folded& fold, const Array& x, const Array& g, const Arr
   // Equal extremes share it.
   const Array chosen = Equal(x, result).As(x.dtype());
   return g / Sum(chosen, fold.dims) * chosen;
+}
+
+bool IsBroadcastAlong(const Array& x, int dim) {
+  const Shape& own = x.graph->ShapeOf(x.node);
+  const int at = dim - (x.rank() - static_cast<int>(own.size()));
+  return at < 0 || own[at].Is(1);
+}
+
+// The sum of `where(arange(n) == k, a, 0)` along n, where k and a do not vary along it, has one
+// term at most. It is in the gradient of every loss that picks a class.
+std::optional<Array> SumOfOneHot(const Array& x, int dim) {
+  const expr::Graph& nodes = x.graph->nodes();
+  const expr::Node choice = nodes[x.node];
+  if (choice.op != Op::kSelect || !nodes.IsZero(choice.arg[2])) return std::nullopt;
+  const expr::Node test = nodes[choice.arg[0]];
+  if (test.op != Op::kEq || !IsBroadcastAlong(x.With(choice.arg[1]), dim)) return std::nullopt;
+  const Shape shape = Kept(x.shape, {&dim, 1});
+  for (const int side : {0, 1}) {
+    const Array pick{x.graph, test.arg[1 - side], shape};
+    NodeId place = test.arg[side];
+    while (nodes[place].op == Op::kCast && nodes[place].dtype == DType::kInt64)
+      place = nodes[place].arg[0];
+    if (place != Coordinates(*x.graph, x.shape[dim], 0, x.rank() - dim).node ||
+        !IsBroadcastAlong(x.With(pick.node), dim)) {
+      continue;
+    }
+    const Array is_inside =
+        Apply(Op::kAnd, Apply(Op::kLe, pick.Constant(0), pick),
+              Apply(Op::kLt, pick, x.graph->Integer(x.shape[dim]).As(pick.dtype())));
+    return Where(is_inside, pick.With(choice.arg[1]), x.Constant(0));
+  }
+  return std::nullopt;
+}
+
+Definition Unchanged(const Array& value) {
+  return IndexMap(value, value.shape, Identity(value.rank()),
+                  [](const Array& g, const Array&, size_t) { return g; });
 }
 
 }  // namespace
@@ -266,37 +262,58 @@ Array Pad(const Array& x, int dim, SymInt before, SymInt after, const Array& fil
   return Join(parts, dim);
 }
 
-Array Gather(const Array& x, const Shape& shape, const std::vector<Coordinate>& from) {
+Indexed IndexedBy(const std::vector<Coordinate>& from, std::vector<Array>& args) {
   Indexed form;
-  std::vector<Array> indices;
   for (const Coordinate& coordinate : from) {
-    if (coordinate.index) indices.push_back(*coordinate.index);
     form.dims.push_back(
-        {.dim = coordinate.dim, .arg = coordinate.index ? static_cast<int>(indices.size()) : -1});
+        {.dim = coordinate.dim, .arg = coordinate.index ? static_cast<int>(args.size()) : -1});
+    if (coordinate.index) args.push_back(*coordinate.index);
   }
-  const Rule rule = [from, source = x.shape](const Array& g, const Array&, size_t) {
+  return form;
+}
+
+Array Gather(const Array& x, const Shape& shape, const std::vector<Coordinate>& from) {
+  Definition definition{.shape = shape, .dtype = x.dtype(), .args = {x}, .sources = {x}};
+  definition.form = IndexedBy(from, definition.args);
+  definition.rule = [from, source = x.shape](const Array& g, const Array&, size_t) {
     return Scatter(g, source, from);
   };
-  Definition definition = IndexMap(x, shape, form, rule, indices);
-  definition.layout.clear();
   return Mapped(std::move(definition));
 }
 
+Array Scan(const Array& x, int dim, bool from_end) {
+  if (x.shape[dim].Is(1) || IsEmpty(x.shape) || x.graph->nodes().IsZero(x.node)) return x;
+  const Folded form{expr::Fold::kSum,
+                    {dim},
+                    from_end ? fused::Folded::Form::kSuffix : fused::Folded::Form::kPrefix};
+  const Rule rule = [=](const Array& g, const Array&, size_t) { return Scan(g, dim, !from_end); };
+  return x.graph->Define({form, x.shape, x.dtype(), {x}, {x}, rule, x.graph->LayoutOf(x)});
+}
+
 Array Fold(expr::Fold kind, const Array& x, std::span<const int> dims) {
-  Folded form{kind};
-  for (int dim = 0; dim < x.rank(); ++dim) {
-    if (std::ranges::count(dims, dim) != 0 && !x.shape[dim].Is(1)) form.dims.push_back(dim);
-  }
   const Shape shape = Kept(x.shape, dims);
   expr::Graph& nodes = x.graph->nodes();
-  const bool gives_position = expr::Info(kind).gives_position;
-  if (form.dims.empty()) return gives_position ? x.With(nodes.Int(DType::kInt64, 0)) : x;
   if (kind == expr::Fold::kAny && nodes.IsZero(x.node)) return {x.graph, x.node, shape};
+  Folded form{kind};
+  Array terms = x;
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (std::ranges::count(dims, dim) == 0 || x.shape[dim].Is(1)) continue;
+    if (kind == expr::Fold::kAny && !x.shape[dim].Is(0) && IsBroadcastAlong(x, dim)) {
+      terms.shape[dim] = 1;
+      continue;
+    }
+    form.dims.push_back(dim);
+  }
+  const bool gives_position = expr::Info(kind).gives_position;
+  if (form.dims.empty()) return gives_position ? x.With(nodes.Int(DType::kInt64, 0)) : terms;
   const Rule rule = [form, x](const Array& g, const Array& result, size_t) {
     return FoldGradient(form, x, g, result);
   };
+  if (kind == expr::Fold::kSum && form.dims.size() == 1 && !IsEmpty(x.shape)) {
+    if (const auto value = SumOfOneHot(x, form.dims[0])) return WithGradient(*value, {x}, rule);
+  }
   const DType dtype = gives_position ? DType::kInt64 : x.dtype();
-  return x.graph->Define({form, shape, dtype, {x}, {x}, rule, x.graph->LayoutOf(x)});
+  return x.graph->Define({form, shape, dtype, {terms}, {x}, rule, x.graph->LayoutOf(x)});
 }
 
 Array Sum(const Array& x, std::span<const int> dims) { return Fold(expr::Fold::kSum, x, dims); }
@@ -318,9 +335,21 @@ Array WithGradient(const Array& value, std::vector<Array> sources, Rule rule) {
   return value.graph->Define(std::move(definition), RangeOf(value));
 }
 
+Array Stored(const Array& value) {
+  Definition definition = Unchanged(value);
+  definition.is_stored = true;
+  return Mapped(std::move(definition));
+}
+
+Array Leaf(const Array& value, int number) {
+  Definition definition = Unchanged(value);
+  definition.sources.clear();
+  definition.leaf = number;
+  return value.graph->Define(std::move(definition));
+}
+
 Array LaidOut(const Array& value, std::span<const int> order) {
-  Definition definition = IndexMap(value, value.shape, Identity(value.rank()),
-                                   [](const Array& g, const Array&, size_t) { return g; });
+  Definition definition = Unchanged(value);
   definition.layout = DenseLayout(value.shape, order);
   return Mapped(std::move(definition));
 }

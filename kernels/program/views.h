@@ -41,6 +41,11 @@ struct Coordinate {
 // `from` has one for each of x's dimensions, and its `dim`s rise.
 Array Gather(const Array& x, const Shape& shape, const std::vector<Coordinate>& from);
 
+// What `from` says, as a definition has it. The indices are appended to `args`.
+Indexed IndexedBy(const std::vector<Coordinate>& from, std::vector<Array>& args);
+
+// Each element's sum with those before it along `dim`, or with `from_end` those after it.
+Array Scan(const Array& x, int dim, bool from_end = false);
 // These keep `dims`, with size 1.
 Array Fold(expr::Fold kind, const Array& x, std::span<const int> dims);
 Array Sum(const Array& x, std::span<const int> dims);
@@ -48,8 +53,13 @@ Array Mean(const Array& x, std::span<const int> dims);
 // The gradient of a broadcast from `shape`.
 Array SumTo(const Array& x, const Shape& shape);
 
-// `value`, but with `rule` for its gradient, which goes to `sources`. With none it is detached.
+// `value`, but with `rule` for its gradient, which goes to `sources`.
 Array WithGradient(const Array& value, std::vector<Array> sources, Rule rule);
+// `value`, computed once into memory.
+Array Stored(const Array& value);
+// `value`, as a tensor of its own for `grad`, which passes no gradient on. Each `number` from 1
+// gives another.
+Array Leaf(const Array& value, int number);
 // `value`, but with its dimensions in `order` in memory, outermost first.
 Array LaidOut(const Array& value, std::span<const int> order);
 // The order that PyTorch gives a join or an upsampling of `x`: channels last, or else contiguous.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "kernels/program/reader.h"
@@ -74,12 +75,16 @@ class Interpreter {
     }
     if (definition.As<program::Iota>()) return Bounds::Of({.i = at[0]});
     if (const auto* indexed = definition.As<program::Indexed>()) {
-      return Picked(definition, *indexed, at);
+      const std::optional<Coordinates> place = PlaceOf(definition, *indexed, at);
+      return place ? Value(definition.args[0].node, *place) : Bounds::Anything(definition.dtype);
     }
     if (const auto* folded = definition.As<program::Folded>()) {
       const auto [entry, is_new] = folds_.try_emplace({variable, Ravel(at, sizes)});
       if (is_new) entry->second = Folded(definition.args[0], *folded, at);
       return entry->second;
+    }
+    if (const auto* scattered = definition.As<program::Scattered>()) {
+      return Scattered(variable, *scattered, Ravel(at, sizes));
     }
     const program::Array* source = definition.args.data();
     if (const auto* joined = definition.As<program::Joined>()) {
@@ -94,23 +99,52 @@ class Interpreter {
     return Value(source->node, inner);
   }
 
-  Bounds Picked(const Definition& definition, const program::Indexed& indexed,
-                const Coordinates& at) {
+  // Nothing if an index is not known exactly.
+  std::optional<Coordinates> PlaceOf(const Definition& definition, const program::Indexed& indexed,
+                                     const Coordinates& at) {
     Coordinates inner;
     for (const program::Indexed::Terms& terms : indexed.dims) {
       int64_t& place = inner.emplace_back(terms.start.example());
       if (terms.dim >= 0) place += terms.step.example() * at[terms.dim];
       if (terms.arg < 0) continue;
       const Bounds index = Value(definition.args[terms.arg].node, at);
-      if (index.low.i != index.high.i) return Bounds::Anything(definition.dtype);
+      if (index.low.i != index.high.i) return std::nullopt;
       place += index.low.i;
     }
-    return Value(definition.args[0].node, inner);
+    return inner;
   }
 
-  Bounds Folded(const program::Array& source, const program::Folded& fold, const Coordinates& row) {
+  Bounds Scattered(NodeId variable, const program::Scattered& scattered, int64_t place) {
+    const Definition& definition = *graph_.DefinitionOf(variable);
+    const Coordinates sizes = Examples(definition.args[0].shape);
+    const auto [entry, is_new] = scatters_.try_emplace(variable, std::in_place);
+    auto& terms = entry->second;
+    Coordinates at(sizes.size());
+    for (int64_t number = 0; is_new && terms && number < ElementCount(sizes); ++number) {
+      Unravel(number, sizes, at);
+      if (const std::optional<Coordinates> to = PlaceOf(definition, scattered.to, at)) {
+        (*terms)[Ravel(*to, Examples(definition.shape))].push_back(number);
+      } else {
+        terms.reset();
+      }
+    }
+    if (!terms) return Bounds::Anything(definition.dtype);
+    return FoldRow(scattered.kind, definition.dtype, [&](const auto& take) {
+      for (const int64_t number : (*terms)[place]) {
+        Unravel(number, sizes, at);
+        take(Value(definition.args[0].node, at));
+      }
+    });
+  }
+
+  // A scan's row ends at the element, or starts there.
+  Bounds Folded(const program::Array& source, const program::Folded& fold, Coordinates row) {
     Coordinates sizes(row.size(), 1);
-    for (const int dim : fold.dims) sizes[dim] = source.shape[dim].example();
+    for (const int dim : fold.dims) {
+      sizes[dim] = fold.form == fused::Folded::Form::kPrefix
+                       ? std::exchange(row[dim], 0) + 1
+                       : source.shape[dim].example() - row[dim];
+    }
     return FoldRow(fold.kind, source.dtype(), [&](const auto& take) {
       Coordinates at(row.size());
       for (int64_t position = 0; position < ElementCount(sizes) && !exhausted(); ++position) {
@@ -127,6 +161,9 @@ class Interpreter {
   int depth_ = 0;
   std::map<NodeId, Region> regions_;
   std::map<std::pair<NodeId, int64_t>, Bounds> folds_;
+  // For each scatter, the numbers of the terms that reach each place, if all their indices are
+  // known.
+  std::map<NodeId, std::optional<std::map<int64_t, std::vector<int64_t>>>> scatters_;
 };
 
 }  // namespace

@@ -54,15 +54,16 @@ absl::StatusOr<Entry> EntryOf(const v1::Artifact& artifact, const v1::Launch& la
       artifact.modules(static_cast<int>(launch.module())).inputs().source();
   std::set<std::string> symbols;
   for (const v1::Step& step : artifact.plan().steps()) {
-    if (step.launch().module() == launch.module()) symbols.insert(step.launch().symbol());
+    if (step.has_launch() && step.launch().module() == launch.module())
+      symbols.insert(step.launch().symbol());
   }
   std::string text = source.text();
   for (const std::string& symbol : symbols) {
     text += fmt::format(R"(
       extern "C" [[gnu::visibility("default")]] void enter_{0}(kcd::test::Machine* m, const void* p) {{
-        Enter(kcd::{1}::{0}, m, p);
+        Enter(kcd::{0}, m, p);
       }})",
-                        symbol, source.name().substr(0, source.name().find('.')));
+                        symbol);
   }
   static auto* const built = new std::map<std::string, void*>;
   void*& library = (*built)[text];
@@ -208,8 +209,9 @@ absl::Status HostKernel::Compile(v1::CompileKernelRequest request) {
     KCD_ASSIGN_OR_RETURN(variant.program, client::HostProgram::Load(variant.artifact));
   } else {
     for (const v1::Step& step : variant.artifact.plan().steps()) {
-      KCD_ASSIGN_OR_RETURN(variant.entries.emplace_back(),
-                           EntryOf(variant.artifact, step.launch()));
+      Entry& entry = variant.entries.emplace_back();
+      if (!step.has_launch()) continue;
+      KCD_ASSIGN_OR_RETURN(entry, EntryOf(variant.artifact, step.launch()));
     }
   }
   variants_.push_back(std::move(variant));
@@ -262,11 +264,14 @@ absl::StatusOr<HostTensors> HostKernel::Run(HostTensors tensors,
   const HostTensor workspace =
       HostTensor::Make(DType::kUint8, {static_cast<int64_t>(bound->workspace_bytes)});
   std::fill_n(workspace.data.get(), bound->workspace_bytes, '\xfe');
-  PatchParameters(*bound,
-                  {operands.words, reinterpret_cast<uint64_t>(workspace.data.get()),
-                   reinterpret_cast<uint64_t>(&fault)},
-                  parameters.data());
+  const client::Bases bases{operands.words, reinterpret_cast<uint64_t>(workspace.data.get()),
+                            reinterpret_cast<uint64_t>(&fault)};
+  PatchParameters(*bound, bases, parameters.data());
   for (const auto& step : bound->steps) {
+    if (const auto* fill = std::get_if<client::BoundFill>(&step)) {
+      std::fill_n(std::bit_cast<uint32_t*>(bases.Resolve(fill->place)), fill->words, fill->pattern);
+      continue;
+    }
     const auto& launch = std::get<client::BoundLaunch>(step);
     const uint32_t blocks = launch.grid[0];
     const auto module = static_cast<int>(plan.steps(launch.step).launch().module());

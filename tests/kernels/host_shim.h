@@ -19,26 +19,20 @@ inline kcd::test::Machine* machine;
 
 inline void __syncthreads() { machine->synchronise(); }
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int mask) {
+T __shfl_sync(unsigned, T value, int lane) {
   unsigned long long bits = 0;
   __builtin_memcpy(&bits, &value, sizeof value);
-  bits = machine->shuffle(bits, mask);
+  bits = machine->shuffle(bits, lane);
   __builtin_memcpy(&value, &bits, sizeof value);
   return value;
 }
-inline unsigned __umulhi(unsigned a, unsigned b) { return 1ULL * a * b >> 32; }
-inline int __ffs(int bits) { return __builtin_ffs(bits); }
-
-// Only attention calls these, but the headers that it shares name them.
-int __shfl_sync(unsigned, int, int);
-unsigned long long __cvta_generic_to_shared(const void*);
-float __uint_as_float(unsigned);
-extern "C" float fmaxf(float, float) noexcept;
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int mask) {
+  return __shfl_sync(lanes, value, static_cast<int>(threadIdx.x % 32) ^ mask);
+}
 // NOLINTEND(bugprone-reserved-identifier)
 
-namespace kcd::reduction {
-inline thread_local __align__(16) unsigned char stash[test::kDynamicSharedBytes];
-}
+inline thread_local __align__(16) unsigned char kcd_shared[kcd::test::kDynamicSharedBytes];
 
 template <class Params>
 void Enter(void (*kernel)(Params), kcd::test::Machine* given, const void* bytes) {

@@ -16,12 +16,12 @@ struct Machine {
   Dim3 grid;
   // Waits for the block's other threads.
   void (*synchronise)() = nullptr;
-  // Gives what the warp's lane number `own ^ mask` passed.
-  unsigned long long (*shuffle)(unsigned long long bits, int mask) = nullptr;
+  // Gives what that lane of the warp passed.
+  unsigned long long (*shuffle)(unsigned long long bits, int lane) = nullptr;
 };
 
 // The dynamic shared memory that every such kernel has.
-inline constexpr unsigned kDynamicSharedBytes = 64 << 10;
+inline constexpr unsigned kDynamicSharedBytes = 80 << 10;
 
 using Entry = void (*)(Machine* machine, const void* params);
 

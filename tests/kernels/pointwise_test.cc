@@ -56,13 +56,12 @@ TEST_CASE("One artifact serves every size of a layout, empty ones too") {
   CHECK(kernel.Setting("read.x") == "vector");
 }
 
-TEST_CASE("Contiguous operands of one size take the short header, which is right at any length") {
+TEST_CASE("Contiguous operands of one size need one variant, which is right at any length") {
   for (const DType dtype : {kUint8, kInt16, kBFloat16, kFloat32, kFloat64}) {
     const HostTensor x = Filled(dtype, {48});
     const HostTensors example = {
         {"x", x}, {"y", Filled(dtype, {48})}, {"out", Filled(dtype, {48})}};
     const auto request = PointwiseRequest("out = x + 2 * y", {"out"}, example);
-    CHECK_THAT(InputsFor(request).source().text(), Has("contiguous.cuh"));
     HostKernel kernel(request);
     for (int64_t length = 1; length < 48; ++length) {
       HostTensors tensors = example;

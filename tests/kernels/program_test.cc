@@ -134,12 +134,12 @@ const std::vector<Layer> kLayers = {
     {"upsampling and a join",
      "y = relu(cat([repeat_interleave(repeat_interleave(x, 2, 2), 2, 3), r], 1) - 9)",
      {"y"},
-     2,
+     1,
      {{"x", {2, 3, 4, 8}}, {"r", {2, 5, 8, 16}}}},
     {"a pad and a roll",
      "y = roll(pad(x, [0, 0, 0, 3]), -2, 1) * 2; dx = grad(y, x, g)",
      {"y", "dx"},
-     5,
+     1,
      {{"x", {2, 9, 16}}, {"g", {2, 12, 16}}}},
     {"groups with a scale of their own",
      "v = cast(reshape(x, [-1, 16]), float32); scale = amax(abs(v), -1, True) + 1\n"
@@ -152,10 +152,83 @@ const std::vector<Layer> kLayers = {
      {"y", "place"},
      1,
      {{"x", {70, 40}}, {"r", {40, 70}}}},
+    {"an RMS norm's gradients, with rows that several warps share",
+     "y = rms_norm(x, size(x, -1), w); dx = grad(y, x, g); dw = grad(y, w, g)",
+     {"dx", "dw"},
+     2,
+     {{"x", {19, 1288}}, {"w", {1288}}, {"g", {19, 1288}}}},
+    {"the gradients of a norm with a scale for each sample",
+     "y = layer_norm(x, size(x, -1)) * (1 + w); dx = grad(y, x, g); dw = grad(y, w, g)",
+     {"dx", "dw"},
+     2,
+     {{"x", {3, 70, 23}}, {"w", {3, 1, 23}}, {"g", {3, 70, 23}}}},
+    {"an activation's gradient beside its bias's",
+     "y = relu(x - w); dx = grad(y, x, g); dw = grad(y, w, g)",
+     {"dx", "dw"},
+     1,
+     {{"x", {4100, 16}}, {"w", {16}}, {"g", {4100, 16}}}},
+    {"a batch norm over many samples",
+     "m = norm_mean(cast(x, float32), 0); v = norm_var(cast(x, float32), 0); y = batch_norm(x, w)",
+     {"m", "v", "y"},
+     1,
+     {{"x", {9000, 8}}, {"w", {8}}}},
+    {"a cross-entropy over long, odd rows",
+     "y = cross_entropy(cast(x, float32) / 8, t, reduction='none')",
+     {"y"},
+     1,
+     {{"x", {3, 20001}}, {"t", {3}}}},
+    {"a softmax over odd rows, and a scale for each",
+     "y = softmax(x / 8, 1); z = r * w",
+     {"y", "z"},
+     2,
+     {{"x", {11, 301}}, {"r", {9, 257}}, {"w", {9, 1}}}},
+    {"a bias on small, odd images",
+     "y = relu(x - w)",
+     {"y"},
+     1,
+     {{"x", {3, 5, 7, 7}}, {"w", {5, 1, 1}}}},
+    {"distances between points",
+     "d = cast(unsqueeze(x, 1) - r, float32); y = sum(d * d, -1); dx = grad(y, x, y); dr = grad(y, "
+     "r, y)",
+     {"y", "dx", "dr"},
+     3,
+     {{"x", {40, 3}}, {"r", {24, 3}}}},
+    {"an embedding and its gradient",
+     "y = layer_norm(w[t] + r, size(w, 1)); dw = grad(y, w, g); dr = grad(y, r, g)",
+     {"y", "dw", "dr"},
+     4,
+     {{"w", {70, 32}}, {"t", {16, 5}}, {"r", {5, 32}}, {"g", {16, 5, 32}}}},
+    {"scatters",
+     "y = scatter_add(x, 1, t, g); z = index_add(select(x, 0, 1), 0, t, g)",
+     {"y", "z"},
+     3,
+     {{"x", {2, 90}}, {"t", {2, 300}}, {"g", {2, 300}}}},
+    {"a cumulative sum and its gradient",
+     "y = sin(cumsum(cast(x, float32) / 64, 1)); dx = grad(y, x, g)",
+     {"y", "dx"},
+     1,
+     {{"x", {3, 520}}, {"g", {3, 520}}}},
+    {"a maximum over windows, and its gradient",
+     "y = permute(max_pool(permute(x, [0, 3, 1, 2]), [3, 3], [2, 2], [1, 1]), [0, 2, 3, 1]); dx = "
+     "grad(y, x, y)",
+     {"y", "dx"},
+     3,
+     {{"x", {2, 9, 8, 16}}}},
+    {"means over windows, and their gradients",
+     "y = avg_pool(x, [2, 2]); z = avg_pool(x, [5, 5], [1, 1], [2, 2], count_include_pad=False)\n"
+     "dx = grad([y, z], x, [y, z])",
+     {"y", "z", "dx"},
+     3,
+     {{"x", {2, 6, 16}}}},
+    {"an optimiser's step",
+     "p = x - g * 0.5; q = r - s * 0.5; u = w - c * 0.5; v = x * g",
+     {"p", "q", "u", "v"},
+     1,
+     {{"x", {2100}}, {"g", {2100}}, {"r", {3, 7}}, {"s", {3, 7}}, {"w", {4099}}, {"c", {4099}}}},
     {"a sum along a join",
      "y = sum(cat([x * 2, r], 1) * arange(29), 1)",
      {"y"},
-     3,
+     2,
      {{"x", {6, 24}}, {"r", {6, 5}}}},
 };
 
@@ -178,7 +251,20 @@ TEST_CASE("Ordinary layers take few kernels, whose GPU schedules give the refere
   std::mt19937_64 random(layer.code.size());
   const HostTensors views =
       layer.Tensors([&](DType dtype, auto& shape) { return RandomView(random, dtype, shape); });
+  CAPTURE(ProgramRequest(layer.code, layer.outputs, views).ShortDebugString());
   CHECK(Verdict(request, Must(kernel.Run(views))) == kRight);
+}
+
+TEST_CASE("Ordinary layers give the reference's values on the host") {
+  const Layer& layer = GENERATE(from_range(kLayers));
+  CAPTURE(layer.name);
+  std::mt19937_64 random(layer.code.size());
+  const HostTensors tensors = layer.Tensors([&](DType dtype, auto& shape) {
+    return random() % 2 == 0 ? Filled(dtype, shape) : RandomView(random, dtype, shape);
+  });
+  v1::CompileKernelRequest request = ProgramRequest(layer.code, layer.outputs, tensors);
+  request.set_target("host");
+  CHECK(Verdict(request, Must(HostKernel(request).Run(tensors))) == kRight);
 }
 
 TEST_CASE("NVRTC compiles ordinary layers without spilling") {
@@ -193,6 +279,64 @@ TEST_CASE("NVRTC compiles ordinary layers without spilling") {
     CHECK_THAT(log, Has(" 0 bytes spill stores"));
     CHECK_FALSE(std::regex_search(log, std::regex("[1-9][0-9]* bytes spill stores")));
   }
+}
+
+TEST_CASE("Cumulative sums from either end are exact, however their rows are shared out") {
+  const auto [sizes, dim, blocks] =
+      GENERATE(table<Sizes, int, std::string>({{{5, 37}, 1, "1"},
+                                               {{2, 3000}, 1, "1"},
+                                               {{2, 9001}, 1, "1"},
+                                               {{1, 40000}, 1, "split"},
+                                               {{70, 24}, 0, "1"},
+                                               {{9000, 3}, 0, "split"},
+                                               {{2100, 136}, 0, "split"}}));
+  const std::string target = GENERATE("sm_90a", "host");
+  CAPTURE(sizes, dim, target);
+  const HostTensors tensors = {{"x", Filled(kFloat32, sizes)}};
+  v1::CompileKernelRequest request = ProgramRequest(
+      fmt::format("y = cumsum(x, {0}); z = grad(y, x, x); top = amax(y, {0}, True)", dim),
+      {"y", "z", "top"}, tensors);
+  request.set_target(target);
+  HostKernel kernel(request);
+  const HostTensors results = Must(kernel.Run(tensors));
+  if (target != "host")
+    CHECK(kernel.Setting("blocks_per_row") + kernel.Setting("k1.blocks_per_row") == blocks);
+
+  int wrong = 0;
+  ForEach(results.at("top").sizes, [&, dim = dim, length = sizes[dim]](Sizes at) {
+    const double total = results.at("top").Get(at).f;
+    double sum = 0;
+    for (; at[dim] < length; ++at[dim]) {
+      wrong += results.at("z").Get(at).f != total - sum;
+      sum += tensors.at("x").Get(at).f;
+      wrong += results.at("y").Get(at).f != sum;
+    }
+    wrong += sum != total;
+  });
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("A deterministic scatter gives the same bits for its terms in any order") {
+  const DType dtype = GENERATE(kFloat32, kFloat64);
+  const HostTensors tensors = {
+      {"x", Filled(dtype, {70, 2})}, {"t", Filled(kInt64, {500})}, {"g", Filled(dtype, {500, 2})}};
+  // Each place has a scale of its own, and place 7 has an infinite term.
+  v1::CompileKernelRequest request = ProgramRequest(
+      "u = unsqueeze(t, 1); terms = (g / 7 - 4) * exp2(cast(u * 4 - 120, float32)) / (u != 7)\n"
+      "y = index_add(x * 0, 0, t, terms); z = index_add(x * 0, 0, flip(t, 0), flip(terms, 0))",
+      {"y", "z"}, tensors);
+  const auto differences = [&](bool deterministic) {
+    request.mutable_program()->set_deterministic(deterministic);
+    const HostTensors results = Must(HostKernel(request).Run(tensors));
+    CHECK(Verdict(request, results) == kRight);
+    int count = 0;
+    ForEach({70, 2}, [&](const Sizes& at) {
+      count += at[0] != 7 && results.at("y").Get(at).f != results.at("z").Get(at).f;
+    });
+    return count;
+  };
+  CHECK(differences(false) > 0);
+  CHECK(differences(true) == 0);
 }
 
 TEST_CASE("Views and gathers reach elements past 2^32") {
@@ -271,6 +415,11 @@ constexpr std::array kSteps = {"{0} * 0.5 + {1}",
                                "index_select({0}, {2}, t % size({0}, {2}))",
                                "gather({0}, {2}, argmax({1} > 30, {2}, True))",
                                "sum({0}, {2})",
+                               "cumsum({0}, {2})",
+                               "unfold({0}, {2}, {4}, 2)",
+                               "max_pool({0}, [3, {4}], [2, 1], [1, 0], ceil_mode=True)",
+                               "avg_pool({0}, {4}, 2)",
+                               "index_add({0}, 0, t % size({0}, 0), index_select({1}, 0, t % 2))",
                                "{0} - amax({1}, {2}, True)",
                                "{0} * mean({0}, [{2}, {3}], True)",
                                "softmax({0} / 16, {2})",
@@ -375,8 +524,8 @@ TEST_CASE("A chain of stencils does not grow without bound") {
     CHECK(module.inputs().source().text().size() < 50'000);
 
   const std::string padded = "maximum(pad(slice(y, 0, 1), [0, 1]), y - 1)";
-  CHECK_THAT(Failure(PlanKernel(ProgramRequest(Chain(padded, 40), {"y"}, tensors))),
-             Has("kernels, past the limit of 128; split it"));
+  CHECK_THAT(Failure(PlanKernel(ProgramRequest(Chain(padded, 90), {"y"}, tensors))),
+             Has("kernels, past the limit of 512; split it"));
 }
 
 }  // namespace

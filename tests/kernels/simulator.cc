@@ -24,7 +24,7 @@ class Block {
     machine_ = {
         .grid = grid.blocks,
         .synchronise = [] { current->Wait(current->barrier_, current->threads_.size()); },
-        .shuffle = [](unsigned long long bits, int mask) { return current->Shuffle(bits, mask); }};
+        .shuffle = [](unsigned long long bits, int lane) { return current->Shuffle(bits, lane); }};
   }
 
   // False if it cannot end.
@@ -80,13 +80,13 @@ class Block {
     while (barrier.round == round) swapcontext(&threads_[machine_.thread.x].context, &scheduler_);
   }
 
-  unsigned long long Shuffle(unsigned long long bits, int mask) {
+  unsigned long long Shuffle(unsigned long long bits, int from) {
     const unsigned lane = machine_.thread.x % kWarp;
     Warp& warp = warps_[machine_.thread.x / kWarp];
     auto& passed = warp.bits[warp.barrier.round % 2];
     passed[lane] = bits;
     Wait(warp.barrier, kWarp);
-    return passed[lane ^ mask];
+    return passed.at(from);
   }
 
   static inline thread_local Block* current = nullptr;

@@ -1,0 +1,34 @@
+#include "kernels/fused_planner.h"
+
+#include <utility>
+
+#include "kernels/fused/rewrites.h"
+#include "kernels/gpu/pointwise.h"
+#include "kernels/gpu/reduction.h"
+#include "kernels/host/host.h"
+#include "kernels/ir/module.h"
+
+namespace kcd {
+
+program::Abilities FusedPlanner::abilities() const {
+  if (plan_.target().IsHost()) return {.scatters_in_order = true};
+  return {.longest_resident_row = fused::kLongestResidentRow};
+}
+
+absl::Status FusedPlanner::Add(fused::Problem& problem, bool reduces) {
+  if (plan_.target().IsHost() || reduces) ++launched_;
+  if (plan_.target().IsHost()) return host::PlanForHost(problem, plan_);
+  UnrollShortDimension(problem);
+  if (reduces) return gpu::PlanReduction(problem, plan_);
+  KCD_ASSIGN_OR_RETURN(ir::Kernel kernel, gpu::PlanPointwise(problem, plan_));
+  pointwise_.push_back(std::move(kernel));
+  return absl::OkStatus();
+}
+
+int FusedPlanner::Launch() {
+  const int together = ir::LaunchTogether("pointwise", pointwise_, plan_);
+  pointwise_.clear();
+  return together + std::exchange(launched_, 0);
+}
+
+}  // namespace kcd

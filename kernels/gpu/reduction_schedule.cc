@@ -1,0 +1,322 @@
+#include "kernels/gpu/reduction_schedule.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/fused/folding.h"
+#include "kernels/fused/rewrites.h"
+
+namespace kcd::gpu {
+namespace {
+
+using fused::Stream;
+
+constexpr int kLargestTeam = 512;
+// Fewer threads than this on a row would not fill a cache line with each load.
+constexpr int kSmallestTeam = 8;
+constexpr int kMostElements = 32;
+constexpr int kMostSlots = 16;
+constexpr int kBytesInFlight = 64;
+// The registers that the states of all folds may take, were each state one.
+constexpr int kMostStates = 64;
+
+// An H100's. With the device's own count, the order of a sum, and so its bits, would differ between
+// the GPUs of one target.
+constexpr int kSms = 132;
+constexpr int kRegistersOfSm = 64 << 10;
+constexpr int kLeastStepsOfPart = 4;
+// Each part of a column form's scan merges the totals of all those before it.
+constexpr int kMostPartsOfColumnScan = 32;
+// Columns of at most this many elements are shared among many threads, if they are too few to fill
+// the GPU, which saves the launch that a split would add.
+constexpr int kShortColumn = 2048;
+
+constexpr int kFirstWithClusters = 90;
+constexpr int kLargestCluster = 8;
+// What a block stashes if its cluster can grow, and if not.
+constexpr int kStashBytes = 32 << 10;
+constexpr int kMostStashBytes = 64 << 10;
+
+bool IsColumnSum(const Stream& stream) { return stream.role == Stream::Role::kColumnSum; }
+
+class Chooser {
+ public:
+  Chooser(fused::Problem& problem, PlanBuilder& plan)
+      : problem_(problem), body_(problem.body), plan_(plan), builder_(s_, problem, plan) {}
+
+  ReductionSchedule Run(const std::vector<int>& crossed) && {
+    const auto has = [&](fused::Folded::Form form) {
+      return std::ranges::count(body_.folds, form, &fused::Folded::form) != 0;
+    };
+    // A scan from each end needs the whole row at once, as a column sum's states do.
+    must_be_resident_ = !crossed.empty() ||
+                        (has(fused::Folded::Form::kPrefix) && has(fused::Folded::Form::kSuffix));
+    const bool by_row = must_be_resident_ || problem_.RowsAreAdjacent();
+    std::vector<int> kept = problem_.Kept();
+    std::erase_if(kept, [&](int dim) { return std::ranges::count(crossed, dim) != 0; });
+    (by_row ? s_.reduced : s_.kept) = Merge(by_row ? problem_.Reduced() : kept);
+    if (!crossed.empty()) s_.crossed = Merge(crossed);
+    (by_row ? s_.kept : s_.reduced) = Merge(by_row ? kept : problem_.Reduced());
+    builder_.FindInputsOfRows(s_.reduced.first, s_.reduced.end);
+    // A column sum's coordinate in the first crossed dimension is its part.
+    for (Stream& stream : body_.streams) {
+      if (IsColumnSum(stream)) stream.strides[s_.crossed.first] = ColumnCount();
+    }
+
+    ChooseWidth(by_row);
+    g_.form = by_row ? Form::kRow : s_.tiled ? Form::kTiled : Form::kColumn;
+    g_.width = s_.width;
+    depth_ = Product(s_.reduced.Of(s_.Steps(g_)));
+    if (s_.tiled) {
+      g_.slots = kTileElements / s_.width;
+    } else {
+      ChooseTeam();
+    }
+    s_.part_steps = s_.row_steps = s_.tiled ? depth_ : CeilDiv(depth_, int64_t{g_.team} * g_.slots);
+    if (s_.Crosses()) ChooseCrossing();
+    if (s_.resident) return s_;
+
+    FoldOnline(body_);
+    if (by_row && !body_.HasScans()) ChooseStash();
+    if (s_.stashed.empty() && !s_.split) ChooseSplit();
+    if (s_.split) ChooseMerging();
+    return s_;
+  }
+
+ private:
+  Dimensions Merge(std::span<const int> dims) {
+    const size_t first = s_.sizes.size();
+    builder_.Merge(dims);
+    return {first, s_.sizes.size()};
+  }
+
+  SymInt ColumnCount() const {
+    return Product(s_.reduced.Of(s_.sizes)) * Product(s_.kept.Of(s_.sizes));
+  }
+
+  // The least power of two that is at least `count`, but at most `limit`.
+  int Capacity(SymInt count, int limit) {
+    int capacity = 1;
+    while (capacity < limit && !builder_.Holds(count <= capacity)) capacity *= 2;
+    return capacity;
+  }
+
+  void ChooseWidth(bool by_row) {
+    const size_t by_code = 2 * fused::kMostInstructions / body_.Instructions();
+    most_elements_ =
+        static_cast<int>(std::bit_floor(std::clamp<size_t>(by_code, 1, kMostElements)));
+    const int most_states =
+        static_cast<int>(std::bit_floor(kMostStates / std::max<size_t>(body_.folds.size(), 1)));
+    const int most_width = by_row ? most_elements_ : std::min(most_elements_, most_states);
+    if (!by_row && most_width >= kTileElements && !body_.HasScans())
+      builder_.ChooseTiles(s_.kept.end);
+    const bool may_stray = by_row && s_.reduced.end == 1 && !s_.Crosses() && !body_.HasScans();
+    builder_.ChooseWidth(most_width, may_stray ? fused::Ragged::kStrays : fused::Ragged::kNarrow);
+  }
+
+  // The registers that a run of the inputs takes: of all of them, or of the widest tensor.
+  int InputBytes(bool of_all) const {
+    int bytes = 0;
+    for (const Stream& stream : body_.streams) {
+      if (!stream.IsInput() || stream.per_row || stream.access == fused::Access::kBroadcast)
+        continue;
+      const int own = s_.width * stream.ElementBytes();
+      bytes = of_all ? bytes + own : std::max<int>(bytes, own * std::ssize(stream.interleaved));
+    }
+    return bytes;
+  }
+
+  int MostSlots() {
+    const int wanted = std::clamp(kBytesInFlight / std::max(InputBytes(false), 1), 1, kMostSlots);
+    const int most = std::min(kMostSlots, most_elements_ / s_.width);
+    int usual = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted, most)));
+    // A column sum's states take as many registers again.
+    if (s_.Crosses()) usual = std::min(usual, std::max(kMostElements / 2 / s_.width, 1));
+    return plan_.Choose(
+        "most_runs_per_thread",
+        {usual, std::max(usual / 2, 1), std::max(usual / 4, 1), std::min(usual * 2, most)});
+  }
+
+  // A column form's block has up to this many runs side by side, and its other threads go down
+  // them.
+  int RunsAcross() {
+    const SymInt breadth = Product(s_.kept.Of(s_.Steps(g_)));
+    const bool is_small = builder_.Holds(depth_ <= kShortColumn && depth_ > kWarp &&
+                                         breadth <= int64_t{kSms} * kWarp / 2);
+    // Fewer would not fill a sector.
+    const int fewest = std::clamp(2 * kWarp / std::max(InputBytes(false), 1), 4, kWarp);
+    return Capacity(breadth, plan_.Choose("runs_across", {is_small ? fewest : kWarp, kWarp,
+                                                          kWarp / 2, kWarp / 4}));
+  }
+
+  void ChooseTeam() {
+    const bool by_row = g_.form == Form::kRow;
+    const int most_slots = MostSlots();
+    const int largest = by_row ? kLargestTeam : kThreads / RunsAcross();
+    const int room = must_be_resident_ ? fused::kLongestResidentRow : largest * most_slots;
+    const int capacity = Capacity(depth_, 2 * room);
+    s_.resident = capacity <= room;
+    if (!s_.resident) {
+      g_.team = std::min(largest, kThreads);
+      g_.slots = most_slots;
+      return;
+    }
+    const int smallest = by_row ? std::min(capacity, kSmallestTeam) : 1;
+    g_.team = std::clamp(capacity / most_slots, smallest, largest);
+    const bool three_quarters = capacity >= 4 && builder_.Holds(depth_ <= capacity / 4 * 3);
+    // Three runs for each of half as many threads leave none idle.
+    if (three_quarters && capacity / g_.team == 2 && g_.team > smallest &&
+        most_elements_ >= 3 * s_.width) {
+      g_.team /= 2;
+    }
+    g_.slots = capacity / g_.team;
+    if (three_quarters && g_.slots >= 4) g_.slots = g_.slots / 4 * 3;
+    g_.threads = std::max(g_.team, kThreads);
+  }
+
+  // How many blocks share a multiprocessor, if each thread needs about this many registers.
+  int ResidentBlocks(int registers, int most) const {
+    return std::clamp(kRegistersOfSm / g_.threads / registers, 1, most);
+  }
+
+  // The blocks all run at once, so that their partial sums are few.
+  void ChooseCrossing() {
+    constexpr int kSpareRegisters = 36;
+    const auto sums = static_cast<int>(std::ranges::count_if(body_.streams, IsColumnSum));
+    // Beside its sums and inputs, an element keeps about two floats from pass to pass.
+    const int registers =
+        kSpareRegisters + g_.slots * (InputBytes(true) / 4 + s_.width * (sums + 2));
+    const int usual = ResidentBlocks(registers, 8);
+    s_.resident_blocks = plan_.Choose("blocks_per_sm", {usual, std::max(usual - 1, 1), usual + 1});
+    const SymInt batches = CeilDiv(Product(s_.crossed.Of(s_.sizes)), g_.Teams());
+    const SymInt wanted = int64_t{kSms} * s_.resident_blocks / s_.Blocks(g_);
+    s_.part_steps = CeilDiv(batches, Max(wanted, 1));
+    problem_.parts = s_.parts = CeilDiv(batches, s_.part_steps);
+    for (Stream& stream : body_.streams) {
+      if (!IsColumnSum(stream)) continue;
+      PlanTensor& sums_tensor = problem_.tensors.emplace_back(*stream.tensor);
+      sums_tensor.byte_offset =
+          plan_.ReserveWorkspace(ColumnCount() * s_.parts * stream.ElementBytes());
+      problem_.part_offsets.push_back(sums_tensor.byte_offset);
+      stream.tensor = &sums_tensor;
+    }
+  }
+
+  // Keeps what several passes read in shared memory, if a block or a cluster has room for a row.
+  void ChooseStash() {
+    std::vector<int> reads(body_.streams.size());
+    for (int pass = 0; pass <= body_.Passes(); ++pass) {
+      for (const size_t i : body_.SourcesOf(body_.RootsOfPass(pass)).streams) {
+        const Stream& stream = body_.streams[i];
+        const bool is_plain = s_.width == 1 || (stream.access == fused::Access::kVector &&
+                                                stream.interleaved.size() == 1);
+        if (++reads[i] == 2 && stream.tensor && !stream.cached && !stream.per_row && is_plain) {
+          s_.stashed.push_back(i);
+        }
+      }
+    }
+    if (s_.stashed.empty()) return;
+    const int sm = plan_.target().sm;
+    const int largest = sm >= kFirstWithClusters ? kLargestCluster : 1;
+    const int most_bytes = sm >= 80 ? kMostStashBytes : kStashBytes;
+    const int step_bytes = s_.StashBytesPerStep(body_);
+    // With none, the later passes read memory again, and may find the row in the L2 cache.
+    const int wanted_bytes =
+        builder_.Holds(CeilDiv(s_.row_steps, largest) * step_bytes <= most_bytes)
+            ? plan_.Choose("stash_kib", {kStashBytes >> 10, kStashBytes >> 11, most_bytes >> 10, 0})
+                  << 10
+            : 0;
+    if (wanted_bytes == 0) return s_.stashed.clear();
+    const int steps_of_block = std::max(wanted_bytes / step_bytes, 1);
+    s_.parts = s_.cluster = Capacity(CeilDiv(s_.row_steps, steps_of_block), largest);
+    s_.part_steps = CeilDiv(s_.row_steps, s_.cluster);
+    // The launcher asks for this on a GPU that is too small for the cluster
+    // (client/cpp/runtime/kernel.cc). As many blocks take the same steps, and are joined in the
+    // same order, so no bit changes.
+    if (s_.cluster > 1 && plan_.ChooseForAll("clusters", {1, 0}) == 0) {
+      s_.stashed.clear();
+      s_.cluster = 1;
+      s_.split = true;
+    }
+  }
+
+  void ChooseSplit() {
+    constexpr int kSpareRegisters = 28;
+    int registers = kSpareRegisters + g_.slots * InputBytes(true) / 4;
+    for (const fused::Folded& fold : body_.folds) {
+      for (const DType dtype : StateTypes(problem_, fold)) {
+        registers += g_.RowsOfThread() * SizeOf(dtype) / 4;
+      }
+    }
+    const int resident = s_.tiled ? 3 : std::max(ResidentBlocks(registers, 4), 2);
+    const SymInt blocks = s_.Blocks(g_);
+    // Where rows alone fill the GPU, no value would change the kernel.
+    const bool few_rows = blocks.example() <= int64_t{kSms} * resident;
+    const int blocks_per_sm =
+        few_rows ? plan_.Choose("blocks_per_sm", {resident, resident / 2, resident * 2}) : resident;
+    SymInt parts = Min(int64_t{kSms} * blocks_per_sm / blocks, s_.row_steps / kLeastStepsOfPart);
+    if (g_.form != Form::kRow && body_.HasScans()) parts = Min(parts, kMostPartsOfColumnScan);
+    s_.split = !builder_.Holds(parts <= 1);
+    if (!s_.split) return;
+    s_.part_steps = CeilDiv(s_.row_steps, parts);
+    s_.parts = CeilDiv(s_.row_steps, s_.part_steps);
+    body_.scans_need_totals = true;
+    body_.OrderFolds();
+  }
+
+  void ChooseMerging() {
+    constexpr int kFewParts = 8;
+    if (g_.form == Form::kRow) {
+      s_.merging = {.team = builder_.Holds(s_.parts <= kWarp) ? kWarp : kThreads};
+    } else {
+      const bool few = builder_.Holds(s_.parts <= kFewParts);
+      const bool many = builder_.Holds(s_.parts > int64_t{kFewParts} * kFewParts);
+      s_.merging = {.form = Form::kColumn, .team = few ? 1 : many ? kWarp : kFewParts};
+    }
+  }
+
+  fused::Problem& problem_;
+  fused::Body& body_;
+  PlanBuilder& plan_;
+  ReductionSchedule s_;
+  Geometry& g_ = s_.geometry;
+  fused::ScheduleBuilder builder_;
+  bool must_be_resident_ = false;
+  // What one thread's code may repeat for.
+  int most_elements_ = 1;
+  // The runs of a row.
+  SymInt depth_;
+};
+
+}  // namespace
+
+std::vector<SymInt> ReductionSchedule::Steps(const Geometry& of) const {
+  std::vector<SymInt> steps = sizes;
+  if (of.form != Form::kTiled) steps[0] = sizes[0] / of.width;
+  for (size_t dim = 0; dim < 2 && of.form == Form::kTiled; ++dim) {
+    steps[dim] = CeilDiv(sizes[dim], fused::kTile);
+  }
+  return steps;
+}
+
+SymInt ReductionSchedule::Blocks(const Geometry& of) const {
+  const std::vector<SymInt> steps = Steps(of);
+  return CeilDiv(Product(kept.Of(steps)), of.form == Form::kTiled || Crosses() ? 1 : of.Teams());
+}
+
+int ReductionSchedule::StashBytesPerStep(const fused::Body& body) const {
+  int bytes = 0;
+  for (const size_t i : stashed) bytes += body.streams[i].ElementBytes();
+  return bytes * geometry.threads * geometry.slots * width;
+}
+
+ReductionSchedule ChooseReductionSchedule(fused::Problem& problem, PlanBuilder& plan) {
+  std::vector<int> crossed;
+  const auto sum = std::ranges::find_if(problem.body.streams, IsColumnSum);
+  for (const int dim : problem.Kept()) {
+    if (sum != problem.body.streams.end() && sum->strides[dim].Is(0)) crossed.push_back(dim);
+  }
+  return Chooser(problem, plan).Run(crossed);
+}
+
+}  // namespace kcd::gpu

@@ -1,0 +1,40 @@
+// Chooses which elements each block of a host kernel takes.
+//
+// Dimensions come innermost first, in two groups. A run is up to `run` elements that follow each
+// other in the inner group. A task takes one row if runs lie along the rows, and else one run of
+// rows, and goes along them in steps: all, or those of one part if the rows are split. A pointwise
+// kernel's rows have one element each.
+
+#pragma once
+
+#include <vector>
+
+#include "kernels/fused/schedule.h"
+
+namespace kcd::host {
+
+// Of the base's members it uses `sizes` and `tiled`. A stream whose access is not kStrided is read
+// or written where it lies. Any other passes through a buffer, so that every loop is vectorised.
+struct HostSchedule : fused::Schedule {
+  // Whether the inner group of dimensions is the reduced one.
+  bool by_row = false;
+  size_t inner_rank = 0;
+  // A very long expression is compiled as scalar code, which bounds its compile time.
+  bool vectorised = true;
+  int run = 0;
+  // If set, dimension 0 is short, and a run is this many whole lines of it, along dimension 1.
+  std::optional<SymInt> lines;
+  // How many runs there are along each dimension of the inner group.
+  std::vector<SymInt> runs;
+
+  // The tasks of one part.
+  SymInt groups;
+  SymInt row_steps;
+  // More than 1 if rows are split, and each pass is a launch.
+  SymInt parts;
+  SymInt tasks_per_block;
+};
+
+HostSchedule ChooseSchedule(fused::Problem& problem, PlanBuilder& plan);
+
+}  // namespace kcd::host

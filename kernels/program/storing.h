@@ -1,0 +1,18 @@
+// Decides which of a program's values are computed once, into memory, whatever kernels use them.
+//
+// Computing a value where it is used moves no bytes, so that is the rule. A fold is computed once,
+// so that all its uses see one number, unless it is short enough to be plain operations.
+
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/program/tensor_graph.h"
+
+namespace kcd::program {
+
+// `nodes` are all that the outputs need, in order.
+std::vector<NodeId> FirstStored(TensorGraph& graph, std::span<const NodeId> nodes);
+
+}  // namespace kcd::program
