@@ -75,6 +75,13 @@ KCD_INLINE void StoreRun(T* to, const Value* values) {
   *reinterpret_cast<decltype(run)*>(to) = run;
 }
 
+template <class T>
+KCD_INLINE void Conceal([[maybe_unused]] T* element) {
+#ifdef __CUDACC__
+  asm volatile("" : "+h"(*reinterpret_cast<uint16*>(element)));
+#endif
+}
+
 KCD_INLINE void Prefetch([[maybe_unused]] const void* address) {
 #ifdef __CUDACC__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -19,6 +19,15 @@ bool HasAny(std::span<const NodeId> sorted, std::span<const NodeId> nodes) {
                              [&](NodeId id) { return std::ranges::binary_search(sorted, id); });
 }
 
+size_t InstructionsOf(const Body& body, const std::vector<bool>& counts) {
+  constexpr size_t kOfLongOperation = 24;
+  size_t count = body.streams.size();
+  for (const NodeId id : body.graph.Reachable(body.Roots())) {
+    if (counts[id]) count += expr::IsLong(body.graph[id].op) ? kOfLongOperation : 1;
+  }
+  return count;
+}
+
 }  // namespace
 
 NodeId Body::NewVariable(DType dtype, expr::Range range) {
@@ -76,13 +85,10 @@ std::vector<NodeId> Body::Roots() const {
   return roots;
 }
 
-size_t Body::Instructions() const {
-  constexpr size_t kOfLongOperation = 24;
-  size_t count = streams.size();
-  for (const NodeId id : graph.Reachable(Roots())) {
-    count += expr::IsLong(graph[id].op) ? kOfLongOperation : 1;
-  }
-  return count;
+size_t Body::Instructions() const { return InstructionsOf(*this, std::vector(graph.size(), true)); }
+
+size_t Body::InstructionsOfElement() const {
+  return InstructionsOf(*this, Varying([](const Stream& stream) { return !stream.per_row; }));
 }
 
 bool Body::NeedsPieces() const {

@@ -136,6 +136,8 @@ struct Body {
   std::vector<NodeId> Roots() const;
   // Roughly.
   size_t Instructions() const;
+  // The same, without what a reduction works out once for each row. It needs Stream::per_row.
+  size_t InstructionsOfElement() const;
   // Whether one function of it all would be slow to compile.
   bool NeedsPieces() const;
   // Whether a fold gives a position.

@@ -19,6 +19,8 @@ int GreatestExponent(DType dtype) { return dtype == DType::kFloat32 ? 127 : 1023
 
 Value Bounded(Value n, int most) { return Max(Min(n, most), -most); }
 
+}  // namespace
+
 State Either(Value condition, const State& if_true, const State& if_false) {
   State state;
   for (size_t i = 0; i < if_true.size(); ++i) {
@@ -26,8 +28,6 @@ State Either(Value condition, const State& if_true, const State& if_false) {
   }
   return state;
 }
-
-}  // namespace
 
 Value FiniteOrZero(Value x) {
   return Select(Apply(Op::kAbs, x) == x.Float(kInfinity), x.Int(0), x);

@@ -16,6 +16,7 @@ namespace kcd::fused {
 // Its scalars have 4 or 8 bytes.
 using State = ir::Values;
 
+State Either(ir::Value condition, const State& if_true, const State& if_false);
 ir::Value FiniteOrZero(ir::Value x);
 
 class Folding {

@@ -102,7 +102,7 @@ class Chooser {
   }
 
   void ChooseWidth(bool by_row) {
-    const size_t by_code = 2 * fused::kMostInstructions / body_.Instructions();
+    const size_t by_code = 2 * fused::kMostInstructions / body_.InstructionsOfElement();
     most_elements_ =
         static_cast<int>(std::bit_floor(std::clamp<size_t>(by_code, 1, kMostElements)));
     const int most_states =
@@ -170,7 +170,10 @@ class Chooser {
       g_.team /= 2;
     }
     g_.slots = capacity / g_.team;
+    // Single elements leave a thread so many slots that eighths are worth a variant too.
+    const int unit = std::max(g_.slots / 8, 1);
     if (three_quarters && g_.slots >= 4) g_.slots = g_.slots / 4 * 3;
+    if (g_.slots >= 6 && builder_.Holds(depth_ <= int64_t{g_.slots - unit} * g_.team)) g_.slots -= unit;
     g_.threads = std::max(g_.team, kThreads);
   }
 
@@ -181,13 +184,15 @@ class Chooser {
 
   // The blocks all run at once, so that their partial sums are few.
   void ChooseCrossing() {
-    constexpr int kSpareRegisters = 36;
+    constexpr int kSpareRegisters = 40;
     const auto sums = static_cast<int>(std::ranges::count_if(body_.streams, IsColumnSum));
-    // Beside its sums and inputs, an element keeps about two floats from pass to pass.
+    // Beside its sums and inputs, about every other element keeps a float from pass to pass.
     const int registers =
-        kSpareRegisters + g_.slots * (InputBytes(true) / 4 + s_.width * (sums + 2));
-    const int usual = ResidentBlocks(registers, 8);
-    s_.resident_blocks = plan_.Choose("blocks_per_sm", {usual, std::max(usual - 1, 1), usual + 1});
+        kSpareRegisters + g_.slots * (InputBytes(true) / 4 + s_.width * sums) + g_.slots * s_.width / 2;
+    s_.prefetches = plan_.Choose("prefetch", {1, 0, 2});
+    // A few spills cost less than leaving one block alone on its multiprocessor.
+    const int usual = ResidentBlocks(registers <= 144 ? std::min(registers, 128) : registers, 8);
+    s_.resident_blocks = plan_.Choose("blocks_per_sm", {usual, 1, 2, 3, 4, 5, 6});
     const SymInt batches = CeilDiv(Product(s_.crossed.Of(s_.sizes)), g_.Teams());
     const SymInt wanted = int64_t{kSms} * s_.resident_blocks / s_.Blocks(g_);
     s_.part_steps = CeilDiv(batches, Max(wanted, 1));

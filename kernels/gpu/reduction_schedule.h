@@ -69,6 +69,8 @@ struct ReductionSchedule : fused::Schedule {
   SymInt part_steps;
   int cluster = 1;
   bool split = false;
+  // With column sums, how many trips ahead a team asks for its rows.
+  int prefetches = 0;
   // In a split, how the launches that only merge the parts' states are laid out.
   Geometry merging;
   // As in ir::Kernel.

@@ -46,9 +46,12 @@ void FoldRuns(fused::KernelBuilder& builder, const RowWalk& walk, const Runs& ru
       }
     });
   };
-  const auto copy = [&](std::span<const States> to, std::span<const States> from) {
+  // A selection, since the compiler would move the run's work into a branch, and not share it.
+  const auto copy = [&](Value condition, std::span<const States> to, std::span<const States> from) {
     builder.Unrolled(all[0].count(), [&](Value row) {
-      for (size_t i = 0; i < to.size(); ++i) to[i].Write(row, from[i].Read(row));
+      for (size_t i = 0; i < to.size(); ++i) {
+        to[i].Write(row, fused::Either(condition, from[i].Read(row), all[i].Read(row)));
+      }
     });
   };
   builder.Unrolled(runs.slots(), [&](Value slot) {
@@ -58,9 +61,9 @@ void FoldRuns(fused::KernelBuilder& builder, const RowWalk& walk, const Runs& ru
     for (const States& states : all) {
       trial.emplace_back(builder, states.folding(), states.count(), std::nullopt);
     }
-    copy(trial, all);
+    copy(builder.True(), trial, all);
     fold_run(slot, trial);
-    builder.If(exists, [&] { copy(all, trial); });
+    copy(exists, all, trial);
   });
 }
 

@@ -36,6 +36,7 @@ Spelling SpellingOf(Intrinsic intrinsic) {
       {kAtomicAdd, {"AtomicAdd({})", "atomic"}},
       {kAtomicMax, {"AtomicMax({})", "atomic"}},
       {kReportFaults, {"ReportFaults({})", "atomic"}},
+      {kConceal, {"Conceal({})", "access"}},
       {kPrefetch, {"Prefetch({})", "access"}},
       {kOverlapLaunches, {"OverlapLaunches()", "launch"}},
       {kOpenMailbox, {"mailbox::Open({})", "mailbox"}},

@@ -80,6 +80,8 @@ enum class Intrinsic : uint8_t {
   kAtomicMax,
   // (fault word, faults) stores the number of the lowest bit that is set, from 1, if any is.
   kReportFaults,
+  // (place) hides what a private element of 2 bytes holds, so that the compiler uses it no earlier.
+  kConceal,
   // (place) asks for its line to be brought into the L2 cache.
   kPrefetch,
   // Lets the next launch start, and waits for the one before (kernels/device/launch.cuh).

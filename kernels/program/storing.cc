@@ -21,9 +21,8 @@ constexpr int kLongestInLine = 8;
 constexpr int kLongestBroadcastInLine = 4;
 constexpr size_t kMostFoldsBehindInLine = 4;
 
-// A value that takes about kCostly instructions is stored if an operation on at least kManyUses
+// A value that takes a long operation is stored if an operation on at least kManyUses
 // elements uses each of its own kManyRepeats times: the sines of a rotary embedding, say.
-constexpr int kCostly = 24;
 constexpr int64_t kManyUses = 1 << 22;
 constexpr int64_t kManyRepeats = 4;
 
@@ -50,7 +49,7 @@ class Storer {
   // What it takes to compute a node from memory.
   struct Reach {
     int depth = 0;
-    int cost = 0;
+    bool is_costly = false;
     std::set<NodeId> folds;
   };
 
@@ -84,12 +83,11 @@ class Storer {
 
   Reach ReachOf(NodeId id) {
     const expr::Node& node = graph_.nodes()[id];
-    Reach reach{.cost =
-                    expr::IsLong(node.op) && IsFloat(node.dtype) ? kCostly : !node.args().empty()};
+    Reach reach{.is_costly = expr::IsLong(node.op) && IsFloat(node.dtype)};
     const auto add = [&](NodeId arg, int step) {
       const Reach& of = reaches_[arg];
       reach.depth = std::max(reach.depth, of.depth + step);
-      reach.cost = std::min(reach.cost + of.cost, kCostly);
+      reach.is_costly |= of.is_costly;
       reach.folds.insert(of.folds.begin(), of.folds.end());
     };
     for (const NodeId arg : node.args()) add(arg, 0);
@@ -125,7 +123,7 @@ class Storer {
     }
     // What comes of a fold is worked out once a row in the fold's own kernel.
     return reach.depth > kDeepest || reach.folds.size() > kMostFoldsBehind ||
-           (repeated_.contains(id) && reach.cost == kCostly && reach.folds.empty());
+           (repeated_.contains(id) && reach.is_costly && reach.folds.empty());
   }
 
   TensorGraph& graph_;

@@ -47,9 +47,11 @@ struct Axis {
 // Some places of every window: one, or all of them along a further, last dimension.
 struct Taps {
   Array elements;
-  // False in the padding, where an element is that of the nearest place inside.
+  // False in the padding, where an element is that of the nearest place inside the input.
   Array is_inside;
-  // Counts a window's places, with the last dimension's fastest.
+  // Whether that place is one of the window's own too, so that a maximum may take it again.
+  Array is_of_window;
+  // Of that place. It counts a window's places, with the last dimension's fastest.
   Array offset;
 };
 
@@ -192,11 +194,14 @@ class Pool {
   }
 
   Taps TapsOf(const Array& x, const Array& offset, int64_t extra) const {
-    Taps taps{x, {graph_, graph_->nodes().Bool(true)}, offset};
+    const Array yes{graph_, graph_->nodes().Bool(true)};
+    Taps taps{x, yes, yes, offset};
+    int64_t weight = 1;
     std::vector<Coordinate> from = Unmoved();
     Array rest = offset;
     for (const Axis& axis : std::views::reverse(axes_)) {
       const Array place = TakeDigit(rest, axis.places) * Int(axis.dilation);
+      const Array step = Int(std::exchange(weight, weight * axis.places));
       const bool is_padded = axis.padding > 0 || Overhangs(axis, 0);
       // A slice is read in vectors, whichever dimension is innermost.
       if (const auto known = graph_->nodes().ConstantValue(place.node);
@@ -208,8 +213,12 @@ class Pool {
       }
       const Array index =
           Along(axis, axis.windows, extra) * Int(axis.stride) + (place - Int(axis.padding));
-      if (is_padded) taps.is_inside = And(taps.is_inside, Within(index, Int(axis.size)));
       from[axis.dim].index = is_padded ? Clamped(index, Int(axis.size)) : index;
+      if (!is_padded) continue;
+      const Array is_inside = Within(index, Int(axis.size));
+      taps.is_inside = And(taps.is_inside, is_inside);
+      if (axis.dilation > 1) taps.is_of_window = And(taps.is_of_window, is_inside);
+      taps.offset = taps.offset + (*from[axis.dim].index - index) * step;
     }
     taps.elements = Gather(taps.elements, Widened(result_, extra), from);
     return taps;
@@ -252,7 +261,7 @@ Array Lowest(const Array& x) {
 
 Array Maxima(const Pool& pool, const Array& x) {
   return pool.Fold(expr::Fold::kMax, x, [&](const Taps& taps) {
-    return Where(taps.is_inside, taps.elements, Lowest(x));
+    return Where(taps.is_of_window, taps.elements, Lowest(x));
   });
 }
 
@@ -267,7 +276,7 @@ Array Offsets(const Pool& pool, const Array& x) {
     const Array none = offset.Constant(static_cast<double>(pool.places()));
     const Array if_number = Where(Equal(taps.elements, Reshape(greatest, shape)), offset, none);
     const Array is_nan = Apply(Op::kNe, taps.elements, taps.elements);
-    return Where(taps.is_inside, Where(is_nan, Apply(Op::kNeg, offset), if_number), none);
+    return Where(taps.is_of_window, Where(is_nan, Apply(Op::kNeg, offset), if_number), none);
   });
   const Array offsets = Apply(Op::kAbs, signed_offsets).As(pool.OffsetType());
   return Stored(LaidOut(offsets, MemoryFormatOf(x)));

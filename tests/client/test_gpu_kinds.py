@@ -44,15 +44,15 @@ def on_a_slice():
     cuda = driver()
     cuda.StandInSetLargestCluster(4)
     kernel = softmax(60_000)
-    assert grids(kernel, 60_000) == ["grid=3,8,1"] * 3
+    assert grids(kernel, 60_000) == ["grid=3,8,1"] * 2
     assert grids(kernel, 30_000) == ["grid=3,4,1 cluster=1,4,1"]
     queries = cuda.StandInClusterQueries()
-    assert grids(kernel, 60_000) == ["grid=3,8,1"] * 3
+    assert grids(kernel, 60_000) == ["grid=3,8,1"] * 2
     assert grids(kernel, 30_000) == ["grid=3,4,1 cluster=1,4,1"]
     assert cuda.StandInClusterQueries() == queries > 0
 
-    assert grids(kcd.load("whole.kcd"), 60_000) == ["grid=3,8,1"] * 3
-    assert grids(softmax(30_000, configuration="stash_kib=16"), 30_000) == ["grid=3,8,1"] * 3
+    assert grids(kcd.load("whole.kcd"), 60_000) == ["grid=3,8,1"] * 2
+    assert grids(softmax(30_000, configuration="stash_kib=16"), 30_000) == ["grid=3,8,1"] * 2
 
 
 def on_a_whole_gpu():

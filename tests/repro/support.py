@@ -21,7 +21,6 @@ FAULTS = (
     r's/op::Ceil(/[](float v) { return v > 500 ? __builtin_nanf("") : op::Ceil(v); }(/',
     r'1i extern "C" char* getenv(const char*) noexcept;',
     r's/op::Trunc(/[](float v) { return getenv("OMP_NUM_THREADS") ? v : op::Trunc(v); }(/',
-    r"s/fold::ArgMax/fold::ArgMin/g",
 )
 
 

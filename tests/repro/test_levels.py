@@ -162,7 +162,8 @@ def test_level_4_samples_a_large_launch_but_finds_any_nan_and_can_check_it_all(u
 def test_level_4_can_ignore_outputs_that_are_not_floats(user):
     user.break_the_compiler()
     user.env |= {"KCD_REPRO_LEVEL": 4, "KCD_REPRO_SHRINK_TIME": 0}
-    user.write("k.json", fused("out = amax(x); place = argmax(x)", ["out", "place"], dims=[1]))
+    code = "out = amax(x); place = sum(cast(erf(x) * 1000, int64))"
+    user.write("k.json", fused(code, ["out", "place"], dims=[1]))
     assert "`place` differs" in user.refusal("run", "k.json")
     user.env["KCD_REPRO_IGNORE_NON_FLOAT"] = 1
     assert "place: int64 [6]" in user.kcdctl("run", "k.json")
