@@ -21,12 +21,15 @@ OPERATIONS = """
     signbit where logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
     bitwise_not bitwise_left_shift bitwise_right_shift addcmul addcdiv masked_fill cat float long
     bool sum prod mean var std var_mean std_mean amax amin argmax argmin any all max min logsumexp
-    softmax log_softmax full_like
+    softmax log_softmax full_like flip roll repeat stack gather index_select cumsum scatter_add
+    index_add unfold tril triu linalg.vector_norm
 """
 LAYERS = """
     logsigmoid silu gelu mish relu relu6 leaky_relu prelu elu celu selu softplus softsign hardtanh
     hardsigmoid hardswish threshold hardshrink softshrink tanhshrink layer_norm rms_norm nll_loss
-    cross_entropy
+    cross_entropy pad embedding pixel_shuffle pixel_unshuffle group_norm batch_norm instance_norm
+    normalize glu mse_loss l1_loss binary_cross_entropy_with_logits huber_loss smooth_l1_loss kl_div
+    max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool2d
 """
 NAMES = OPERATIONS.split() + [f"nn.functional.{name}" for name in LAYERS.split()]
 EVERYTHING = os.environ.get("KCD_TEST_OPINFO") == "all"
@@ -87,6 +90,9 @@ def samples_of(op_db, name, dtype, most=None, grad=False):
         ]
         for sample in op.sample_inputs(DEVICE, dtype, requires_grad=grad and differentiable)
     ]
+    if name.endswith(("batch_norm", "instance_norm")):
+        # They share running statistics, which some of them change.
+        samples = [x.mapped(lambda t: t if t.requires_grad else t.clone()) for x in samples]
     if EVERYTHING or most is None:
         return samples
     random.Random(f"{name} {dtype}").shuffle(samples)

@@ -396,12 +396,12 @@ def test_cublas_is_given_gpt_2s_last_products_in_aligned_parts():
 @needs_gpu
 def test_a_scalar_on_the_cpu_joins_a_kernel_on_the_gpu():
     def function(x, gain):
-        return x + 1, x * (gain + 1) - 1, gain.cumsum(0) + gain
+        return x + 1, x * (gain + 1) - 1, gain.cumprod(0) + gain
 
     for gain in (2.0, 3.0):
         explanation = check(function, randn(9), torch.tensor(gain))
     assert len(kernels(explanation)) == 1
-    assert left(explanation) == {"aten.cumsum.default", "aten.add.Tensor"}
+    assert left(explanation) == {"aten.cumprod.default", "aten.add.Tensor"}
 
 
 def test_an_intermediate_is_freed_after_its_last_use():

@@ -41,11 +41,8 @@ NO_GRADIENT = """
     floor_divide eq ne lt le gt ge isnan isinf isfinite signbit logical_and logical_or logical_xor
     logical_not long bool argmax argmin any all full_like
 """
-# A view does for the first few, and PyTorch has an operator that kcd does not fuse for the rest.
-NO_BACKWARD_KERNEL = """
-    clone float frac cat sum sgn logsigmoid mish relu6 leaky_relu elu celu selu softplus hardtanh
-    hardsigmoid hardswish threshold hardshrink softshrink
-"""
+# A view does for the first few, and PyTorch has an operator that kcd does not fuse for the last two.
+NO_BACKWARD_KERNEL = "float frac cat stack sum sgn threshold max_pool3d"
 
 
 def compare(samples):
@@ -54,6 +51,7 @@ def compare(samples):
     actual = outcomes(fast, samples)
     assert_outcomes_agree(actual, samples)
     explanation = kcd.torch.explain(fast, [tuple(each) for each in samples])
+    print(*explanation["left_to_pytorch"], sep="\n")
     tested = {f"a {kernel['pass']} kernel" for kernel in explanation["kernels"]}
     return tested | {"a gradient" for _, gradients in actual if gradients}
 
@@ -61,8 +59,8 @@ def compare(samples):
 def floor_for(name, dtype):
     if not dtype.is_floating_point or (name, dtype) == ("float", torch.float32):
         return set()
-    # There its second result is empty, so PyTorch runs it.
-    if (name, DEVICE) == ("nn.functional.logsigmoid", "cuda"):
+    # A view of an input takes no kernel in either pass, and PyTorch is left a plain copy.
+    if name in ("unfold", "clone"):
         return {"a gradient"}
     if name in NO_GRADIENT.split():
         return {"a forward kernel"}
@@ -80,7 +78,7 @@ def test_samples_and_their_gradients_agree_with_eager(op_db, name, dtype):
     for most in (few, 6, 18):
         samples = samples_of(op_db, name, dtype, most, grad=dtype.is_floating_point)
         if not samples:
-            assert not dtype.is_floating_point or name in NOT_FOR_FLOATS
+            assert not dtype.is_floating_point or name in NOT_FOR_FLOATS or "pool3d" in name
             pytest.skip("PyTorch has no such samples")
         tested |= compare(samples)
         if floor <= tested:

@@ -46,6 +46,11 @@ def expression(rng, name, x, other):
             f"torch.cat([{name}, {other}], {dim})",
             f"torch.cat({name}.chunk(2, {dim})[::-1], {dim})",
             f"{name}.cumsum({dim})",
+            # This stays in PyTorch, and so parts two regions.
+            *[f"{name}.logcumsumexp({dim})"] * 3,
+            f"{name}.roll({start - 1}, {dim}).flip({second})",
+            f"torch.nn.functional.pad({name}, ({start}, {factor - 3}))",
+            f"{name}.index_select({dim}, torch.arange(3, device=DEVICE) % {size})",
             f"{name}.add_({other}.cos())",
         ]
     )

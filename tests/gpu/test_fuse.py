@@ -260,7 +260,7 @@ def in_place(x): x += 1; return x  # noqa: E702  # fmt: skip
     ("function", "message"),
     [
         (lambda x: x @ x, "dot product only of two rows"),
-        (lambda x: x.cumsum(0), "cannot trace `cumsum`"),
+        (lambda x: x.cumprod(0), "cannot trace `cumprod`"),
         (lambda x: x.relu_(), "use `relu`, which is not in place"),
         (in_place, "write x = x + y"),
         (lambda x: x if x.sum() > 0 else -x, "use torch.where"),

@@ -256,11 +256,9 @@ def test_a_16_bit_gradient_is_no_further_from_float64_than_eagers(function, dtyp
         assert (mine - right).norm() <= 1.1 * (theirs - right).norm()
 
 
-def test_a_gathers_gradient_past_the_limit_is_an_error_with_a_way_round():
-    x, ids = randn(100, 3, grad=True), torch.arange(100, device=DEVICE)
-    out = kcd.fuse(lambda x, ids: (x * 2)[ids])(x, ids)
-    with pytest.raises(kcd.Error, match=r"takes 100 elements from among 100.*pass in the gathered"):
-        out.sum().backward()
+def test_a_gather_of_any_size_has_a_gradient():
+    x, ids = randn(100, 3, grad=True), torch.randint(-100, 100, (300,), device=DEVICE)
+    check(lambda x, ids: ((x * 2)[ids], x.sin().gather(0, (ids % 100).view(100, 3))), x, ids)
 
 
 def test_slices_at_places_that_keep_changing_stop_costing_requests(requests):

@@ -25,12 +25,7 @@ MORE = """
     __radd__ __rsub__ __rmul__ __rdiv__ __rmod__ __rpow__ __rand__ __ror__ __rxor__ positive dot
     half bfloat16 double byte int zeros_like ones_like unsqueeze view view_as reshape reshape_as
     flatten unflatten ravel squeeze permute transpose t T mT movedim expand expand_as broadcast_to
-    select narrow chunk split unbind flip roll repeat tile repeat_interleave stack gather
-    index_select __getitem__ nn.functional.pad nn.functional.embedding
-    nn.functional.pixel_shuffle nn.functional.pixel_unshuffle nn.functional.group_norm
-    nn.functional.batch_norm nn.functional.instance_norm nn.functional.normalize nn.functional.glu
-    nn.functional.mse_loss nn.functional.l1_loss nn.functional.binary_cross_entropy_with_logits
-    nn.functional.huber_loss nn.functional.smooth_l1_loss nn.functional.kl_div
+    select narrow chunk split unbind tile repeat_interleave __getitem__
 """
 # Only these may refuse a sample, and only for this reason.
 REFUSALS = {
@@ -45,8 +40,8 @@ REFUSALS = {
     "nn.functional.pad": "cannot trace `pad(mode=",
     "nn.functional.embedding": "cannot trace `embedding(",
     "narrow": "cannot become a Python number",
-    "nn.functional.batch_norm": "keeps no running statistics",
-    "nn.functional.instance_norm": "keeps no running statistics",
+    "linalg.vector_norm": "cannot trace `vector_norm(ord=",
+    "nn.functional.adaptive_avg_pool2d": "sizes that do not divide",
     "nn.functional.normalize": "cannot trace `normalize(p=",
 } | dict.fromkeys(("full_like", "zeros_like", "ones_like"), "alone; move its result to cpu")
 # Eager takes a bool for these on a GPU alone, and kcd nowhere.
@@ -85,6 +80,9 @@ def test_samples_agree_with_eager_or_are_refused(op_db, name):
     }
     if name in NO_BOOLS:
         found[torch.bool] = []
+    if "avg_pool" in name:
+        # Only a CPU averages integers, and kcd refuses to.
+        found[torch.int64] = []
     if name == "__rmod__":
         # An integer's remainder by zero is a fault, and any number at all in eager.
         for dtype in (torch.int64, torch.bool):

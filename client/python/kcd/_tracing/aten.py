@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from . import indexing, layers, norms, operations, views
+from . import indexing, layers, norms, operations, reductions, views, windows
 from .casts import cast, widened
 from .elementwise import FUNCTIONS, Operation, where
 from .values import Value, untraceable
@@ -77,40 +77,14 @@ def _split(x: Any, _: Any, dim: int) -> Any:
     return views.parts(x, [each.shape[dim] for each in x.trace.results], dim % x.ndim)
 
 
-def _start(start: Any, size: Any) -> Any:
-    """Where a slice that is not empty starts."""
-    if start is None or start >= 0:
-        return start or 0
-    if not views.is_symbolic(size + start):
-        return max(size + start, 0)
-    # Only the backend has such sizes, and kcd.fuse is spared this slow import.
-    import sympy  # type: ignore[import-untyped]
-
-    return sympy.Max(size + start, 0)
-
-
-def _slice_backward(grad: Any, shape: Any, dim: int, start: Any, _: Any, step: Any) -> Any:
-    dim %= len(shape)
-    start, length = _start(start, shape[dim]), grad.shape[dim]
-    # Interleaving before the ends are padded keeps pairs of even and odd elements together.
-    before = start % step if type(start) is type(step) is int else 0
-    if step != 1:
-        parted = views.padded(views.unsqueeze(grad, dim + 1), dim + 1, before, step - 1 - before)
-        grad = views.reshape(parted, [*shape[:dim], length * step, *shape[dim + 1 :]])
-    return views.padded(grad, dim, start - before, shape[dim] - (start - before) - length * step)
-
-
-def _select_backward(grad: Any, shape: Any, dim: int, index: Any) -> Any:
-    return _slice_backward(views.unsqueeze(grad, dim), shape, dim, index, None, 1)
-
-
 def _slice_scatter(x: Any, part: Any, dim: int, start: Any, _: Any, step: Any) -> Any:
     if step != 1:
         raise untraceable("slice_scatter(step=...)")
     dim %= x.ndim
-    start = _start(start, x.shape[dim])
-    before = views.sliced(x, dim, slice(start))
-    after = views.sliced(x, dim, slice(start + part.shape[dim], None))
+    before = views.sliced(x, dim, slice(start or 0))
+    after = views.sliced(
+        views.sliced(x, dim, slice(start, None)), dim, slice(part.shape[dim], None)
+    )
     return views.cat([before, cast(part, x.dtype), after], dim)
 
 
@@ -123,29 +97,43 @@ def _index(x: Any, indices: Sequence[Any]) -> Any:
     return indexing.look_up(x, {dim: indexing.integers(x.trace, i) for dim, i in given.items()})
 
 
+def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool) -> Any:
+    given = [(dim, each) for dim, each in enumerate(indices) if each is not None]
+    if not accumulate or len(given) != 1:
+        raise untraceable("index_put, unless it adds along one dimension")
+    dim, index = given[0][0], indexing.integers(x.trace, given[0][1])
+    values = views.expand(values, (*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
+    return indexing.scattered(
+        "index_add", x, dim, where(index.lt(0), index + x.shape[dim], index), values
+    )
+
+
+def _embedding_backward(grad: Any, index: Any, rows: Any, padding: int, scales: bool) -> Any:
+    if scales:
+        raise untraceable("embedding(scale_grad_by_freq=True)")
+    grad = grad if padding < 0 else where((index == padding).unsqueeze(-1), 0, grad)
+    return indexing.scattered("index_add", _fill(grad.trace, 0), 0, index, grad)
+
+
+def _extreme(name: str, x: Any, dim: int, keepdim: bool) -> Any:
+    return tuple(reductions.reduce(f"{each}{name}", x, dim, keepdim) for each in ("a", "arg"))
+
+
 _row("alias detach clone _to_copy lift_fresh_copy convert_element_type", lambda x, *_: x)
 _row("view.default _unsafe_view squeeze", lambda x, *_: views.reshape(x, _shape(x)))
 _row("expand", lambda x, *_: views.expand(x, _shape(x)))
 _row("slice.Tensor", _slice)
 _row("select.int", views.select)
 _row("split.Tensor split_with_sizes", _split)
-_row("slice_backward", _slice_backward)
-_row("select_backward", _select_backward)
 _row("slice_scatter", _slice_scatter)
 _row("select_scatter", _select_scatter)
 _row("constant_pad_nd", lambda x, widths, value: views.pad(x, widths, value=value))
 _row("index.Tensor _unsafe_index.Tensor", _index)
+_row("index_put _unsafe_index_put", _index_put)
+_row("embedding_dense_backward", _embedding_backward)
+_row("max.dim", functools.partial(_extreme, "max"))
+_row("min.dim", functools.partial(_extreme, "min"))
 _row("embedding", lambda table, index, *_: indexing.select_indices(table, 0, index))
-
-
-def _gelu_backward(grad: Any, x: Any, approximate: str) -> Any:
-    if approximate == "none":
-        bell = (-0.5 * x * x).exp() * (2 * math.pi) ** -0.5
-        return grad * (0.5 * (1 + (x * 0.5**0.5).erf()) + x * bell)
-    # This form of gelu is x * sigmoid(u), for a cubic u.
-    scale = 2 * (2 / math.pi) ** 0.5
-    gate = (scale * x * (1 + 0.044715 * x * x)).sigmoid()
-    return grad * (gate + x * gate * (1 - gate) * scale * (1 + 0.134145 * x * x))
 
 
 def _threshold_backward(grad: Any, x: Any, threshold: Any) -> Any:
@@ -157,11 +145,10 @@ def _in_float32(formula: Operation) -> Operation:
     return lambda *args: formula(*(widened(x) if type(x) is Value else x for x in args))
 
 
+# These gradients are from results. Those from arguments are the language's own, below.
 _STEPS: dict[str, Operation] = {
-    "gelu_backward": _gelu_backward,
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
-    "silu_backward": lambda grad, x: grad * x.sigmoid() * (1 + x * (1 - x.sigmoid())),
     "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
 }
 ROWS |= {name: _in_float32(formula) for name, formula in _STEPS.items()}
@@ -207,13 +194,6 @@ def _loss(name: str, x: Any, target: Any, reduction: int, *more: Any) -> Any:
     return layers.FUNCTIONS[name](x, target, reduction=_REDUCTIONS[reduction], **named)
 
 
-def _loss_backward(
-    slope: Operation, grad: Any, x: Any, target: Any, reduction: int, *more: Any
-) -> Any:
-    gradient = slope(widened(x) - widened(target), *more) * widened(grad)
-    return gradient / math.prod(gradient.shape) if _REDUCTIONS[reduction] == "mean" else gradient
-
-
 def _with_logits(x: Any, target: Any, weight: Any, pos_weight: Any, reduction: int) -> Any:
     named = {"reduction": _REDUCTIONS[reduction], "pos_weight": pos_weight}
     return layers.FUNCTIONS["binary_cross_entropy_with_logits"](x, target, weight, **named)
@@ -234,11 +214,73 @@ _row("native_group_norm_backward", norms.group_norm_backward)
 _row("native_batch_norm_backward", norms.batch_norm_backward)
 _row("nll_loss_forward nll_loss2d_forward", _nll_loss)
 _row("binary_cross_entropy_with_logits", _with_logits)
-_SLOPES: dict[str, Operation] = {
-    "mse_loss": lambda gap: gap * 2,
-    "huber_loss": lambda gap, delta: gap.clamp(-delta, delta),
-    "smooth_l1_loss": lambda gap, beta: (gap / beta).clamp(-1, 1) if beta else gap.sign(),
-}
-for _name, _slope in _SLOPES.items():
+for _name in ("mse_loss", "huber_loss", "smooth_l1_loss"):
     _row(_name, functools.partial(_loss, _name))
-    _row(f"{_name}_backward", functools.partial(_loss_backward, _slope))
+
+
+def _pool_offsets(x: Any, *args: Any) -> Any:
+    return windows.pooled("max_pool_offsets", x, windows.Window(*args[:4]), args[4])
+
+
+def _pool_backward(grad: Any, offsets: Any, _: Any, *args: Any) -> Any:
+    lists = ", ".join(views.text_of(grad, [*each]) for each in (_shape(grad), *args[:4]))
+    return views.moved(grad, "max_pool_backward", f"{offsets.name}, {lists}", _shape(grad))
+
+
+def _pad(mode: str, x: Any, widths: Any) -> Any:
+    return views.pad(x, widths, mode)
+
+
+# The backend's own.
+_row("max_pool_offsets", _pool_offsets)
+_row("max_pool_backward", _pool_backward)
+_row("_adaptive_avg_pool2d", functools.partial(windows.adaptive_avg_pool, 2))
+for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
+    _row(f"{_name}_pad1d {_name}_pad2d {_name}_pad3d", functools.partial(_pad, _mode))
+
+
+def _gradient(name: str, grad: Any, x: Any, *args: Any) -> Any:
+    """The language's gradient of an operator's first argument, which may be just its shape."""
+    trace, grad = grad.trace, widened(grad)
+    if type(x) is not Value:
+        x = views.expand(trace.constant(0, grad.dtype), x)
+    leaf = widened(x).detach()
+    forward = ROWS.get(name) or operations.named(name)
+    assert forward
+    result = forward(leaf, *(widened(each) if type(each) is Value else each for each in args))
+    return trace.emit(f"grad({result.name}, {leaf.name}, {grad.name})", trace.kind(leaf))
+
+
+def _times_slope(name: str, grad: Any, x: Any, *args: Any) -> Any:
+    """A large gradient would overflow between the steps of the chain rule, as eager's does not."""
+    x = widened(x)
+    ones = views.expand(x.trace.constant(1, x.dtype), x.shape)
+    return widened(grad) * _gradient(name, ones, x, *args)
+
+
+def _elu_backward(grad: Any, *args: Any) -> Any:
+    *parameters, is_result, x = args
+    if is_result:
+        raise untraceable("elu_")
+    return _gradient("elu", grad, x, *parameters)
+
+
+# The gradient of each takes the gradient of its result, and then its own arguments.
+_DIFFERENTIATED = """
+    hardswish hardsigmoid hardtanh softplus hardshrink softshrink glu mse_loss
+    huber_loss smooth_l1_loss unfold avg_pool2d avg_pool3d reflection_pad1d reflection_pad2d
+    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+"""
+for _name in _DIFFERENTIATED.split():
+    _row(f"{_name}_backward", functools.partial(_gradient, _name))
+for _name in ("gelu", "silu", "mish"):
+    _row(f"{_name}_backward", functools.partial(_times_slope, _name))
+_row("slice_backward", functools.partial(_gradient, "slice.Tensor"))
+_row("select_backward", functools.partial(_gradient, "select.int"))
+_row("leaky_relu_backward", lambda *args: _gradient("leaky_relu", *args[:3]))
+_row("cumsum_backward", lambda grad, dim: _gradient("cumsum", grad, grad.shape, dim))
+_row("elu_backward", _elu_backward)
+_row(
+    "_adaptive_avg_pool2d_backward",
+    lambda grad, x: _gradient("_adaptive_avg_pool2d", grad, x, grad.shape[-2:]),
+)

@@ -32,6 +32,10 @@ def _for_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[A
     ]
 
 
+def _norm(tensors: Any, ord: Any = 2, dtype: Any = None) -> Any:
+    return _for_each(torch.linalg.vector_norm, tensors, ord, dtype=dtype)
+
+
 def _scaled(name: str, *args: Any, value: Any = 1, scalars: Sequence[Any] | None = None) -> Any:
     factor = args[3] if len(args) > 3 else value if scalars is None else scalars
     if getattr(factor, "ndim", 0):
@@ -42,6 +46,7 @@ def _scaled(name: str, *args: Any, value: Any = 1, scalars: Sequence[Any] | None
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_for_each, getattr(torch, name)) for name in _NAMES.split()},
     **{name: functools.partial(_scaled, name) for name in ("addcmul", "addcdiv")},
+    "norm": _norm,
     "maximum": functools.partial(_for_each, torch.clamp_min),
     "minimum": functools.partial(_for_each, torch.clamp_max),
 }

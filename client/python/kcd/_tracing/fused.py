@@ -55,7 +55,7 @@ def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[Pla
         returned = trace.call(function, args, kwargs)
         count = 1 if type(returned) is Value else len(returned)
         kinds = [(each.dtype, each.ndim) for each in trace.tensors]
-        key = (trace.device.type, count, *trace.lines, *trace.from_cpu, *kinds)
+        key = (trace.device.type, count, *trace.lines, *trace.from_cpu, *trace.updates, *kinds)
         plan = _plans.get(key)
         if plan is None:
             if len(_plans) >= _MOST_REMEMBERED:

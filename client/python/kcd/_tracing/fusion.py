@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._library import Error
-from . import indexing
+from . import indexing, views
+from .casts import cast
 from .custom_gradients import under_backward_hooks
 from .sources import Sources, place, refusal, user_frame, variable_of
 from .trace import Kind, Trace
@@ -20,6 +21,10 @@ from .whole import WholeTrace
 
 # As for any tensor of a request.
 _MOST_DIMENSIONS = 8
+STATISTIC_IN_USE = (
+    "a fused function cannot both update a running statistic and use it otherwise; apply the norm "
+    "outside it"
+)
 
 
 class Fusion(WholeTrace):
@@ -44,6 +49,8 @@ class Fusion(WholeTrace):
         self._users: dict[str, FrameType] = {}
         # The function and its arguments, once it runs.
         self._call: tuple[Any, Any, Mapping[str, Any]] | None = None
+        # The next value of each running statistic, by its name.
+        self.updates: dict[str, Value] = {}
         # For each slot, its tensor's version when it was first used.
         self._versions: list[int | None] = []
 
@@ -51,6 +58,7 @@ class Fusion(WholeTrace):
         super().close()
         self._views.clear()
         self._users.clear()
+        self.updates = {}
         self._call = None
 
     def find_sources(self) -> Sources:
@@ -157,6 +165,16 @@ class Fusion(WholeTrace):
     def in_place(self, symbol: str) -> NoReturn:
         raise refusal(f"a fused function changes no tensor in place; write x = x {symbol} y")
 
+    def update(self, statistic: Any, new: Callable[[Value], Value]) -> None:
+        old = statistic if type(statistic) is Value else self.wrap(statistic)
+        if old.name[0] != "t" or old.name in self.updates:
+            raise refusal(
+                "a fused function updates a running statistic only once, and only if it is an "
+                "argument or a captured tensor; apply this norm outside it"
+            )
+        # No other line may read it, which its plan checks.
+        self.updates[old.name] = views.detach(cast(new(views.detach(old)), old.dtype))
+
     def subscript(self, tensor: Tensor, index: Any) -> Any:
         return indexing.subscript(self, self.wrap(tensor), index)
 
@@ -173,11 +191,18 @@ class Fusion(WholeTrace):
                     "reads its tensors only at the end; change a copy",
                     function,
                 )
+        if self.updates:
+            self._refuse_views_of_statistics(function)
         if type(returned) is Value:
             return self._result(function, returned)
         if type(returned) not in (tuple, list) or not returned:
             raise _wrong_result(function, returned)
         return type(returned)([self._result(function, each) for each in returned])
+
+    def _refuse_views_of_statistics(self, function: Any) -> None:
+        memory = {f"t{at}": x.untyped_storage().data_ptr() for at, x in enumerate(self.tensors)}
+        if {memory.pop(name) for name in self.updates}.intersection(memory.values()):
+            raise refusal(STATISTIC_IN_USE, function)
 
     def _result(self, function: Any, value: Any) -> Value:
         if type(value) is not Value:

@@ -21,17 +21,10 @@ def _is_basic(index: Any) -> bool:
 
 
 def _in_pytorch(trace: Any, table: Value, indices: Sequence[Any]) -> list[Any] | None:
-    """The table and the indices as PyTorch takes them, if the look-up is better left to it.
-
-    That is so for an input that needs a gradient, which is a scatter, and where no index is traced.
-    """
-    tensor = trace.input_of(table)
-    traced = [trace.input_of(each) for each in indices if type(each) is Value]
-    if tensor is None or any(each is None for each in traced):
-        return None
-    if traced and not (tensor.requires_grad and torch.is_grad_enabled()):
-        return None
-    return [tensor, *(trace.input_of(each) if type(each) is Value else each for each in indices)]
+    """The table and the indices as PyTorch takes them, if the function computed none of them."""
+    plain = [trace.input_of(x) if type(x) is Value else x for x in (table, *indices)]
+    pairs = zip(plain, (table, *indices), strict=True)
+    return None if any(x is None and given is not None for x, given in pairs) else plain
 
 
 def integers(trace: Any, index: Any) -> Value:
@@ -53,6 +46,8 @@ def look_up(value: Value, picks: dict[int, Value]) -> Any:
     table = value.movedim(dims, [*range(len(dims))]) if dims[-1] >= len(dims) else value
     picked = broadcast_shapes(each.shape for each in picks.values())
     text = f"{table.name}[{', '.join(str(value.trace.text(each)) for each in picks.values())}]"
+    trace: Any = value.trace
+    trace.scatters = True
     found = value.trace.emit(text, Kind(value.dtype, (*picked, *table.shape[len(dims) :])))
     # The indices' dimensions stand where they were, unless others lay among them.
     if dims[0] == 0 or dims[-1] - dims[0] >= len(dims):
@@ -64,7 +59,7 @@ def subscript(trace: Any, value: Value, index: Any) -> Any:
     given = [*index] if type(index) is tuple else [index]
     if all(map(_is_basic, given)):
         return trace.view(value, lambda: _subscript(trace, value, given), lambda x: x[index])
-    if plain := _in_pytorch(trace, value, given):
+    if Value not in map(type, given) and (plain := _in_pytorch(trace, value, given)):
         return trace.wrap(plain[0][tuple(plain[1:]) if type(index) is tuple else plain[1]])
     if type(index) is list and not all(isinstance(each, numbers.Integral) for each in index):
         raise refusal(
@@ -112,23 +107,53 @@ def _gather(input: Value, dim: int, index: Any, *, sparse_grad: bool = False) ->
         found = _gather(input.reshape(input.shape or 1), dim, index.reshape(index.shape or 1))
         return found.reshape(index.shape)
     dim = views.dim_of(input, dim)
-    # The gradient of one element from each row costs no more than a copy.
-    if index.shape[dim] > 1 and (plain := _in_pytorch(trace, input, [index])):
-        return symbolic(trace, plain[0].gather(dim, plain[1]))
-    return views.moved(input, "gather", f"{dim}, {index.name}", index.shape)
+    return _indexed("gather", input, dim, [index], index.shape)
+
+
+def _indexed(name: str, x: Value, dim: int, others: Sequence[Value], shape: Sequence[int]) -> Value:
+    trace: Any = x.trace
+    trace.scatters = True
+    return views.moved(x, name, ", ".join([str(dim), *(each.name for each in others)]), shape)
+
+
+def scattered(name: str, x: Any, dim: int, index: Value, source: Value) -> Value:
+    """A call of the language's `scatter_add` or `index_add`."""
+    if source.dtype != x.dtype:
+        raise refusal(f"`{name}` cannot add {source.dtype} to {x.dtype}; convert one of them")
+    if x.dtype is torch.bool:
+        counts = scattered(name, x.int(), dim, index, source.int())
+        return counts.bool()  # type: ignore[no-any-return]
+    x.trace.folds = True
+    return _indexed(name, x, views.dim_of(x, dim), [index, source], x.shape)
+
+
+def _scatter_add(input: Value, dim: int, index: Any, src: Any) -> Any:
+    operands = input, integers(input.trace, index), symbolic(input.trace, src)
+    x, index, src = (each if each.ndim else each.reshape(1) for each in operands)
+    result = scattered("scatter_add", x, dim, index, src) if index.numel() else x
+    return result if input.ndim else result.reshape(())
+
+
+def _index_add(input: Value, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Any:
+    operands = input, integers(input.trace, index), symbolic(input.trace, source)
+    x, index, source = (each if each.ndim else each.reshape(1) for each in operands)
+    if index.ndim > 1:
+        raise refusal(f"`index_add` needs a vector of indices, not {list(index.shape)}")
+    if type(alpha) is not int or alpha != 1:
+        source = source * source.trace.constant(alpha, source.dtype)
+    result = scattered("index_add", x, dim, index, source)
+    return result if input.ndim else result.reshape(())
 
 
 def select_indices(table: Value, dim: int, index: Value) -> Value:
     shape = (*table.shape[:dim], *index.shape, *table.shape[dim + 1 :])
-    return views.moved(table, "index_select", f"{dim}, {index.name}", shape)
+    return _indexed("index_select", table, dim, [index], shape)
 
 
 def _index_select(input: Value, dim: int, index: Any) -> Any:
     index = integers(input.trace, index)
     if index.ndim > 1:
         raise refusal(f"`index_select` needs a vector of indices, not {list(index.shape)}")
-    if plain := _in_pytorch(input.trace, input, [index]):
-        return symbolic(input.trace, plain[0].index_select(dim, plain[1]))
     if not input.ndim:
         return _index_select(input.reshape(1), dim, index).reshape(())
     return select_indices(input, views.dim_of(input, dim), index.reshape(index.numel()))
@@ -137,12 +162,12 @@ def _index_select(input: Value, dim: int, index: Any) -> Any:
 def _embedding(input: Value, weight: Any, padding_idx: int | None = None, **options: Any) -> Any:
     trace = input.trace
     table, index = symbolic(trace, weight), integers(trace, input)
-    if plain := _in_pytorch(trace, table, [index]):
+    for name in filter(options.get, ("max_norm", "scale_grad_by_freq", "sparse")):
+        plain = _in_pytorch(trace, table, [index])
+        if not plain or not (plain[0].requires_grad and torch.is_grad_enabled()):
+            raise untraceable(f"embedding({name}=...)")
         found = torch.nn.functional.embedding(plain[1], plain[0], padding_idx, **options)
         return symbolic(trace, found)
-    for name in ("max_norm", "scale_grad_by_freq", "sparse"):
-        if options.get(name):
-            raise untraceable(f"embedding({name}=...)")
     rows = select_indices(table, 0, index)
     if padding_idx is None:
         return rows
@@ -154,4 +179,6 @@ FUNCTIONS: dict[str, views.Operation] = {
     "gather": _gather,
     "index_select": _index_select,
     "embedding": _embedding,
+    "scatter_add": _scatter_add,
+    "index_add": _index_add,
 }

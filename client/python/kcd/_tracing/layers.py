@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from . import norms, views
 from .casts import cast, narrowed, symbolic, widened
-from .reductions import unrolled_softmax
+from .reductions import unrolled_softmax, vector_norm
 from .sources import refusal
 from .trace import Kind
 from .values import Value, Vector, untraceable
@@ -86,12 +87,18 @@ def _with_statistics(
     return narrowed(results[0], input.dtype)
 
 
-def _refuse_statistics(*given: Any) -> None:
-    if any(each is not None for each in given):
-        raise refusal(
-            "a fused function changes no tensor in place, and so keeps no running statistics; "
-            "apply this norm outside it"
-        )
+def _keep_statistics(input: Any, dims: list[int], mean: Any, variance: Any, momentum: Any) -> None:
+    """Moves running statistics towards those over `dims`. An instance norm averages its batch's."""
+    if (count := math.prod(input.shape[dim] for dim in dims)) == 1:
+        raise refusal(f"a norm that trains needs more than one value to go by in {[*input.shape]}")
+    if mean is None and variance is None:
+        return
+    if mean is None or variance is None:
+        raise refusal("a norm needs both its running mean and its running variance, or neither")
+    found = torch.var_mean(widened(input), dims, correction=0, keepdim=True)
+    variances, means = (each.mean([0, *range(2, input.ndim)]) for each in found)
+    for old, new in ((mean, means), (variance, norms.unbiased(variances, count))):
+        input.trace.update(old, functools.partial(norms.moved_towards, new, momentum))
 
 
 def _batch_norm(
@@ -101,12 +108,12 @@ def _batch_norm(
     weight: Any = None,
     bias: Any = None,
     training: bool = False,
-    momentum: Any = None,
+    momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Any:
     if not training:
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
-    _refuse_statistics(running_mean, running_var)
+    _keep_statistics(input, [0, *range(2, input.ndim)], running_mean, running_var, momentum)
     return _layer("batch_norm", input, weight, bias, eps)
 
 
@@ -117,31 +124,28 @@ def _instance_norm(
     weight: Any = None,
     bias: Any = None,
     use_input_stats: bool = True,
-    momentum: Any = None,
+    momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Any:
     if not use_input_stats:
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
-    _refuse_statistics(running_mean, running_var)
+    _keep_statistics(input, [*range(2, input.ndim)], running_mean, running_var, momentum)
     return _layer("group_norm", input, f"size({input.name}, 1)", weight, bias, eps)
 
 
 def _normalize(
     input: Value, p: float = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
 ) -> Any:
-    if p != 2 or out is not None:
+    if p not in (1, 2, math.inf) or out is not None:
         raise untraceable("normalize(p=...)" if out is None else "normalize_")
-    wide = widened(input)
-    squares = wide.square().sum(dim, keepdim=True)
-    # As in eager, a norm of 0 passes no gradient on.
-    norm = narrowed(squares.where(squares != 0, 0).sqrt(), input.dtype)
-    return input / norm.clamp_min(eps)
+    return input / vector_norm(input, p, dim, True).clamp_min(eps)
 
 
 def _glu(input: Value, dim: int = -1) -> Any:
     if input.shape[dim] % 2:
         raise refusal(f"`glu` needs an even size in dimension {dim} of {list(input.shape)}")
-    linear, gate = widened(input).chunk(2, dim)
+    dim = views.dim_of(input, dim)
+    linear, gate = views.parts(widened(input), [input.shape[dim] // 2] * 2, dim)
     return narrowed(linear * gate.sigmoid(), input.dtype)
 
 

@@ -73,6 +73,15 @@ def group_norm(x: Any, weight: Any, bias: Any, *sizes: Any) -> Any:
     return _affine(normal, shape, weight, bias).reshape(x.shape), *statistics
 
 
+def unbiased(variance: Any, count: Any) -> Any:
+    return variance * count / (count - 1)
+
+
+def moved_towards(new: Any, momentum: Any, old: Any) -> Any:
+    """A running statistic's next value."""
+    return new.reshape(old.shape) * momentum + widened(old) * (1 - momentum)
+
+
 def batch_norm(
     x: Any,
     weight: Any,
@@ -88,9 +97,9 @@ def batch_norm(
     if training:
         normal, mean, scale, variance = _standardised(x, dims, eps)
         count = math.prod(x.shape[dim] for dim in dims)
-        for at, new in enumerate((mean, variance * count / (count - 1))):
+        for at, new in enumerate((mean, unbiased(variance, count))):
             if (old := running[at]) is not None:
-                running[at] = new.reshape(shape[:1]) * momentum + widened(old) * (1 - momentum)
+                running[at] = moved_towards(new, momentum, old)
     else:
         x = widened(x)
         mean, variance = (each.to(x.dtype).reshape(shape) for each in running)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import elementwise, foreach, indexing, layers, reductions, views
+from . import elementwise, foreach, indexing, layers, reductions, views, windows
 from .autocast import honouring_autocast
 from .casts import cast, clone, symbolic, to, trace_of
 from .elementwise import Operation
@@ -39,7 +39,7 @@ _NEVER_CAST = """
     __mul__ __rmul__ __truediv__ __floordiv__ __mod__ __and__ __or__ __eq__ __ne__ __lt__ __le__
     __gt__ __ge__ view view_as reshape reshape_as flatten unflatten ravel squeeze permute transpose
     t swapaxes swapdims movedim moveaxis expand expand_as broadcast_to select narrow chunk split
-    unbind detach gather index_select embedding
+    unbind unfold detach gather index_select embedding
 """
 
 # PyTorch's other functions of these names have other parameters.
@@ -100,7 +100,9 @@ def _of_whole_tensors(name: str, operation: Operation) -> Operation:
 
 def _call_operations() -> dict[str, Operation]:
     table = elementwise.FUNCTIONS.copy()
-    for name, operation in (views.FUNCTIONS | indexing.FUNCTIONS | layers.FUNCTIONS).items():
+    whole = views.FUNCTIONS | indexing.FUNCTIONS | layers.FUNCTIONS | windows.FUNCTIONS
+    whole |= {"cumsum": reductions.cumsum, "linalg_vector_norm": reductions.vector_norm}
+    for name, operation in whole.items():
         table[name] = _of_whole_tensors(name, operation)
     table |= {name: functools.partial(reductions.reduce, name) for name in _REDUCTIONS.split()}
     table |= {name: functools.partial(reductions.spread, name) for name in ("var", "std")}
@@ -167,7 +169,9 @@ def _find(function: Any) -> Operation:
     elif not (getattr(function, "__module__", None) or "torch").startswith("torch"):
         raise untraceable(name)
     is_functional = getattr(function, "__module__", None) == "torch.nn.functional"
-    if name not in _TABLE or (name in _FUNCTIONAL_ALONE.split() and not is_functional):
+    is_other = name in _FUNCTIONAL_ALONE.split() and not is_functional
+    # The method `unfold` is not the function, which gathers an image's patches.
+    if name not in _TABLE or is_other or (name == "unfold" and is_functional):
         raise untraceable(name)
     return _as_called(name, function)
 

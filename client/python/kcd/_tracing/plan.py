@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 
 from .._library import Error
 from . import devices
-from .fusion import Fusion
+from .fusion import STATISTIC_IN_USE, Fusion
 from .program import program_of
 from .sources import Sources
 from .trace import Traced
@@ -29,15 +29,24 @@ Reach = Sequence[frozenset[int]]
 class Plan:
     """One text, for tensors of given dtypes and ranks on one kind of device.
 
-    `lines` come before the outputs, and `results` are the outputs' expressions.
+    `lines` come before the outputs, and `results` are the outputs' expressions. `updates` has the
+    next value of each running statistic, by its slot. `scatters` is as in a WholeTrace.
     """
 
     def __init__(
-        self, lines: Sequence[str], results: Sequence[str], reach: Reach, traced: Traced
+        self,
+        lines: Sequence[str],
+        results: Sequence[str],
+        reach: Reach,
+        traced: Traced,
+        scatters: bool,
+        updates: Mapping[int, str],
     ) -> None:
         self._lines = lines
         self._results = results
         self._reach = reach
+        self._scatters, self._updated = scatters, [*updates]
+        results = [*results, *updates.values()]
         self._outputs = [f"out{number}" for number in range(len(results))]
         code = "\n".join([*lines, *map("{} = {}".format, self._outputs, results)])
         self._sources = traced.sources()
@@ -59,9 +68,8 @@ class Plan:
     def launch(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
         variant, scalars = self._program.variant(numbers)
         operands = {name: tensors[slot] for name, slot in self._inputs}
-        kernel = variant.kernels.get(on_cpu) or variant.compile(
-            on_cpu, self._family(on_cpu), operands
-        )
+        key = on_cpu, self._scatters and torch.are_deterministic_algorithms_enabled()
+        kernel = variant.kernels.get(key) or variant.compile(key, self._family(*key), operands)
         try:
             results = kernel(**operands, **scalars)
         except Error as error:
@@ -69,11 +77,17 @@ class Plan:
             if error.code != "INVALID_ARGUMENT":
                 raise
             raise Error(self._program.reworded(str(error)), error.code) from None
+        if self._updated:
+            # As in eager, autograd is not told. No gradient depends on them.
+            statistics = [tensors[slot].data for slot in self._updated]
+            torch._foreach_copy_(statistics, results[len(self._results) :])
+            return results[: len(self._results)]
         return results if type(results) is tuple else (results,)
 
-    def _family(self, on_cpu: bool) -> Callable[..., dict[str, Any]]:
+    def _family(self, on_cpu: bool, deterministic: bool) -> Callable[..., dict[str, Any]]:
         target = {"target": "host"} if on_cpu else {}
-        return lambda texts, _: target | {"program": {"code": texts[0], "outputs": self._outputs}}
+        fields = {"outputs": self._outputs, **({"deterministic": True} if deterministic else {})}
+        return lambda texts, _: target | {"program": {"code": texts[0]} | fields}
 
     def reached_by(self, results: Sequence[int], wanted: Sequence[bool]) -> tuple[int, ...]:
         """The wanted slots that the gradients of these results reach."""
@@ -100,7 +114,8 @@ class Plan:
         names, places = self._sources
         sources = Sources([*names, *(f"grad_out{at}" for at in results)], places)
         traced = Traced((), tensors, numbers, lambda: sources, are_mods=False)
-        plan = self._gradients[results, slots] = Plan(lines, texts, [reach] * len(slots), traced)
+        plan = Plan(lines, texts, [reach] * len(slots), traced, self._scatters, {})
+        self._gradients[results, slots] = plan
         return plan
 
     def prepare_gradient(
@@ -117,7 +132,8 @@ class Plan:
         tensors = [*tensors, *results.values()]
         plan = self.gradient((*results,), self.reached_by([*results], wanted), tensors, numbers)
         operands = {name: tensors[slot] for name, slot in plan._inputs}
-        plan._program.variant(numbers)[0].start(on_cpu, plan._family(on_cpu), operands)
+        key = on_cpu, self._scatters and torch.are_deterministic_algorithms_enabled()
+        plan._program.variant(numbers)[0].start(key, plan._family(*key), operands)
 
 
 def _in_memory(gradient: Tensor) -> Tensor:
@@ -185,4 +201,10 @@ def plan_of(trace: Fusion, count: int) -> Plan:
             at = int(result[1:])
             lines[at] = _NARROWING.sub(r"\1, rounding='late')", lines[at])
     traced = Traced((), trace.tensors, trace.numbers, lambda: sources, are_mods=False)
-    return Plan(lines[:-count], results, [reach.get(x, frozenset()) for x in results], traced)
+    updates = {int(name[1:]): value.name for name, value in trace.updates.items()}
+    for slot in updates:
+        readers = [at for at, line in enumerate(lines) if str(slot) in _TENSOR.findall(line)]
+        if len(readers) > 1:
+            raise Error(f"{sources.places[readers[-1]]}: {STATISTIC_IN_USE}")
+    reaches = [reach.get(x, frozenset()) for x in results]
+    return Plan(lines[:-count], results, reaches, traced, trace.scatters, updates)

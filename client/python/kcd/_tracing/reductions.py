@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from . import norms, views
 from .casts import NARROW, cast, clone, narrowed, symbolic, trace_of, widened
 from .elementwise import FUNCTIONS, Operation, where
 from .sources import refusal
@@ -87,18 +90,39 @@ def spread(
 
 
 def spread_and_mean(name: str, input: Any, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """`var_mean` or `std_mean`. Eager finds this mean without a sum.
+    """`var_mean` or `std_mean`. That of a norm, with no correction, reads its input once."""
+    x, dims = widened(input), () if dim is None or isinstance(dim, bool) else dim
+    dims = [*map(int, dims)] if isinstance(dims, Sequence) else [int(dims)]
 
-    So it is finite for any finite elements, and is exact for equal ones.
-    """
-    result, x = spread(name, input, dim, *args, **kwargs), widened(input)
-    place = None if isinstance(dim, bool) else dim, result.ndim == x.ndim
-    if not x.numel():
-        return result, input.mean(*place)
-    mean = x.mean(*place)
-    safe = where(mean.isfinite(), mean, (x * 2.0**-40).mean(*place) * 2.0**40)
-    bounds = (reduce(each, x, *place) for each in ("amin", "amax"))
-    return result, narrowed(safe.clamp(*bounds), input.dtype)
+    def statistic(function: str) -> Any:
+        found = x.trace.reduce(function, x, dims, True, None)
+        return narrowed(found, input.dtype)
+
+    if name == "var" and kwargs == {"correction": 0, "keepdim": True} and not args:
+        return statistic("norm_var"), statistic("norm_mean")
+    result = spread(name, input, dim, *args, **kwargs)
+    return result, statistic("norm_mean").reshape(result.shape)
+
+
+def cumsum(input: Any, dim: int, *, dtype: Any = None) -> Any:
+    x = cast(input, dtype or (input.dtype if input.dtype.is_floating_point else torch.int64))
+    x.trace.folds = True
+    if not x.ndim:
+        return x
+    return cast(views.moved(x, "cumsum", views.dim_of(x, dim), x.shape), x.dtype, late=True)
+
+
+def vector_norm(
+    x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    x = x if dtype is None else cast(x, dtype)
+    if ord not in (1, 2, math.inf) or not x.dtype.is_floating_point:
+        raise untraceable(f"vector_norm(ord={ord}) of {x.dtype}")
+    if ord != 2:
+        return reduce("sum" if ord == 1 else "amax", x.abs(), dim, keepdim)
+    squares = widened(x).square().sum(dim, keepdim)
+    # As in eager, a norm of 0 passes no gradient on.
+    return narrowed(squares.where(squares != 0, 0).sqrt(), x.dtype)
 
 
 def extreme(name: str, input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,11 +144,10 @@ def dot(left: Any, right: Any) -> Any:
 
 def unrolled_softmax(name: str, row: Vector, dim: Any, keepdim: bool = False) -> Any:
     """`softmax`, `log_softmax` or `logsumexp` in a mod, whose kernel has no folds."""
+    if name != "logsumexp":
+        return narrowed(getattr(norms, name)(row, dim), row.dtype)
     value = widened(row)
     most = value.amax(dim, True)
-    if name == "logsumexp":
-        most = where(most.isinf(), 0, most)
-    total = (powers := (value - most).exp()).sum(dim, True)
-    if name == "logsumexp":
-        return narrowed((total.log() + most).sum(dim, keepdim), row.dtype)
-    return narrowed(powers / total if name == "softmax" else value - most - total.log(), row.dtype)
+    most = where(most.isinf(), 0, most)
+    total = (value - most).exp().sum(dim, True)
+    return narrowed((total.log() + most).sum(dim, keepdim), row.dtype)

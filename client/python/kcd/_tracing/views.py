@@ -39,11 +39,11 @@ def _size(given: Any) -> Any:
     return given if is_symbolic(given) else operator.index(given)
 
 
-def _text(value: Value, sizes: Any) -> str:
+def text_of(value: Value, sizes: Any) -> str:
     """Of a size, of None, or of a list of sizes."""
     trace: Any = value.trace
     if type(sizes) is list:
-        texts = (_text(value, each) for each in sizes) if trace.has_symbols else map(str, sizes)
+        texts = (text_of(value, each) for each in sizes) if trace.has_symbols else map(str, sizes)
         return f"[{', '.join(texts)}]"
     return str(sizes) if sizes is None or type(sizes) in (int, str) else trace.integer(sizes)
 
@@ -76,7 +76,7 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
     sizes[:kept] = (f"size({value.name}, {dim})" for dim in range(kept))
     if kept < len(shape) and 0 not in shape:
         sizes[kept] = "-1"
-    return moved(value, "reshape", _text(value, sizes), shape)
+    return moved(value, "reshape", text_of(value, sizes), shape)
 
 
 def unsqueeze(value: Value, dim: int) -> Value:
@@ -129,7 +129,7 @@ def _expanding(name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
 def expand(input: Value, shape: Sequence[Any]) -> Value:
     old = (None,) * (len(shape) - input.ndim) + (*input.shape,)
     sizes = [-1 if before == size else size for before, size in zip(old, shape, strict=True)]
-    return moved(input, "expand", _text(input, sizes), shape)
+    return moved(input, "expand", text_of(input, sizes), shape)
 
 
 def _bound(given: Any) -> Any:
@@ -144,7 +144,7 @@ def sliced(value: Value, dim: int, part: slice) -> Any:
     if step is not None and step < 1:
         raise refusal("a slice's step must be positive, as in PyTorch; to go backwards, use flip")
     shape = [*value.shape]
-    bounds = ", ".join(_text(value, each) for each in (start, stop, step))
+    bounds = ", ".join(text_of(value, each) for each in (start, stop, step))
     if value.trace.has_symbols and any(map(is_symbolic, (shape[dim], start, stop, step))):
         trace: Any = value.trace
         shape[dim] = trace.unknown_size()
@@ -158,7 +158,7 @@ def select(input: Value, dim: int, index: int) -> Any:
     size = shape.pop(dim)
     if type(size) is type(index) is int and not -size <= index < size:
         raise IndexError(f"index {index} is out of range for dimension {dim}, of size {size}")
-    return moved(input, "select", f"{dim}, {_text(input, index)}", shape)
+    return moved(input, "select", f"{dim}, {text_of(input, index)}", shape)
 
 
 def _narrow(input: Value, dim: int, start: int, length: int) -> Any:
@@ -207,7 +207,7 @@ def _roll(input: Value, shifts: Any, dims: Any = None) -> Value:
         raise refusal(f"`roll` is given {len(shifts)} shifts for {len(dims)} dimensions")
     value = input if dims else reshape(input, [input.numel()])
     for shift, dim in zip(shifts, dims or [0], strict=True):
-        value = moved(value, "roll", f"{_text(value, shift)}, {dim_of(value, dim)}", value.shape)
+        value = moved(value, "roll", f"{text_of(value, shift)}, {dim_of(value, dim)}", value.shape)
     return value if dims else reshape(value, input.shape)
 
 
@@ -216,7 +216,7 @@ def _repeat(input: Value, *given: Any, repeats: Any = None) -> Value:
     if len(counts) < input.ndim:
         raise refusal(f"`repeat` needs a count for each of {input.ndim} dimensions")
     sizes = (1,) * (len(counts) - input.ndim) + input.shape
-    return moved(input, "repeat", _text(input, counts), [*map(operator.mul, sizes, counts)])
+    return moved(input, "repeat", text_of(input, counts), [*map(operator.mul, sizes, counts)])
 
 
 def _tile(input: Value, *given: Any, dims: Any = None) -> Value:
@@ -266,11 +266,6 @@ def _stack(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> 
     return _joined("stack", values, dim, shape)
 
 
-def padded(input: Value, dim: int, before: Any, after: Any) -> Value:
-    """With zeros at the ends of one dimension."""
-    return pad(input, [0, 0] * (input.ndim - 1 - dim) + [before, after])
-
-
 def _with_borders(input: Value, dim: int, widths: Sequence[int], mode: str) -> Value:
     """Pads one dimension with the tensor's own elements."""
     size, skipped = input.shape[dim], int(mode == "reflect")
@@ -304,7 +299,7 @@ def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: Any = N
     for at, width in enumerate(widths[: 2 * len(shape)]):
         shape[-1 - at // 2] += width
     fill = input.trace.text(0 if value is None else value)
-    return moved(input, "pad", f"{_text(input, widths)}, {fill}", shape)
+    return moved(input, "pad", f"{text_of(input, widths)}, {fill}", shape)
 
 
 def interpolate(
@@ -345,7 +340,16 @@ def _pixel_unshuffle(input: Value, downscale_factor: int) -> Any:
     return parted.movedim((-3, -1), (-4, -3)).reshape([*batch, channels * n * n, height, width])
 
 
-def _detach(input: Value) -> Value:
+def _triangle(name: str, input: Value, diagonal: int = 0) -> Any:
+    if input.ndim < 2:
+        raise refusal(f"`{name}` needs a matrix, not the shape {list(input.shape)}")
+    rows, columns = (arange(input.trace, size) for size in input.shape[-2:])
+    above = columns.sub(unsqueeze(rows, 1))
+    kept = above.le(diagonal) if name == "tril" else above.ge(diagonal)
+    return input.where(kept, input.trace.constant(0, input.dtype))
+
+
+def detach(input: Value) -> Value:
     return input.trace.emit(f"detach({input.name})", lambda: input.trace.kind(input))
 
 
@@ -383,11 +387,12 @@ _VIEWS: dict[str, Operation] = {
     "chunk": _chunk,
     "split": _split,
     "unbind": _unbind,
-    "detach": _detach,
+    "detach": detach,
 }
 FUNCTIONS: dict[str, Operation] = {
     **{name: _viewing(name, operation) for name, operation in _VIEWS.items()},
     **dict.fromkeys(("cat", "concat", "concatenate"), cat),
+    **_each(_triangle, "tril triu"),
     "flip": _flip,
     "roll": _roll,
     "repeat": _repeat,

@@ -29,7 +29,7 @@ class WholeTrace(Trace):
         self.from_cpu: set[str] = set()
         # Whether it has a result that many elements go into, as a sum or a scan has.
         self.folds = False
-        # Whether it adds floats at indices, in an order that is fixed only on request.
+        # Whether it or its gradient adds at indices, in an order that is fixed only on request.
         self.scatters = False
 
     def integer(self, size: Any) -> str:
@@ -71,6 +71,10 @@ class WholeTrace(Trace):
     def index(self, value: Value, index: Any) -> Any:
         return indexing.subscript(self, value, index)
 
+    def update(self, statistic: Any, new: Callable[[Value], Value]) -> None:
+        """Has a running statistic overwritten afterwards, with a function of its old value."""
+        raise untraceable("batch_norm_")
+
     def unsqueeze(self, value: Value, dim: int) -> Any:
         return self.view(value, lambda: views.unsqueeze(value, dim), lambda x: x.unsqueeze(dim))
 
@@ -78,9 +82,12 @@ class WholeTrace(Trace):
         dims = [] if dim is None else [dim] if isinstance(dim, numbers.Integral) else dim
         dims = [*map(int, dims)]
 
+        # These always keep their dimensions.
+        is_statistic = name in ("norm_mean", "norm_var")
+
         def kind() -> Kind:
             dtype, shape = self.kind(value)
-            if name != "logsumexp":
+            if name != "logsumexp" and not is_statistic:
                 example = torch.ones(2, dtype=dtype, device="cpu")
                 dtype = self.infer(getattr(example, name), ()).dtype
             among = range(max(len(shape), 1))
@@ -90,4 +97,5 @@ class WholeTrace(Trace):
 
         self.folds = True
         more = f", {self.text(correction)}" if name in ("var", "std") else ""
-        return self.emit(f"{name}({self.text(value)}, {dims}, {bool(keepdim)}{more})", kind)
+        rest = "" if is_statistic else f", {bool(keepdim)}{more}"
+        return self.emit(f"{name}({self.text(value)}, {dims}{rest})", kind)

@@ -16,6 +16,7 @@ from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from ..._library import Error
@@ -158,7 +159,7 @@ def _interpolate(
     factors = views.whole_factors(input.shape[2:], size, scale_factor, mode)
     with disable_proxy_modes_tracing(), torch.no_grad():
         like = functional.interpolate(input, size, scale_factor, mode, *args, **kwargs)
-    if not factors or not _is_plain(input):
+    if not factors or not _is_plain(input) or is_traceable_wrapper_subclass(input):
         return functional.interpolate(input, size, scale_factor, mode, *args, **kwargs)
     # With its channels where memory has them, the copy has the strides that are wanted.
     channels = 1 if like.is_contiguous() else input.ndim - 1

@@ -12,6 +12,8 @@ from torch.fx.node import map_arg
 
 # In the meta of a node that kcd added, whose matrix may have gaps between its rows.
 PADDED = "kcd_padded"
+# The namespace of the operators that the backend adds to ATen's.
+OWN = "kcd_fused"
 _UNTAGGED = ("constant_pad_nd", "flip", "roll", "repeat", "gelu", "silu", "_to_copy")
 
 
@@ -20,11 +22,11 @@ class Unsupported(Exception):
 
 
 def name_of(node: Node) -> str:
-    """That of one of PyTorch's own operators, or else empty."""
+    """That of one of ATen's operators or the backend's, or else empty."""
     target = node.target
     # Other prims have ATen's names, but neither its parameters nor its meaning.
     own = isinstance(target, OpOverload) and (
-        target.namespace == "aten" or target is torch.ops.prims.convert_element_type.default
+        target.namespace in ("aten", OWN) or target is torch.ops.prims.convert_element_type.default
     )
     return target._opname if own else ""  # type: ignore[union-attr]
 
@@ -55,7 +57,7 @@ def may_write(node: Node) -> bool:
     if node.op != "call_function":
         return False
     if isinstance(node.target, OpOverload):
-        is_known = node.target.namespace in ("aten", "prims", "kcd")
+        is_known = node.target.namespace in ("aten", "prims", "kcd", OWN)
         return not is_known or node.target._schema.is_mutable
     return getattr(node.target, "__module__", "") not in ("_operator", "math")
 

@@ -20,7 +20,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..._tracing.aten import operation_for
 from .nodes import base_of, is_cheap, is_view, name_of
-from .saving import shrink_relu_gradients
+from .own import keep_offsets, sum_from_the_end
+from .saving import forget_unread_statistics, shrink_relu_gradients
 
 aten = torch.ops.aten
 
@@ -41,6 +42,9 @@ def partition(
     positions in `parameters` are not, since sharding swaps a parameter's data to free it.
     """
     shrink_relu_gradients(joint.graph)
+    forget_unread_statistics(joint.graph)
+    keep_offsets(joint.graph)
+    sum_from_the_end(joint.graph)
     _save_what_may_not_repeat(joint.graph)
     _save_seeds(joint.graph)
     # Read here, since a pass's output loses its descriptions if a random draw is recomputed.

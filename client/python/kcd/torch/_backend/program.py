@@ -22,10 +22,10 @@ from .regions import Region, Schedule
 from .report import Account, Report, operator_name
 from .writer import Writer
 
-# A program may have 128 operands and 128 kernels, and a long one is slow to plan.
-_MOST_OPERANDS = 128
-_MOST_RESULTS = 64
-_MOST_LINES = 1500
+# A program may have 1024 operands and 128 kernels, and a long one is slow to plan.
+_MOST_OPERANDS = 1024
+_MOST_RESULTS = 96
+_MOST_LINES = 2000
 
 
 class _Launch(NamedTuple):

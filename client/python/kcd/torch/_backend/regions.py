@@ -26,6 +26,8 @@ _LOOKAHEAD = 8
 _MOST_EARLY_BYTES = 16 << 20
 # A value that takes more operators than this is not computed again.
 _MOST_REPEATED = 24
+# More than the ratio of any two dtypes' sizes.
+_SPREAD = 16
 
 
 class Region(NamedTuple):
@@ -108,7 +110,8 @@ class Schedule:
                 continue
             sources = self._sources[node]
             self._waits[node] = max([last_write, *map(self._waits.__getitem__, sources)])
-            if constants.issuperset(sources) and node not in self._lowering.folds:
+            is_kept = node in self._lowering.folds or node in self._due
+            if constants.issuperset(sources) and not is_kept:
                 constants.add(node)
             earlier = (x for x in sources if x in self._sources and self._places[x] < last_write)
             self._due.update(x for x in earlier if x not in constants)
@@ -206,7 +209,12 @@ class Schedule:
             moved = sum(
                 self._bytes[x] * (2 if x in inside and x not in outputs else 1) for x in reads
             )
-            if not reads or (moved < 2 * self._bytes[node] and len(steps) <= _MOST_REPEATED):
+            # What is broadcast would be computed again for each of its copies.
+            is_spread = any(
+                self._bytes[x] >= _SPREAD * self._bytes[node] for x in self._users[node]
+            )
+            most = 1 if is_spread else _MOST_REPEATED
+            if (not reads or moved < 2 * self._bytes[node]) and len(steps) <= most:
                 recipes[node] = steps, reads
         repeated: set[Node] = set()
         for node in nodes:

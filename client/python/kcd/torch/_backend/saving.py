@@ -7,10 +7,22 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .nodes import base_of, is_cheap, is_view, name_of
+from .nodes import arguments_of, base_of, is_cheap, is_view, name_of
 from .sizes import layout_of
 
 aten = torch.ops.aten
+
+
+def forget_unread_statistics(graph: Graph) -> None:
+    """A batch norm's gradient is given the running ones and the batch's, and reads one pair."""
+    for node in graph.find_nodes(
+        op="call_function", target=aten.native_batch_norm_backward.default
+    ):
+        given = arguments_of(node)
+        # A GPU's kernel wants the batch's even when it does not train, and a CPU's are then empty.
+        if given["train"] or _shape(given["save_mean"]) == (0,):
+            for at in (3, 4) if given["train"] else (5, 6):
+                node.update_arg(at, None)
 
 
 def shrink_relu_gradients(graph: Graph) -> None:
@@ -44,6 +56,6 @@ def _follows_norm(node: Any) -> bool:
     return True
 
 
-def _shape(node: Node) -> Any:
-    example = node.meta["val"]
+def _shape(node: Node | None) -> Any:
+    example = node and node.meta["val"]
     return layout_of(example)[0] if isinstance(example, torch.Tensor) else None

@@ -19,6 +19,12 @@ from .sizes import evaluate
 
 aten = torch.ops.aten
 
+# The commonest operators take half the host's time when they are called as methods.
+_METHODS: dict[Any, str] = {
+    getattr(aten, name).default: name
+    for name in ("view", "t", "permute", "unsqueeze", "expand", "mm", "bmm", "addmm")
+} | {aten.transpose.int: "transpose"}
+
 
 def _refuse_tangents(inputs: Sequence[torch.Tensor]) -> None:
     """A custom operator drops them in silence, and cannot see them from inside."""
@@ -102,8 +108,20 @@ class Writer:
         return self._nodes[node]
 
     def _copy(self, node: Node) -> None:
-        self._nodes[node] = self.graph.node_copy(node, self._get)
-        self._nodes[node].meta = {}
+        source: Any = node.args[0] if node.args else None
+        inner = getattr(source, "target", None)
+        is_returned = any(user.op == "output" for user in node.users)
+        if node.target is inner is aten.t.default and source not in self._nodes and not is_returned:
+            self._nodes[node] = self._get(source.args[0])
+        elif node.target in _METHODS and not node.kwargs:
+            is_twice = node.target is inner is aten.view.default and source not in self._nodes
+            args = (source.args[0] if is_twice else source, *node.args[1:])
+            self._nodes[node] = self.graph.call_method(
+                _METHODS[node.target], map_arg(args, self._get)
+            )
+        else:
+            self._nodes[node] = self.graph.node_copy(node, self._get)
+            self._nodes[node].meta = {}
 
     def _size(self, size: Any) -> Node:
         symbols = self._lowering.symbols

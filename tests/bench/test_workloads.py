@@ -1,0 +1,62 @@
+"""The benchmark's layers and models run, at tiny sizes, with aot_eager in Inductor's place.
+
+KCD_TEST_BENCH=all runs every one.
+"""
+
+import os
+import random
+
+import pytest
+import torch
+
+from tests.bench import layer_kinds, layers, models, sides, targets
+from tests.bench.measure import Report
+
+pytest_plugins = ["tests.gpu.backend_support"]
+pytestmark = pytest.mark.usefixtures("backend")
+
+EVERYTHING = os.environ.get("KCD_TEST_BENCH") == "all"
+
+
+def costs_of(suite, name, folder):
+    suite.run(name, False, Report(folder / "figures"), tiny=True, peer="aot_eager")
+    return targets.read_costs([folder / "figures"])
+
+
+def test_the_targets_name_every_workload():
+    kinds = {f"layer-{name}": each.trains for name, each in layer_kinds.LAYERS.items()}
+    assert [*kinds] == [*targets.LAYERS] and len(kinds) == 26
+    assert [name for name, trains in kinds.items() if not trains] == [*targets.FORWARD_ONLY]
+    assert [*models.WORKLOADS] == [*targets.MODELS, targets.SMALL_MODEL]
+
+
+@pytest.mark.parametrize(
+    "name", layers.WORKLOADS[: None if EVERYTHING else len(targets.LAYERS) + 2]
+)
+def test_a_layer_is_right_on_both_of_kcds_sides(name, tmp_path):
+    costs = costs_of(layers, name, tmp_path)
+    assert costs[f"{name} forward"].keys() == {"kcd", "inductor", "eager"}
+    assert costs[f"{name} fuse forward host"]["kcd"] > 0
+
+
+@pytest.mark.parametrize("name", models.WORKLOADS if EVERYTHING else [targets.SMALL_MODEL])
+def test_a_model_is_right(name, tmp_path):
+    pytest.importorskip("timm" if models.WORKLOADS[name].func is models.vision else "transformers")
+    assert costs_of(models, name, tmp_path)[f"{name} step"]["kcd"] > 0
+
+
+def test_a_seed_decides_a_drawn_row_and_seeds_differ():
+    rows = [
+        (kind, x.sizes)
+        for seed in (1, *range(40))
+        for x, kind in [layers.drawn(random.Random(seed))]
+    ]
+    assert rows[0] == rows[2] and len({kind for kind, _ in rows}) > 15
+
+
+def test_a_wrong_result_is_not_timed():
+    right = [torch.ones(4)]
+    with pytest.raises(AssertionError, match=r"off by 0\.1"):
+        sides.require_right("it", [right[0] * 1.1], right, lambda: right)
+    with pytest.raises(AssertionError, match="off by nan"):
+        sides.require_right("it", [right[0] * torch.nan], right, lambda: right)
