@@ -41,7 +41,7 @@ NO_GRADIENT = """
     floor_divide eq ne lt le gt ge isnan isinf isfinite signbit logical_and logical_or logical_xor
     logical_not long bool argmax argmin any all full_like
 """
-# A view does for the first few, and PyTorch has an operator that kcd does not fuse for the last two.
+# A view does for the first few. The last two have an operator that kcd does not fuse.
 NO_BACKWARD_KERNEL = "float frac cat stack sum sgn threshold max_pool3d"
 
 
