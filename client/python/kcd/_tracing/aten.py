@@ -227,11 +227,17 @@ def _pool_backward(grad: Any, offsets: Any, _: Any, *args: Any) -> Any:
     return views.moved(grad, "max_pool_backward", f"{offsets.name}, {lists}", _shape(grad))
 
 
+def _pick_backward(zeros: Any, dim: int, index: Any, source: Any) -> Any:
+    shape = zeros.shape[dim], *[1] * (zeros.ndim - 1 - dim % zeros.ndim)
+    return where(views.reshape(views.arange(zeros.trace, shape[0]), shape) == index, source, 0)
+
+
 def _pad(mode: str, x: Any, widths: Any) -> Any:
     return views.pad(x, widths, mode)
 
 
 # The backend's own.
+_row("pick_backward", _pick_backward)
 _row("max_pool_offsets", _pool_offsets)
 _row("max_pool_backward", _pool_backward)
 _row("_adaptive_avg_pool2d", functools.partial(windows.adaptive_avg_pool, 2))

@@ -1,7 +1,8 @@
 """The operators that the backend puts in a joint graph, where ATen's gradients would cost more.
 
 Max pooling's takes offsets within windows, which are an eighth of the size of indices. That of
-`cumsum` adds from the end, where autograd flips twice.
+`cumsum` adds from the end, where autograd flips twice. That of a `gather` of one element from each
+row is a comparison, since the forward pass has checked the indices.
 
 These operators' kernels run only where a program is refused. The table has their rows.
 """
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..._tracing.windows import Window
 from .nodes import OWN, arguments_of, base_of
+from .sizes import layout_of
 
 aten = torch.ops.aten
 
@@ -47,6 +49,7 @@ def _backward(grad: Tensor, offsets: Tensor, size: list[int], *args: Any) -> Ten
 
 
 for _schema, _kernel in (
+    ("pick_backward(Tensor zeros, int dim, Tensor index, Tensor src) -> Tensor", aten.scatter_add),
     (
         "cumsum_backward(Tensor x, int dim) -> Tensor",
         lambda x, dim: x.flip(dim).cumsum(dim).flip(dim),
@@ -72,6 +75,23 @@ def sum_from_the_end(graph: Graph) -> None:
         if is_flipped and first.meta["val"].is_floating_point() and first.meta["val"].ndim:
             node.target = getattr(torch.ops, OWN).cumsum_backward.default
             node.args = first.args[0], *dims
+
+
+def compare_for_scatter(graph: Graph) -> None:
+    scatters: Any = graph.find_nodes(op="call_function", target=aten.scatter_add.default)
+    for node in scatters:
+        zeros, dim, index, source = node.args
+        shape, picks, given = (layout_of(x.meta["val"])[0] for x in (zeros, index, source))
+        is_checked = any(
+            user.target is aten.gather.default
+            and user.args[1:3] == (dim, index)
+            and layout_of(user.args[0].meta["val"])[0] == shape
+            for user in index.users
+        )
+        if is_checked and shape and zeros.target is aten.new_zeros.default:
+            dim %= len(shape)
+            if picks == given == (*shape[:dim], 1, *shape[dim + 1 :]):
+                node.target = getattr(torch.ops, OWN).pick_backward.default
 
 
 def keep_offsets(graph: Graph) -> None:

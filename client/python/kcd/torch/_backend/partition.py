@@ -20,7 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..._tracing.aten import operation_for
 from .nodes import base_of, is_cheap, is_view, name_of
-from .own import keep_offsets, sum_from_the_end
+from .own import compare_for_scatter, keep_offsets, sum_from_the_end
 from .saving import forget_unread_statistics, shrink_relu_gradients
 
 aten = torch.ops.aten
@@ -45,6 +45,7 @@ def partition(
     forget_unread_statistics(joint.graph)
     keep_offsets(joint.graph)
     sum_from_the_end(joint.graph)
+    compare_for_scatter(joint.graph)
     _save_what_may_not_repeat(joint.graph)
     _save_seeds(joint.graph)
     # Read here, since a pass's output loses its descriptions if a random draw is recomputed.
