@@ -82,10 +82,4 @@ KCD_INLINE void Conceal([[maybe_unused]] T* element) {
 #endif
 }
 
-KCD_INLINE void Prefetch([[maybe_unused]] const void* address) {
-#ifdef __CUDACC__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
 }  // namespace kcd

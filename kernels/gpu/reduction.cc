@@ -109,7 +109,7 @@ class ReductionKernel {
     heads_.emplace(walk.Heads(b_.Index(problem_.CountOf(problem_.Reduced())) != 0));
     if (!stage_.merges && s_.aligned_to) strays_.emplace(walk.Strays());
     if (s_.resident) resident_.emplace(walk.Step(b_.Index(0)));
-    LoadAhead(trip);
+    LoadAhead();
     for (int pass = 0; pass <= stage_.last; ++pass) {
       if (pass == body_.Passes()) WriteRows();
       std::vector<States> all;
@@ -132,8 +132,8 @@ class ReductionKernel {
   }
 
   // Starts the loads that wait for nothing, so that they are all in flight together. Inputs that
-  // come from a cache wait for the pass that needs them, which saves registers.
-  void LoadAhead(Value trip) {
+  // come from a cache may wait for the pass that needs them, which saves registers.
+  void LoadAhead() {
     std::vector<size_t> of_rows;
     std::vector<size_t> others;
     for (int pass = stage_.first; pass <= stage_.last; ++pass) {
@@ -141,7 +141,7 @@ class ReductionKernel {
         const Stream& stream = b_.stream(i);
         if (stream.per_row) {
           of_rows.push_back(i);
-        } else if (stream.shift < 0 && (!stream.cached || pass == 0)) {
+        } else if (stream.shift < 0 && (!stream.cached || pass == 0 || s_.loads_all_ahead)) {
           others.push_back(i);
         }
       }
@@ -149,8 +149,6 @@ class ReductionKernel {
     heads_->Load(of_rows);
     if (resident_) resident_->Load(others);
     if (strays_) strays_->Load(others);
-    // So few threads run at once that memory would stand idle while they compute.
-    if (s_.prefetches > 0) RowWalk(b_, s_, g_, team_, trip + s_.prefetches).Step(b_.Index(0)).Prefetch(others);
   }
 
   void BindResults(int pass, std::span<const States> all) {

@@ -33,9 +33,10 @@ constexpr int kShortColumn = 2048;
 
 constexpr int kFirstWithClusters = 90;
 constexpr int kLargestCluster = 8;
-// What a block stashes if its cluster can grow, and if not.
+// What a block may stash on any GPU, and from sm_80 on.
 constexpr int kStashBytes = 32 << 10;
 constexpr int kMostStashBytes = 64 << 10;
+constexpr int kCachedRowBytes = 128 << 10;
 
 bool IsColumnSum(const Stream& stream) { return stream.role == Stream::Role::kColumnSum; }
 
@@ -132,6 +133,19 @@ class Chooser {
     int usual = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted, most)));
     // A column sum's states take as many registers again.
     if (s_.Crosses()) usual = std::min(usual, std::max(kMostElements / 2 / s_.width, 1));
+    // So does each scan's run of sums.
+    const auto scans = std::ranges::count_if(body_.folds, &fused::Folded::IsScan);
+    usual = std::max(usual >> std::min<int64_t>(scans, 2), 1);
+    // Where even one run for each thread does not fill the GPU, only the time to the last load
+    // counts.
+    if (g_.form == Form::kRow && !s_.Crosses()) {
+      const SymInt runs = depth_ * Product(s_.kept.Of(s_.sizes));
+      s_.loads_all_ahead = builder_.Holds(depth_ > kWarp && depth_ <= int64_t{2} * kLargestTeam &&
+                                          runs <= int64_t{kSms} * kLargestTeam);
+      if (s_.loads_all_ahead)
+        usual = std::min(usual, builder_.Holds(depth_ <= kLargestTeam) ? 1 : 2);
+      if (plan_.Choose("ahead", {0, 1})) s_.loads_all_ahead = true;
+    }
     return plan_.Choose(
         "most_runs_per_thread",
         {usual, std::max(usual / 2, 1), std::max(usual / 4, 1), std::min(usual * 2, most)});
@@ -145,8 +159,11 @@ class Chooser {
                                          breadth <= int64_t{kSms} * kWarp / 2);
     // Fewer would not fill a sector.
     const int fewest = std::clamp(2 * kWarp / std::max(InputBytes(false), 1), 4, kWarp);
-    return Capacity(breadth, plan_.Choose("runs_across", {is_small ? fewest : kWarp, kWarp,
-                                                          kWarp / 2, kWarp / 4}));
+    // With few columns, narrower blocks are more, and so need fewer parts.
+    const int usual = is_small                                        ? fewest
+                      : builder_.Holds(breadth <= int64_t{4} * kWarp) ? std::max(fewest, kWarp / 4)
+                                                                      : kWarp;
+    return Capacity(breadth, plan_.Choose("runs_across", {usual, kWarp, kWarp / 2, kWarp / 4}));
   }
 
   void ChooseTeam() {
@@ -173,7 +190,8 @@ class Chooser {
     // Single elements leave a thread so many slots that eighths are worth a variant too.
     const int unit = std::max(g_.slots / 8, 1);
     if (three_quarters && g_.slots >= 4) g_.slots = g_.slots / 4 * 3;
-    if (g_.slots >= 6 && builder_.Holds(depth_ <= int64_t{g_.slots - unit} * g_.team)) g_.slots -= unit;
+    if (g_.slots >= 6 && builder_.Holds(depth_ <= int64_t{g_.slots - unit} * g_.team))
+      g_.slots -= unit;
     g_.threads = std::max(g_.team, kThreads);
   }
 
@@ -187,12 +205,11 @@ class Chooser {
     constexpr int kSpareRegisters = 40;
     const auto sums = static_cast<int>(std::ranges::count_if(body_.streams, IsColumnSum));
     // Beside its sums and inputs, about every other element keeps a float from pass to pass.
-    const int registers =
-        kSpareRegisters + g_.slots * (InputBytes(true) / 4 + s_.width * sums) + g_.slots * s_.width / 2;
-    s_.prefetches = plan_.Choose("prefetch", {1, 0, 2});
+    const int registers = kSpareRegisters + g_.slots * (InputBytes(true) / 4 + s_.width * sums) +
+                          g_.slots * s_.width / 2;
     // A few spills cost less than leaving one block alone on its multiprocessor.
     const int usual = ResidentBlocks(registers <= 144 ? std::min(registers, 128) : registers, 8);
-    s_.resident_blocks = plan_.Choose("blocks_per_sm", {usual, 1, 2, 3, 4, 5, 6});
+    s_.resident_blocks = plan_.Choose("blocks_per_sm", {usual, std::max(usual - 1, 1), usual + 1});
     const SymInt batches = CeilDiv(Product(s_.crossed.Of(s_.sizes)), g_.Teams());
     const SymInt wanted = int64_t{kSms} * s_.resident_blocks / s_.Blocks(g_);
     s_.part_steps = CeilDiv(batches, Max(wanted, 1));
@@ -225,12 +242,16 @@ class Chooser {
     const int largest = sm >= kFirstWithClusters ? kLargestCluster : 1;
     const int most_bytes = sm >= 80 ? kMostStashBytes : kStashBytes;
     const int step_bytes = s_.StashBytesPerStep(body_);
-    // With none, the later passes read memory again, and may find the row in the L2 cache.
+    const SymInt row_bytes = s_.row_steps * step_bytes;
+    if (!builder_.Holds(CeilDiv(s_.row_steps, largest) * step_bytes <= most_bytes))
+      return s_.stashed.clear();
+    // With none, the later passes read memory again. For rows that are short enough to stay in the
+    // L2 cache, that is quicker than a cluster.
+    const bool is_cached = builder_.Holds(row_bytes > most_bytes && row_bytes <= kCachedRowBytes);
     const int wanted_bytes =
-        builder_.Holds(CeilDiv(s_.row_steps, largest) * step_bytes <= most_bytes)
-            ? plan_.Choose("stash_kib", {kStashBytes >> 10, kStashBytes >> 11, most_bytes >> 10, 0})
-                  << 10
-            : 0;
+        plan_.Choose("stash_kib", {is_cached ? 0 : most_bytes >> 10, most_bytes >> 10,
+                                   kStashBytes >> 10, kStashBytes >> 11, 0})
+        << 10;
     if (wanted_bytes == 0) return s_.stashed.clear();
     const int steps_of_block = std::max(wanted_bytes / step_bytes, 1);
     s_.parts = s_.cluster = Capacity(CeilDiv(s_.row_steps, steps_of_block), largest);

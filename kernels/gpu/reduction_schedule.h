@@ -69,8 +69,8 @@ struct ReductionSchedule : fused::Schedule {
   SymInt part_steps;
   int cluster = 1;
   bool split = false;
-  // With column sums, how many trips ahead a team asks for its rows.
-  int prefetches = 0;
+  // Inputs that come from a cache are loaded with the others, and not when a pass needs them.
+  bool loads_all_ahead = false;
   // In a split, how the launches that only merge the parts' states are laid out.
   Geometry merging;
   // As in ir::Kernel.

@@ -160,23 +160,10 @@ void Runs::Load(std::span<const size_t> streams, std::span<const size_t> last_us
     // Or else each element is widened beside its load, which then holds up the next.
     for (const size_t i : ready) {
       if (IsVector(i) || slots_ == 1 || b_.stream(i).ElementBytes() != 2) continue;
-      b_.Unrolled(slots_ * LanesOf(i), [&](Value n) { b_.Call(ir::Intrinsic::kConceal, {registers_[i][n]}); });
+      b_.Unrolled(slots_ * LanesOf(i),
+                  [&](Value n) { b_.Call(ir::Intrinsic::kConceal, {registers_[i][n]}); });
     }
   }
-}
-
-void Runs::Prefetch(std::span<const size_t> streams) const {
-  b_.Unrolled(slots_, [&](Value slot) {
-    const Spot spot = Locate(slot);
-    b_.If(spot.exists, [&] {
-      for (const size_t i : streams) {
-        const Stream& stream = b_.stream(i);
-        if (!stream.tensor || stream.cached || stream.shift >= 0) continue;
-        const auto [index, displacement] = OffsetOf(i, spot, b_.Int(0));
-        b_.Call(ir::Intrinsic::kPrefetch, {b_.Memory(i).At(index, displacement)});
-      }
-    });
-  });
 }
 
 void Runs::Save(size_t stream, const Stash& stash) {

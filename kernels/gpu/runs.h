@@ -73,8 +73,6 @@ class Runs {
   // Loads those of the streams that it lacks, and whose shifts it can compute. The caches need not
   // keep those in `last_uses`.
   void Load(std::span<const size_t> streams, std::span<const size_t> last_uses = {});
-  // Asks for those of the streams that are large to be brought into the L2 cache.
-  void Prefetch(std::span<const size_t> streams) const;
   // Copies a loaded stream to shared memory, and takes one from there. It must be a vector by
   // itself, unless the width is 1.
   void Save(size_t stream, const Stash& stash);

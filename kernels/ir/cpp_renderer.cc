@@ -37,7 +37,6 @@ Spelling SpellingOf(Intrinsic intrinsic) {
       {kAtomicMax, {"AtomicMax({})", "atomic"}},
       {kReportFaults, {"ReportFaults({})", "atomic"}},
       {kConceal, {"Conceal({})", "access"}},
-      {kPrefetch, {"Prefetch({})", "access"}},
       {kOverlapLaunches, {"OverlapLaunches()", "launch"}},
       {kOpenMailbox, {"mailbox::Open({})", "mailbox"}},
       {kAnnounceMailboxes, {"mailbox::AnnounceAll()", "mailbox"}},

@@ -82,8 +82,6 @@ enum class Intrinsic : uint8_t {
   kReportFaults,
   // (place) hides what a private element of 2 bytes holds, so that the compiler uses it no earlier.
   kConceal,
-  // (place) asks for its line to be brought into the L2 cache.
-  kPrefetch,
   // Lets the next launch start, and waits for the one before (kernels/device/launch.cuh).
   kOverlapLaunches,
 

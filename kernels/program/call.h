@@ -64,6 +64,9 @@ struct Context {
   bool clamp_indices = false;
   // By TypedNode::shape.
   std::deque<Shape> shapes = {Shape()};
+  // What each call of `known` says, by its place in the code: a node, and the input that holds it.
+  // Code is evaluated again as its roundings are chosen, and only the last time counts.
+  std::map<size_t, std::pair<NodeId, NodeId>> known;
 
   Array ArrayOf(const TypedNode& value) const { return {&graph, value.node, shapes[value.shape]}; }
   int NumberOf(const Shape& shape);
@@ -77,6 +80,7 @@ class Call {
   absl::Status Read(const Function& function, std::span<const expr::Argument> args);
 
   expr::EagerBuilder& builder() { return builder_; }
+  Context& context() { return context_; }
   TensorGraph& graph() { return context_.graph; }
 
   // The arguments, by their parameters' names. One that is `None` or left out has no items.

@@ -24,12 +24,17 @@ constexpr int kMostTries = 6;
 constexpr int64_t kLeastShare = 8;
 // With fewer rows to sum across, the partial sums would cost more than a second read.
 constexpr int64_t kLeastCrossedRows = 16;
+constexpr int64_t kShortestCrossedRow = 128;
 // In Lowering::effort, of which this much takes a few seconds.
 constexpr size_t kMostEffort = size_t{1} << 23;
 
 Shape WithoutOnes(Shape shape) {
   std::erase_if(shape, [](SymInt size) { return size.Is(1); });
   return shape;
+}
+
+SymInt LengthOfRows(const Work& work) {
+  return Product(work.shape) / Product(Kept(work.shape, work.dims));
 }
 
 class Grouper {
@@ -182,11 +187,10 @@ class Grouper {
     const Array& terms = graph_.DefinitionOf(work.folds[0])->args[0];
     std::vector<int> order = graph_.OrderOf(terms);
     std::erase_if(order, [&](int dim) { return terms.shape[dim].Is(1); });
-    const SymInt length = Product(work.shape) / Product(Kept(work.shape, work.dims));
     return !IsEmpty(work.shape) &&
            std::ranges::count(FoldOf(work.folds[0])->dims, order.back()) != 0 &&
            abilities_.longest_resident_row > 0 &&
-           static_cast<bool>(length <= abilities_.longest_resident_row);
+           static_cast<bool>(LengthOfRows(work) <= abilities_.longest_resident_row);
   }
 
   // A norm's weight has a gradient that sums across the very rows that its input's gradient folds.
@@ -218,6 +222,11 @@ class Grouper {
           !HasResidentRows(rows.work)) {
         continue;
       }
+      // Odd rows take no vectors there, and short ones that lie far apart waste most of each line.
+      const int64_t length = LengthOfRows(rows.work).example();
+      if (length % 4 != 0 ||
+          (length < kShortestCrossedRow && Product(Kept(work.shape, work.dims)).example() > length))
+        continue;
       rows.work.column_sums = work.folds;
       Outcome outcome = Refine(std::move(rows), -1);
       Group* joined = std::get_if<Group>(&outcome);

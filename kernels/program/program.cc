@@ -175,6 +175,7 @@ absl::Status PlanProgram(const v1::CompileKernelRequest& request, const Operands
   captures.AddFaults(computation.faults);
   Buffers buffers;
   for (size_t i = 0; i < inputs.size(); ++i) buffers[computation.inputs[i]] = inputs[i];
+  for (const auto& [node, input] : graph.known()) buffers.try_emplace(node, buffers.at(input));
   std::deque<PlanTensor> tensors;
   std::vector<Write> outputs;
   for (const Output& output : computation.outputs) {

@@ -122,6 +122,7 @@ absl::StatusOr<Computation> ReadProgram(const v1::CompileKernelRequest& request,
     KCD_RETURN_IF_ERROR(At("program.outputs", value.status()));
     computation.outputs.push_back({name, *value, context.shapes[value->shape]});
   }
+  for (const auto& [place, pair] : context.known) graph.SetKnown(pair.first, pair.second);
   computation.faults = compiler.faults();
   return computation;
 }

@@ -68,6 +68,25 @@ Result CumulativeSum(Call& c) {
                   faults.node);
 }
 
+Result KnownCall(Call& c) {
+  const TypedNode& value = c.Value("input");
+  const Array tensor = c.ArrayOf(c.Value("tensor"));
+  const Definition* definition = c.graph().DefinitionOf(tensor.node);
+  if (!definition || !definition->As<program::Input>() || definition->dtype != value.dtype ||
+      !Same(definition->shape, c.Input().shape)) {
+    return InvalidArgument(
+        "needs one of the request's tensors for `tensor`, with the value's shape {} and its dtype, "
+        "which is not a float of fewer than 32 bits",
+        Text(c.Input().shape));
+  }
+  // A value that is only broadcast to that shape costs nothing to compute.
+  if (const NodeId node = Bare(c.Input()).node;
+      Same(c.graph().ShapeOf(node), tensor.shape) && !IsEmpty(tensor.shape)) {
+    c.context().known[c.builder().offset()] = {node, tensor.node};
+  }
+  return value;
+}
+
 Result Grad(Call& c) {
   const TypedNode& of = c.Value("input");
   NodeId variable = of.node;
@@ -128,6 +147,8 @@ void AddReductions(FunctionTable& t) {
     t[name].parameters.push_back({"correction", kNumber});
   }
   t["cumsum"] = {expr::TensorRole::kSums, {{"input", kTensor}, {"dim", kDims}}, 2, CumulativeSum};
+  t["known"] = {
+      expr::TensorRole::kMeasures, {{"input", kTensor}, {"tensor", kTensor}}, 2, KnownCall};
   t["grad"] = {expr::TensorRole::kDifferentiates,
                {{"outputs", kTensors}, {"input", kTensor}, {"grad_outputs", kTensors}},
                2,

@@ -15,6 +15,13 @@ constexpr int kMostComparisons = 64;
 
 Array ByComparing(const Array& terms, const Shape& shape, const Origins& from,
                   const std::vector<int>& picks, size_t places) {
+  // With one pick from each row, the terms only need to be broadcast along it.
+  if (places == 1 && picks.size() == 1 && terms.shape[picks[0]].Is(1) &&
+      terms.shape.size() == shape.size() && from[picks[0]].index) {
+    const Array place = Coordinates(*terms.graph, shape[picks[0]], 0, terms.rank() - picks[0]);
+    const Array hit = Equal(from[picks[0]].index->As(place.dtype()), place);
+    return {terms.graph, Where(hit, terms, terms.Constant(0)).node, shape};
+  }
   // The places become further dimensions, after the terms' own.
   const int rank = terms.rank() + static_cast<int>(places);
   const auto widened = [&](const Array& x) {

@@ -150,7 +150,7 @@ std::vector<NodeId> TensorGraph::Reachable(std::span<const NodeId> roots) {
   for (const NodeId root : roots) needed[root] = true;
   std::vector<NodeId> found;
   for (NodeId id = nodes_.size() - 1; id >= 0; --id) {
-    if (!needed[id]) continue;
+    if (!needed[id] || inputs_.contains(id)) continue;
     for (const NodeId arg : nodes_[id].args()) needed[arg] = true;
     if (IsEmpty(ShapeOf(id))) continue;
     found.push_back(id);

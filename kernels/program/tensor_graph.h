@@ -156,8 +156,13 @@ class TensorGraph {
   // The narrowest dtype that is known to hold the node's values.
   DType StoredType(NodeId node) { return FactsOf(node).stored_type; }
 
-  // `roots` and the nodes that their values come from, through definitions too, in order. Empty
-  // ones are left out.
+  // Says that an input holds the node's values, so that they need not be computed.
+  void SetKnown(NodeId node, NodeId input) { inputs_[node] = input; }
+  // The input of each such node.
+  const std::map<NodeId, NodeId>& known() const { return inputs_; }
+
+  // `roots` and the nodes that their values must be computed from, through definitions too, in
+  // order. Empty ones are left out.
   std::vector<NodeId> Reachable(std::span<const NodeId> roots);
 
  private:
@@ -175,6 +180,7 @@ class TensorGraph {
   // By the variables' numbers.
   std::deque<Definition> definitions_;
   std::map<std::vector<int64_t>, NodeId> known_;
+  std::map<NodeId, NodeId> inputs_;
   std::deque<Facts> facts_;
 };
 

@@ -137,6 +137,18 @@ std::optional<Array> SumOfOneHot(const Array& x, int dim) {
   return std::nullopt;
 }
 
+// A sum along `dim` as elementwise work, if its terms are made of one-hot and broadcast values.
+std::optional<Array> SumInClosedForm(const Array& x, int dim, int depth = 0) {
+  if (IsBroadcastAlong(x, dim)) {
+    return Array{x.graph, x.node, Kept(x.shape, {&dim, 1})} * Count(x, {&dim, 1});
+  }
+  const expr::Node node = x.graph->nodes()[x.node];
+  if (node.op != Op::kAdd || depth > 2) return SumOfOneHot(x, dim);
+  const std::optional<Array> left = SumInClosedForm(x.With(node.arg[0]), dim, depth + 1);
+  const std::optional<Array> right = SumInClosedForm(x.With(node.arg[1]), dim, depth + 1);
+  return left && right ? std::optional(*left + *right) : std::nullopt;
+}
+
 Definition Unchanged(const Array& value) {
   return IndexMap(value, value.shape, Identity(value.rank()),
                   [](const Array& g, const Array&, size_t) { return g; });
@@ -310,7 +322,7 @@ Array Fold(expr::Fold kind, const Array& x, std::span<const int> dims) {
     return FoldGradient(form, x, g, result);
   };
   if (kind == expr::Fold::kSum && form.dims.size() == 1 && !IsEmpty(x.shape)) {
-    if (const auto value = SumOfOneHot(x, form.dims[0])) return WithGradient(*value, {x}, rule);
+    if (const auto value = SumInClosedForm(x, form.dims[0])) return WithGradient(*value, {x}, rule);
   }
   const DType dtype = gives_position ? DType::kInt64 : x.dtype();
   return x.graph->Define({form, shape, dtype, {terms}, {x}, rule, x.graph->LayoutOf(x)});
@@ -333,6 +345,18 @@ Array WithGradient(const Array& value, std::vector<Array> sources, Rule rule) {
   Definition definition = IndexMap(value, value.shape, Identity(value.rank()), std::move(rule));
   definition.sources = std::move(sources);
   return value.graph->Define(std::move(definition), RangeOf(value));
+}
+
+Array Bare(Array value) {
+  while (const Definition* definition = value.graph->DefinitionOf(value.node)) {
+    const Indexed* indexed = definition->As<Indexed>();
+    if (!indexed || !Same(definition->shape, definition->args[0].shape)) break;
+    for (int dim = 0; dim < std::ssize(indexed->dims); ++dim) {
+      if (indexed->dims[dim].dim != dim) return value;
+    }
+    value.node = definition->args[0].node;
+  }
+  return value;
 }
 
 Array Stored(const Array& value) {

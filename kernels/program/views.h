@@ -55,6 +55,8 @@ Array SumTo(const Array& x, const Shape& shape);
 
 // `value`, but with `rule` for its gradient, which goes to `sources`.
 Array WithGradient(const Array& value, std::vector<Array> sources, Rule rule);
+// `value`, without what only gives it a gradient or a layout.
+Array Bare(Array value);
 // `value`, computed once into memory.
 Array Stored(const Array& value);
 // `value`, as a tensor of its own for `grad`, which passes no gradient on. Each `number` from 1

@@ -161,7 +161,7 @@ const std::vector<Layer> kLayers = {
      "y = layer_norm(x, size(x, -1)) * (1 + w); dx = grad(y, x, g); dw = grad(y, w, g)",
      {"dx", "dw"},
      2,
-     {{"x", {3, 70, 23}}, {"w", {3, 1, 23}}, {"g", {3, 70, 23}}}},
+     {{"x", {3, 40, 132}}, {"w", {3, 1, 132}}, {"g", {3, 40, 132}}}},
     {"an activation's gradient beside its bias's",
      "y = relu(x - w); dx = grad(y, x, g); dw = grad(y, w, g)",
      {"dx", "dw"},
@@ -314,6 +314,27 @@ TEST_CASE("Cumulative sums from either end are exact, however their rows are sha
     wrong += sum != total;
   });
   CHECK(wrong == 0);
+}
+
+TEST_CASE("A gradient reads the statistics that it is told are known, and folds them no more") {
+  HostTensors tensors = {{"x", Filled(kBFloat16, {9, 70})}, {"t", Filled(kInt64, {9})}};
+  const std::string forward =
+      "f = cast(x, float32) / 8; m = amax(f, 1, True); s = sum(exp(f - m), 1, True)\n"
+      "c = norm_mean(f, 1); v = norm_var(f, 1)\n";
+  const HostTensors saved =
+      Must(HostKernel(ProgramRequest(forward, {"m", "s", "c", "v"}, tensors)).Run(tensors));
+  for (const std::string name : {"m", "s", "c", "v"}) tensors["saved_" + name] = saved.at(name);
+  const auto request = ProgramRequest(forward +
+                                          "a = known(m, saved_m); a = known(s, saved_s); a = "
+                                          "known(c, saved_c); a = known(v, saved_v)\n"
+                                          "dx = grad(cross_entropy(f, t, reduction='none'), x, "
+                                          "select(f, 1, 0)); y = layer_norm(f, 70)",
+                                      {"dx", "y"}, tensors);
+  HostKernel kernel(request);
+  CHECK(Verdict(request, Must(kernel.Run(tensors))) == kRight);
+  // All but the last only looks for targets that are out of range.
+  CHECK(kernel.Setting("kernels") == "2");
+  CHECK(kernel.Setting("k2.walk") == "flat");
 }
 
 TEST_CASE("A deterministic scatter gives the same bits for its terms in any order") {
