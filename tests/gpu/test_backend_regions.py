@@ -147,6 +147,14 @@ def test_the_casts_of_weights_join_the_programs_beside_them():
     assert len(kernels(check(function, randn(4, 8, grad=True), tolerance=3e-2))) == 1
 
 
+def test_the_gradient_of_a_part_of_a_join_is_written_alone():
+    x, y = randn(4, 100, grad=True), randn(4, 3, grad=True)
+    result = compiled(lambda x, y: torch.cat([x.sin(), y], 1).exp())(x, y)
+    gradient = torch.autograd.grad(result.sum(), y)[0]
+    assert_same(gradient, y.exp().detach())
+    assert gradient.untyped_storage().nbytes() == y.nbytes
+
+
 def test_a_plain_copy_with_nothing_beside_it_is_left_to_pytorch():
     explanation = check(lambda x: (x.t(), x[1:], x.clone()), randn(4, 4))
     assert not kernels(explanation) and left(explanation) == {"aten.clone.default"}

@@ -84,12 +84,13 @@ def test_a_function_that_is_replayed_follows_which_arguments_need_a_gradient():
         assert_close(outcome(fused, table, ids), outcome(look_up, table, ids))
 
 
-def test_only_the_inputs_are_kept_and_one_that_changes_is_noticed():
+def test_only_inputs_and_statistics_are_kept_and_one_that_changes_is_noticed():
     kept = []
     x, w = randn(4, 8, grad=True) * 1, randn(8, grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         kcd.fuse(lambda x, w: functional.layer_norm(x.exp(), [8], w).relu())(x, w)
-    assert [each.data_ptr() for each in kept] == [x.data_ptr(), w.data_ptr()]
+    assert [each.data_ptr() for each in kept[:2]] == [x.data_ptr(), w.data_ptr()]
+    assert [each.shape for each in kept[2:]] == [(4, 1), (4, 1)]
 
     out = kcd.fuse(torch.sin)(x)
     x.add_(1)

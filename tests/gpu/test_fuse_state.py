@@ -1,10 +1,11 @@
-"""kcd.fuse with running statistics, lists of tensors and deterministic mode."""
+"""kcd.fuse with statistics, random numbers, lists of tensors and deterministic mode."""
 
 import copy
 
 import kcd
 import pytest
 import torch
+from kcd._tracing import fusion
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -88,3 +89,68 @@ def test_deterministic_mode_reaches_the_gradient_of_a_look_up(requests):
     assert torch.equal(first, second) and requests[-1]["program"]["deterministic"]
     expected = torch.autograd.grad(functional.embedding(index, table).sin().sum(), table)[0]
     assert_close(first, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_pure_function_of_lists_is_traced_once(monkeypatch):
+    traces, call = [], fusion.Fusion.call
+    monkeypatch.setattr(fusion.Fusion, "call", lambda *args: traces.append(1) or call(*args))
+
+    def function(xs, pair):
+        gain, y = pair
+        return [x * gain + y for x in reversed(xs)]
+
+    fused = kcd.fuse(function)
+    for count, gain in ((2, 2.0), (2, 2.0), (3, 2.0), (3, 3.0), (2, 2.0)):
+        args = [randn(4) for _ in range(count)], (gain, randn(4))
+        assert_close(fused(*args), function(*args))
+    assert len(traces) == 3
+
+
+def test_an_inner_function_with_an_effect_is_run_at_every_call():
+    calls = 0
+
+    def function(x):
+        def count():
+            nonlocal calls
+            calls += 1
+
+        count()
+        return x + 1
+
+    fused = kcd.fuse(function)
+    for _ in range(3):
+        calls = 0
+        fused(randn(3))
+        assert calls == 1
+
+
+@pytest.mark.parametrize("p", [0, 0.3, 1])
+def test_dropout_draws_eagers_numbers_at_every_call(p):
+    def function(x):
+        return functional.dropout(functional.dropout(x, p).sin(), p) + functional.dropout(
+            x, p, False
+        )
+
+    fused, x = kcd.fuse(function), randn(30, 20, grad=True)
+    for seed in range(3):
+        results = []
+        for each in (fused, function):
+            torch.manual_seed(seed)
+            results.append((y := each(x), *torch.autograd.grad(y.sum(), x)))
+        assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: functional.group_norm(x * 2, 2).sin(),
+        lambda x: functional.batch_norm(x, None, None, training=True).sin(),
+        lambda x: functional.layer_norm(x, x.shape[1:]).softmax(0),
+        lambda x: functional.cross_entropy(x, x.argmin(1)),
+    ],
+)
+def test_a_gradient_reads_the_statistics_that_the_forward_pass_kept(function, requests):
+    x = randn(3, 4, 5, dtype=torch.float64, grad=True)
+    assert torch.autograd.gradcheck(kcd.fuse(function), x)
+    assert torch.autograd.gradgradcheck(kcd.fuse(function), x)
+    assert any("known(" in each["program"]["code"] for each in requests)

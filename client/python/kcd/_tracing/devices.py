@@ -30,6 +30,13 @@ def as_on_its_device(trace: WholeTrace, name: str, text: str) -> str:
     if tensors and tensors <= trace.from_cpu:
         trace.from_cpu.add(name)
         return text
+    if call and call[0] in ("div", "true_divide") and trace.device.type == "cuda":
+        # A GPU multiplies by the reciprocal of a number, which it finds in float64.
+        plain = all(each == "None" for each in texts[2:]) and len(args) == 2
+        if plain and texts[1] in trace.from_cpu:
+            return f"{texts[0]} * (1.0 / item({texts[1]}))"
+        if plain and texts[1] not in tensors:
+            return f"{texts[0]} * (1.0 / {texts[1]})"
     if not call or call[0] not in _DEPENDENT or (dtype := trace.dtype_of(name)) not in NARROW:
         return text
 

@@ -55,7 +55,8 @@ def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[Pla
         returned = trace.call(function, args, kwargs)
         count = 1 if type(returned) is Value else len(returned)
         kinds = [(each.dtype, each.ndim) for each in trace.tensors]
-        key = (trace.device.type, count, *trace.lines, *trace.from_cpu, *trace.updates, *kinds)
+        key = (trace.device.type, count, *trace.lines, *trace.from_cpu, *kinds)
+        key += (*trace.updates, *trace.statistics)
         plan = _plans.get(key)
         if plan is None:
             if len(_plans) >= _MOST_REMEMBERED:
@@ -69,7 +70,7 @@ def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[Pla
 class _Replay(NamedTuple):
     plan: Plan
     holder: type | None
-    # Which argument is in each slot.
+    # Which of the arguments' tensors is in each slot.
     positions: list[int]
     numbers: list[Any]
     on_cpu: bool
@@ -91,21 +92,25 @@ class Fused:
         function = self._function
         given = (*args, *kwargs.values()) if kwargs else args
         key = None
+        tensors: list[Tensor] = []
         if self._globals is not None and function.__code__ is self._code:
-            parts = key_of(function, self._globals, given)
+            parts = key_of(function, self._globals, given, tensors)
             if parts is not None:
                 state = autocast_state(), torch.get_default_dtype(), torch.is_grad_enabled()
                 key = (*state, *kwargs, *parts)
         if replay := self._replays.get(key):
             plan, holder, positions, numbers, on_cpu = replay
-            results = plan.run([given[at] for at in positions], numbers, on_cpu)
+            results = plan.run([tensors[at] for at in positions], numbers, on_cpu)
             return holder(results) if holder else results[0]
         if Value in map(type, given):
             # It is called from another function that is being traced.
             return function(*args, **kwargs)
-        return self._trace_and_run(args, kwargs, given, key)
+        return self._trace_and_run(args, kwargs, given, key, tensors)
 
-    def _trace_and_run(self, args: Any, kwargs: Any, given: Sequence[Any], key: Hashable) -> Any:
+    def _trace_and_run(
+        self, args: Any, kwargs: Any, given: Sequence[Any], key: Hashable, tensors: list[Tensor]
+    ) -> Any:
+        """With a `key`, `tensors` are all those among the arguments."""
         function = self._function
         device = _device_among(given)
         if device is None:
@@ -134,12 +139,11 @@ class Fused:
 
         on_cpu = device.type == "cpu"
         results = plan.run(trace.tensors, trace.numbers, on_cpu)
-        positions = [at for at, each in enumerate(given) if isinstance(each, Tensor)]
         # Not if PyTorch made a tensor for it, or it met one twice, or read a scalar from the CPU.
-        if key and sorted(map(id, trace.tensors)) == sorted(id(given[at]) for at in positions):
+        if key and sorted(map(id, trace.tensors)) == sorted(map(id, tensors)):
             if len(self._replays) >= _MOST_REMEMBERED:
                 self._replays.clear()
-            where = {id(given[at]): at for at in positions}
+            where = {id(each): at for at, each in enumerate(tensors)}
             positions = [where[id(each)] for each in trace.tensors]
             self._replays[key] = _Replay(plan, holder, positions, trace.numbers, on_cpu)
         return holder(results) if holder else results[0]

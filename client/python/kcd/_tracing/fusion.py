@@ -19,8 +19,6 @@ from .trace import Kind, Trace
 from .values import Value
 from .whole import WholeTrace
 
-# As for any tensor of a request.
-_MOST_DIMENSIONS = 8
 STATISTIC_IN_USE = (
     "a fused function cannot both update a running statistic and use it otherwise; apply the norm "
     "outside it"
@@ -138,7 +136,7 @@ class Fusion(WholeTrace):
             tensor = self.tensors[int(value.name[1:])]
             if not (self._records and tensor.requires_grad):
                 return self.wrap(step(tensor))
-        if value.ndim > _MOST_DIMENSIONS:
+        if value.ndim > views.MOST_DIMENSIONS:
             return self.wrap(step(self.input_of(value)))
         result = traced()
         if self.switched_gradients():

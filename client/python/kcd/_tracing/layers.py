@@ -28,6 +28,26 @@ def _layer(name: str, input: Value, *args: Any, shape: Sequence[int] | None = No
     return input.trace.emit(f"{name}({input.name}, {', '.join(map(str, texts))})", kind)
 
 
+def _note_statistics(input: Value, dims: Sequence[int], centres: bool, shape: str = "") -> None:
+    """Those of a norm if it `centres`, and else of a softmax, as the language finds them."""
+    if 0 in input.shape or not 0 < input.ndim < views.MOST_DIMENSIONS:
+        return
+    x = input.name if input.dtype is torch.float64 else f"cast({input.name}, float32)"
+    x, dims = f"reshape({x}, {shape})" if shape else x, [*dims]
+    most = f"amax({x}, {dims}, True)"
+    of_softmax = most, f"sum(exp({x} - {most}), {dims}, True)"
+    texts = (f"norm_mean({x}, {dims})", f"norm_var({x}, {dims})") if centres else of_softmax
+    trace: Any = input.trace
+    trace.statistics += [(input.name, text) for text in texts]
+
+
+def _grouped(input: Value, groups: str, *args: Any) -> Value:
+    sizes = [f"size({input.name}, {dim})" for dim in range(input.ndim)]
+    shape = f"[{', '.join([*sizes[:1], groups, '-1', *sizes[2:]])}]"
+    _note_statistics(input, range(2, input.ndim + 1), True, shape)
+    return _layer("group_norm", input, groups, *args)
+
+
 def softmax(
     name: str, input: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0
 ) -> Any:
@@ -37,6 +57,7 @@ def softmax(
     input = input if dtype is None else cast(input, dtype)
     if isinstance(input, Vector):
         return unrolled_softmax(name, input, dim)
+    _note_statistics(input, [int(dim)], False)
     return _layer(name, input, str(int(dim)))
 
 
@@ -63,7 +84,10 @@ def layer_norm(
     eps: Any = 1e-5,
     *_: Any,
 ) -> Value:
-    return _layer("layer_norm", input, _row(input, normalized_shape), weight, bias, eps)
+    row = _row(input, normalized_shape)
+    count = 1 if isinstance(normalized_shape, int) else len(normalized_shape)
+    _note_statistics(input, range(-count, 0), True)
+    return _layer("layer_norm", input, row, weight, bias, eps)
 
 
 def rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
@@ -73,7 +97,7 @@ def rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any =
 def group_norm(
     input: Value, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *_: Any
 ) -> Value:
-    return _layer("group_norm", input, str(int(num_groups)), weight, bias, eps)
+    return _grouped(input, str(int(num_groups)), weight, bias, eps)
 
 
 def _with_statistics(
@@ -114,6 +138,7 @@ def _batch_norm(
     if not training:
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
     _keep_statistics(input, [0, *range(2, input.ndim)], running_mean, running_var, momentum)
+    _note_statistics(input, [0, *range(2, input.ndim)], True)
     return _layer("batch_norm", input, weight, bias, eps)
 
 
@@ -130,7 +155,7 @@ def _instance_norm(
     if not use_input_stats:
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
     _keep_statistics(input, [*range(2, input.ndim)], running_mean, running_var, momentum)
-    return _layer("group_norm", input, f"size({input.name}, 1)", weight, bias, eps)
+    return _grouped(input, f"size({input.name}, 1)", weight, bias, eps)
 
 
 def _normalize(
@@ -147,6 +172,24 @@ def _glu(input: Value, dim: int = -1) -> Any:
     dim = views.dim_of(input, dim)
     linear, gate = views.parts(widened(input), [input.shape[dim] // 2] * 2, dim)
     return narrowed(linear * gate.sigmoid(), input.dtype)
+
+
+def _dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """PyTorch draws the mask, now, as eager would for a tensor of this shape."""
+    if not 0 <= p <= 1:
+        raise refusal(f"`p` is {p}; give a probability from 0 to 1")
+    if not training or p == 0 or 0 in input.shape:
+        return input
+    if inplace:
+        raise untraceable("dropout_")
+    trace: Any = input.trace
+    if (tensor := trace.input_of(input)) is not None:
+        return trace.wrap(torch.nn.functional.dropout(tensor, p))
+    if p == 1:
+        return input.mul(0)
+    like = torch.empty(input.shape, dtype=input.dtype, device=input.device)
+    mask = trace.wrap(torch.native_dropout(like, p, True)[1])
+    return narrowed(widened(input) * mask * (1 / (1 - p)), input.dtype)
 
 
 def _reduction(reduction: str, size_average: Any, reduce: Any) -> str:
@@ -174,6 +217,8 @@ def classification_loss(
         if other is not None and other.dtype.is_floating_point and other.dtype != input.dtype:
             input = cast(input, torch.promote_types(input.dtype, other.dtype))
     each = input.shape[:1] + input.shape[2:] if input.ndim > 1 else ()
+    if name == "cross_entropy":
+        _note_statistics(input, [int(input.ndim > 1)], False)
     more = [label_smoothing] if label_smoothing else []
     arguments = (target, weight, ignore_index, repr(_reduction(reduction, size_average, reduce)))
     return _layer(name, input, *arguments, *more, shape=each if reduction == "none" else ())
@@ -275,6 +320,7 @@ FUNCTIONS: dict[str, views.Operation] = {
     "instance_norm": _instance_norm,
     "normalize": _normalize,
     "glu": _glu,
+    "dropout": _dropout,
     "mse_loss": functools.partial(_distance_loss, torch.square),
     "l1_loss": functools.partial(_distance_loss, torch.abs),
     "huber_loss": _huber_loss,

@@ -45,7 +45,7 @@ _NEVER_CAST = """
 # PyTorch's other functions of these names have other parameters.
 _FUNCTIONAL_ALONE = """
     embedding batch_norm instance_norm nll_loss mse_loss l1_loss binary_cross_entropy_with_logits
-    huber_loss smooth_l1_loss kl_div
+    huber_loss smooth_l1_loss kl_div dropout
 """
 
 _ALSO_ON_ROWS = ("softmax", "log_softmax", "logsumexp")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,36 +26,45 @@ _TENSOR = re.compile(r"\bt(\d+)\b")
 Reach = Sequence[frozenset[int]]
 
 
+class Code(NamedTuple):
+    # These come before the outputs.
+    lines: Sequence[str]
+    # The expressions of the results, and the slots that each one's gradient reaches.
+    results: Sequence[str]
+    reach: Reach
+    # As in a WholeTrace.
+    scatters: bool
+    # The next value of each running statistic, by its slot.
+    updates: Mapping[int, str]
+    # What the forward pass also writes, if a gradient will want it.
+    statistics: Sequence[str] = ()
+
+
 class Plan:
-    """One text, for tensors of given dtypes and ranks on one kind of device.
+    """One text, for tensors of given dtypes and ranks on one kind of device."""
 
-    `lines` come before the outputs, and `results` are the outputs' expressions. `updates` has the
-    next value of each running statistic, by its slot. `scatters` is as in a WholeTrace.
-    """
-
-    def __init__(
-        self,
-        lines: Sequence[str],
-        results: Sequence[str],
-        reach: Reach,
-        traced: Traced,
-        scatters: bool,
-        updates: Mapping[int, str],
-    ) -> None:
-        self._lines = lines
-        self._results = results
-        self._reach = reach
-        self._scatters, self._updated = scatters, [*updates]
-        results = [*results, *updates.values()]
+    def __init__(self, code: Code, traced: Traced) -> None:
+        self._code, self._scatters = code, code.scatters
+        results = [*code.results, *code.updates.values()]
         self._outputs = [f"out{number}" for number in range(len(results))]
-        code = "\n".join([*lines, *map("{} = {}".format, self._outputs, results)])
+        text = "\n".join([*code.lines, *map("{} = {}".format, self._outputs, results)])
         self._sources = traced.sources()
-        self._program = program_of(traced._replace(texts=(code,)))
+        self._program = program_of(traced._replace(texts=(text,)))
         # A launch runs where its tensors are, and so needs at least one.
-        slots = sorted({*map(int, _TENSOR.findall(code))}) or [0]
+        slots = sorted({*map(int, _TENSOR.findall(text))}) or [0]
         self._inputs = [(self._program.names[slot], slot) for slot in slots]
-        self._differentiable = sorted(frozenset().union(*reach))
+        self._updated = [*code.updates]
+        self._differentiable = sorted(frozenset().union(*code.reach))
         self._gradients: dict[tuple[tuple[int, ...], ...], Plan] = {}
+        self._recording = self
+        if code.statistics:
+            more = code._replace(results=[*code.results, *code.statistics], statistics=())
+            self._recording = Plan(more, traced)
+
+    def record(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
+        """Gives the results, and the statistics that the gradient takes."""
+        found, count = self._recording.launch(tensors, numbers, on_cpu), len(self._code.results)
+        return found[:count], found[count:]
 
     def run(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
         """Gives a tuple of results."""
@@ -80,8 +89,8 @@ class Plan:
         if self._updated:
             # As in eager, autograd is not told. No gradient depends on them.
             statistics = [tensors[slot].data for slot in self._updated]
-            torch._foreach_copy_(statistics, results[len(self._results) :])
-            return results[: len(self._results)]
+            torch._foreach_copy_(statistics, results[-len(statistics) :])
+            return results[: -len(statistics)]
         return results if type(results) is tuple else (results,)
 
     def _family(self, on_cpu: bool, deterministic: bool) -> Callable[..., dict[str, Any]]:
@@ -91,7 +100,7 @@ class Plan:
 
     def reached_by(self, results: Sequence[int], wanted: Sequence[bool]) -> tuple[int, ...]:
         """The wanted slots that the gradients of these results reach."""
-        reached = frozenset().union(*(self._reach[at] for at in results))
+        reached = frozenset().union(*(self._code.reach[at] for at in results))
         return tuple(slot for slot in sorted(reached) if wanted[slot])
 
     def gradient(
@@ -101,20 +110,22 @@ class Plan:
         tensors: Sequence[Tensor],
         numbers: Sequence[Any],
     ) -> Plan:
-        """It takes `tensors`, which are this plan's and then a gradient for each of `results`."""
+        """Its `tensors` are this plan's, the statistics, and a gradient for each result."""
         if plan := self._gradients.get((results, slots)):
             return plan
-        first = len(self._lines)
-        lines = [*self._lines, *(f"v{first + at} = {x}" for at, x in enumerate(self._results))]
-        seeds = range(len(tensors) - len(results), len(tensors))
+        code, seeds = self._code, range(len(tensors) - len(results), len(tensors))
+        saved = enumerate(code.statistics, seeds.start - len(code.statistics))
+        values, first = [*code.results, *(f"known({x}, t{at})" for at, x in saved)], len(code.lines)
+        lines = [*code.lines, *(f"v{at} = {x}" for at, x in enumerate(values, first))]
         outputs = ", ".join(f"v{first + at}" for at in results)
         given = ", ".join(f"t{slot}" for slot in seeds)
         texts = [f"grad([{outputs}], t{slot}, [{given}])" for slot in slots]
-        reach = frozenset(seeds).union(*(self._reach[at] for at in results))
+        reach = frozenset(seeds).union(*(code.reach[at] for at in results))
         names, places = self._sources
-        sources = Sources([*names, *(f"grad_out{at}" for at in results)], places)
+        names = [*names, *[""] * len(code.statistics), *(f"grad_out{at}" for at in results)]
+        sources = Sources(names, places)
         traced = Traced((), tensors, numbers, lambda: sources, are_mods=False)
-        plan = Plan(lines, texts, [reach] * len(slots), traced, self._scatters, {})
+        plan = Plan(Code(lines, texts, [reach] * len(slots), code.scatters, {}), traced)
         self._gradients[results, slots] = plan
         return plan
 
@@ -149,11 +160,12 @@ def _in_memory(gradient: Tensor) -> Tensor:
 
 
 class _Recorded(torch.autograd.Function):
-    """It keeps only the inputs. The gradient computes again what else it needs."""
+    """It keeps the inputs and the statistics. The gradient computes again what else it needs."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, numbers: Any, on_cpu: bool, *tensors: Tensor) -> Any:
-        results = plan.launch(tensors, numbers, on_cpu)
+        results, statistics = plan.record(tensors, numbers, on_cpu)
+        tensors += statistics
         wanted = ctx.needs_input_grad[3:]
         recorded = {at: x for at, x in enumerate(results) if plan.reached_by([at], wanted)}
         ctx.mark_non_differentiable(*(x for at, x in enumerate(results) if at not in recorded))
@@ -207,4 +219,5 @@ def plan_of(trace: Fusion, count: int) -> Plan:
         if len(readers) > 1:
             raise Error(f"{sources.places[readers[-1]]}: {STATISTIC_IN_USE}")
     reaches = [reach.get(x, frozenset()) for x in results]
-    return Plan(lines[:-count], results, reaches, traced, trace.scatters, updates)
+    statistics = [*dict.fromkeys(text for name, text in trace.statistics if reach.get(name))]
+    return Plan(Code(lines[:-count], results, reaches, trace.scatters, updates, statistics), traced)

@@ -23,6 +23,8 @@ Operation = Callable[..., Any]
 # The most that a list of the language holds.
 _LONGEST_LIST = 128
 _LARGEST = 2**52
+# As for any tensor of a request.
+MOST_DIMENSIONS = 8
 
 
 @functools.lru_cache(maxsize=1024)

@@ -31,6 +31,9 @@ class WholeTrace(Trace):
         self.folds = False
         # Whether it or its gradient adds at indices, in an order that is fixed only on request.
         self.scatters = False
+        # A few numbers for each row, which spare a gradient a pass over a layer's input. Each is
+        # the name of that input, and an expression.
+        self.statistics: list[tuple[str, str]] = []
 
     def integer(self, size: Any) -> str:
         """The text of a size, a dimension or a bound."""

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..._tracing.aten import operation_for
 from .nodes import base_of, is_cheap, is_view, name_of
 from .own import compare_for_scatter, keep_offsets, sum_from_the_end
-from .saving import forget_unread_statistics, shrink_relu_gradients
+from .saving import copy_parts, forget_unread_statistics, shrink_relu_gradients
 
 aten = torch.ops.aten
 
@@ -72,6 +72,8 @@ def partition(
         results[at].meta = {"val": saved.meta["val"]}
     output.args = (tuple(results),)
     forward.recompile()
+    copy_parts(backward.graph)
+    backward.recompile()
     return forward, backward
 
 

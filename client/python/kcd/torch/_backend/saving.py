@@ -1,4 +1,4 @@
-"""Rewrites gradients in a joint graph, so that the partitioner can keep less for them."""
+"""Rewrites gradients, so that less is kept for them and less is written."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .nodes import arguments_of, base_of, is_cheap, is_view, name_of
 from .sizes import layout_of
@@ -23,6 +24,21 @@ def forget_unread_statistics(graph: Graph) -> None:
         if given["train"] or _shape(given["save_mean"]) == (0,):
             for at in (3, 4) if given["train"] else (5, 6):
                 node.update_arg(at, None)
+
+
+def copy_parts(graph: Graph) -> None:
+    """In a backward pass. A gradient that is a slice would have the whole tensor written."""
+    output = graph.output_node()
+    for node in output.all_input_nodes:
+        base = base_of(node)
+        if base is node or not is_cheap(base) or base in output.all_input_nodes:
+            continue
+        part, whole = node.meta["val"], base.meta["val"]
+        if statically_known_true(part.numel() < whole.numel()):
+            with graph.inserting_before(node.next):
+                copy = graph.call_function(aten.clone.default, (node,))
+            copy.meta["val"] = part.clone()
+            output.replace_input_with(node, copy)
 
 
 def shrink_relu_gradients(graph: Graph) -> None:
