@@ -242,7 +242,7 @@ absl::Status PlanForHost(fused::Problem& problem, PlanBuilder& plan) {
 
   if (!problem.Reduced().empty()) plan.Setting("form", s.by_row ? "row" : "column");
   plan.Setting("dimensions", std::to_string(s.sizes.size()));
-  plan.Setting("walk", s.tiled ? "strips" : "flat");
+  plan.Setting("walk", s.tiled ? "tiled" : "flat");
   plan.Setting("run_width", std::to_string(s.run));
   plan.Setting("vectorised", s.vectorised ? "yes" : "no");
   return absl::OkStatus();

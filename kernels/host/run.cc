@@ -1,7 +1,5 @@
 #include "kernels/host/run.h"
 
-#include <utility>
-
 namespace kcd::host {
 
 using fused::Access;
@@ -11,12 +9,7 @@ using LoopKind = ir::Loop::Kind;
 Run::Run(fused::KernelBuilder& builder, const HostSchedule& schedule, Value inner, Value outer,
          bool one)
     : b_(builder), s_(schedule), width_(b_.Int(1)), lines_(b_.Int(1)) {
-  // Strips go down dimension 1 first, so that a transposed input's cache lines serve many runs.
-  std::vector<SymInt> radixes = s_.runs;
-  if (s_.tiled) std::swap(radixes[0], radixes[1]);
-  if (s_.lines) radixes[0] = 1;
-  at_ = b_.Unravel(inner, radixes);
-  if (s_.tiled) std::swap(at_[0], at_[1]);
+  at_ = b_.Unravel(inner, s_.runs);
   for (const Value digit : b_.Unravel(outer, std::span(s_.sizes).subspan(s_.inner_rank))) {
     at_.push_back(digit);
   }
@@ -24,8 +17,8 @@ Run::Run(fused::KernelBuilder& builder, const HostSchedule& schedule, Value inne
     at_[dim] = at_[dim] * b_.Index(most);
     return Min(b_.Index(s_.sizes[dim]) - at_[dim], b_.Index(most)).As(DType::kInt32);
   };
-  if (!one) width_ = extent(0, s_.run);
-  if (!one && s_.lines) lines_ = extent(1, *s_.lines);
+  if (!one) width_ = extent(0, s_.width);
+  if (!one && !s_.lines.Is(1)) lines_ = extent(1, s_.lines);
   length_ = width_ * lines_;
 }
 
@@ -53,9 +46,14 @@ void Run::Load(std::span<const size_t> streams, Readers& readers) const {
     } else {
       const ir::Array buffer = b_.Private(
           stream.tensor ? b_.StorageType(n) : b_.body().graph[stream.node].dtype, s_.run);
-      ForOffsets(n, [&](Value i, Value offset) {
-        b_.Write(buffer[i], stream.tensor ? b_.Read(b_.Memory(n)[offset]) : offset);
-      });
+      if (stream.transposed) {
+        b_.Call(ir::Intrinsic::kTranspose, {buffer.First(), b_.Memory(n)[start]},
+                {b_.Index(stream.strides[0]), width_, lines_});
+      } else {
+        ForOffsets(n, [&](Value i, Value offset) {
+          b_.Write(buffer[i], stream.tensor ? b_.Read(b_.Memory(n)[offset]) : offset);
+        });
+      }
       readers[stream.node] = [&b = b_, buffer](Value i) { return b.Read(buffer[i]); };
     }
   }

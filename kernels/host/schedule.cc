@@ -22,22 +22,23 @@ constexpr int kLeastColumns = 8;
 
 constexpr int kShortestRun = 64;
 constexpr int kLongestRun = 512;
-// A transposed input has a cache line in use for each element of a strip.
-constexpr int kWidestStrip = 256;
+// A transposed input gives a whole cache line of floats to each place of dimension 0, and its runs
+// are longer so that other operands' lines are not too short.
+constexpr int kTransposedLines = 16;
+constexpr int kTransposedGrowth = 4;
 // A run's buffers should stay in the first-level cache together.
 constexpr size_t kBufferedElements = 4096;
 constexpr size_t kMostVectorisedInstructions = 4096;
 
-int ChooseRun(const Body& body, bool tiled, PlanBuilder& plan) {
+int ChooseRun(const Body& body, PlanBuilder& plan) {
   size_t buffers = body.streams.size() + body.folds.size();
   for (const expr::NodeId id : body.graph.Reachable(body.Roots())) {
     buffers += expr::IsLong(body.graph[id].op) ? 1 : 0;
   }
-  const int longest = tiled ? kWidestStrip : kLongestRun;
   const int run = std::clamp(static_cast<int>(std::bit_floor(kBufferedElements / buffers)),
-                             kShortestRun, longest);
+                             kShortestRun, kLongestRun);
   return plan.Choose("run_width",
-                     {run, std::max(run / 2, kShortestRun), std::min(run * 2, longest)});
+                     {run, std::max(run / 2, kShortestRun), std::min(run * 2, kLongestRun)});
 }
 
 // Makes each shift the whole of its offset, by adding a coordinate to it. An input that has one is
@@ -66,10 +67,12 @@ Access ChooseAccess(const Stream& stream, const HostSchedule& s, fused::Schedule
   if (!stream.tensor || stream.Scatters()) return Access::kStrided;
   if (s.by_row && (stream.per_row || stream.role == Stream::Role::kRowOutput))
     return Access::kBroadcast;
-  const SymBool continues = s.lines ? stream.strides[1] == s.sizes[0] : true;
+  if (s.tiled) return Access::kStrided;
+  const SymBool continues = s.lines.Is(1) ? true : stream.strides[1] == s.sizes[0];
   if (builder.Holds((stream.strides[0] == 1 || s.sizes[0] <= 1) && continues))
     return Access::kUnaligned;
-  const bool is_constant = stream.IsInput() && !s.lines && builder.Holds(stream.strides[0] == 0);
+  const bool is_constant =
+      stream.IsInput() && s.lines.Is(1) && builder.Holds(stream.strides[0] == 0);
   return is_constant ? Access::kBroadcast : Access::kStrided;
 }
 
@@ -97,15 +100,23 @@ HostSchedule ChooseSchedule(fused::Problem& problem, PlanBuilder& plan) {
   }
   if (!body.HasScans()) builder.ChooseTiles(s.inner_rank);
   s.vectorised = body.Instructions() <= kMostVectorisedInstructions;
-  s.run = ChooseRun(body, s.tiled, plan);
-
-  s.runs.assign(s.sizes.begin(), s.sizes.begin() + static_cast<int>(s.inner_rank));
-  s.runs[0] = CeilDiv(s.sizes[0], s.run);
-  if (s.inner_rank > 1 && !s.tiled && builder.Holds(s.sizes[0] <= kShortestRun / 2)) {
+  s.width = s.run = ChooseRun(body, plan);
+  if (s.tiled) {
+    s.run *= kTransposedGrowth;
+    s.width = s.run / kTransposedLines;
+    s.lines = kTransposedLines;
+  } else if (s.inner_rank > 1 && builder.Holds(s.sizes[0] <= kShortestRun / 2)) {
     s.lines = s.run / Max(s.sizes[0], 1);
-    s.runs[1] = CeilDiv(s.sizes[1], *s.lines);
   }
-  for (Stream& stream : body.streams) stream.access = ChooseAccess(stream, s, builder);
+  s.runs.assign(s.sizes.begin(), s.sizes.begin() + static_cast<int>(s.inner_rank));
+  s.runs[0] = CeilDiv(s.sizes[0], s.width);
+  if (s.inner_rank > 1) s.runs[1] = CeilDiv(s.sizes[1], s.lines);
+  for (Stream& stream : body.streams) {
+    stream.access = ChooseAccess(stream, s, builder);
+    // The copy to or from its buffer is then vectorised.
+    if (stream.access == Access::kStrided && stream.tensor && builder.Holds(stream.strides[0] == 1))
+      stream.strides[0] = 1;
+  }
   s.groups = s.by_row ? rows : Product(s.runs);
   s.row_steps = s.by_row ? Product(s.runs) : length;
 

@@ -13,8 +13,9 @@
 
 namespace kcd::host {
 
-// Of the base's members it uses `sizes` and `tiled`. A stream whose access is not kStrided is read
-// or written where it lies. Any other passes through a buffer, so that every loop is vectorised.
+// Of the base's members it uses `sizes`, `tiled` and `width`. A stream whose access is not kStrided
+// is read or written where it lies. Any other passes through a buffer, so that every loop is
+// vectorised.
 struct HostSchedule : fused::Schedule {
   // Whether the inner group of dimensions is the reduced one.
   bool by_row = false;
@@ -22,8 +23,9 @@ struct HostSchedule : fused::Schedule {
   // A very long expression is compiled as scalar code, which bounds its compile time.
   bool vectorised = true;
   int run = 0;
-  // If set, dimension 0 is short, and a run is this many whole lines of it, along dimension 1.
-  std::optional<SymInt> lines;
+  // A run has up to `width` elements of dimension 0, in each of up to `lines` places of
+  // dimension 1. It has several lines if dimension 0 is short, or an input is transposed.
+  SymInt lines = 1;
   // How many runs there are along each dimension of the inner group.
   std::vector<SymInt> runs;
 

@@ -15,7 +15,7 @@ using expr::CType;
 struct Spelling {
   // "{}" stands for all the arguments.
   std::string_view call;
-  // In kernels/device/, or empty.
+  // Under kernels/, or empty.
   std::string_view header;
 };
 
@@ -26,23 +26,24 @@ Spelling SpellingOf(Intrinsic intrinsic) {
       {kBlock, {"block", ""}},
       {kPart, {"blockIdx.y", ""}},
       {kArgument, {"arguments[{}]", ""}},
-      {kQuotient, {"Quotient({})", "access"}},
-      {kFraction, {"op::Fraction({})", "exponent"}},
-      {kExponent, {"op::Exponent({})", "exponent"}},
-      {kScale, {"op::Scale({})", "exponent"}},
+      {kQuotient, {"Quotient({})", "device/access"}},
+      {kFraction, {"op::Fraction({})", "device/exponent"}},
+      {kExponent, {"op::Exponent({})", "device/exponent"}},
+      {kScale, {"op::Scale({})", "device/exponent"}},
       {kBarrier, {"__syncthreads()", ""}},
       {kShuffle, {"__shfl_sync(~0u, {})", ""}},
       {kShuffleXor, {"__shfl_xor_sync(~0u, {})", ""}},
-      {kAtomicAdd, {"AtomicAdd({})", "atomic"}},
-      {kAtomicMax, {"AtomicMax({})", "atomic"}},
-      {kReportFaults, {"ReportFaults({})", "atomic"}},
-      {kConceal, {"Conceal({})", "access"}},
-      {kOverlapLaunches, {"OverlapLaunches()", "launch"}},
-      {kOpenMailbox, {"mailbox::Open({})", "mailbox"}},
-      {kAnnounceMailboxes, {"mailbox::AnnounceAll()", "mailbox"}},
-      {kAwaitMailboxes, {"mailbox::AwaitAll()", "mailbox"}},
-      {kSend, {"mailbox::Send({})", "mailbox"}},
-      {kAwaitLetters, {"mailbox::AwaitLetters({})", "mailbox"}},
+      {kAtomicAdd, {"AtomicAdd({})", "device/atomic"}},
+      {kAtomicMax, {"AtomicMax({})", "device/atomic"}},
+      {kReportFaults, {"ReportFaults({})", "device/atomic"}},
+      {kConceal, {"Conceal({})", "device/access"}},
+      {kTranspose, {"host::Transpose({})", "host/transpose"}},
+      {kOverlapLaunches, {"OverlapLaunches()", "device/launch"}},
+      {kOpenMailbox, {"mailbox::Open({})", "device/mailbox"}},
+      {kAnnounceMailboxes, {"mailbox::AnnounceAll()", "device/mailbox"}},
+      {kAwaitMailboxes, {"mailbox::AwaitAll()", "device/mailbox"}},
+      {kSend, {"mailbox::Send({})", "device/mailbox"}},
+      {kAwaitLetters, {"mailbox::AwaitLetters({})", "device/mailbox"}},
   };
   return kSpellings.at(intrinsic);
 }
@@ -96,7 +97,7 @@ class Renderer {
   }
 
   void operator()(const Move& move) {
-    Include(move.kind == Move::Kind::kAdd ? "atomic" : "access");
+    Include(move.kind == Move::Kind::kAdd ? "device/atomic" : "device/access");
     const int words = move.count * SizeOf(BufferOf(move.to).dtype) / 4;
     const std::string to = Address(move.to);
     const std::string from = Address(move.from);
@@ -113,7 +114,7 @@ class Renderer {
   }
 
   void operator()(const Map& map) {
-    result_.includes.insert("#include \"kernels/host/bulk.cuh\"\n");
+    Include("host/bulk");
     Line("host::bulk::{}({});", expr::Info(map.op).device_name,
          Arguments(map.operands, {&map.count, 1}));
   }
@@ -151,7 +152,7 @@ class Renderer {
 
  private:
   void DeclareMemory() {
-    if (!kernel_.shared_bytes.Is(0)) Include("shared_memory");
+    if (!kernel_.shared_bytes.Is(0)) Include("device/shared_memory");
     for (size_t i = 0; i < kernel_.buffers.size(); ++i) {
       const Buffer& buffer = kernel_.buffers[i];
       const std::string_view type = CType(buffer.dtype);
@@ -194,7 +195,7 @@ class Renderer {
   }
 
   void Include(std::string_view header) {
-    result_.includes.insert(fmt::format("#include \"kernels/device/{}.cuh\"\n", header));
+    result_.includes.insert(fmt::format("#include \"kernels/{}.cuh\"\n", header));
   }
 
   void Compute(std::span<const NodeId> nodes) {

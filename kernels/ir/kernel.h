@@ -82,6 +82,9 @@ enum class Intrinsic : uint8_t {
   kReportFaults,
   // (place) hides what a private element of 2 bytes holds, so that the compiler uses it no earlier.
   kConceal,
+  // (to, from, stride, width, lines) On the host, fills a private buffer with lines of `width`
+  // elements that lie `stride` apart, where each line starts one element after the last.
+  kTranspose,
   // Lets the next launch start, and waits for the one before (kernels/device/launch.cuh).
   kOverlapLaunches,
 

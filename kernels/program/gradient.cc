@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "kernels/expr/derivative.h"
@@ -12,6 +13,7 @@ namespace kcd::program {
 namespace {
 
 using expr::Adjoint;
+using expr::Op;
 
 // What one use of a node passes to it, in the shape that the node was broadcast to for that use.
 struct Share {
@@ -50,6 +52,12 @@ class Differentiator {
         PassByRule(*definition, {&graph_, own.Selected(nodes_), shape}, {&graph_, id, shape});
         continue;
       }
+      if (const std::optional<NodeId> x = ArgumentOfActivation(id)) {
+        const NodeId slope =
+            expr::Gradients(nodes_, id, nodes_.Float(nodes_[id].dtype, 1), {&*x, 1})[0];
+        Pass({shape, {nodes_.Apply(Op::kMul, {own.value, slope}), own.active}}, *x);
+        continue;
+      }
       const expr::Node node = nodes_[id];
       for (size_t i = 0; i < node.args().size(); ++i) {
         if (!varies_[node.arg[i]]) continue;
@@ -62,6 +70,34 @@ class Differentiator {
   }
 
  private:
+  // The x of a node that is x times a gate of x, as silu, gelu and mish are. Its slope is worked
+  // out before it meets the gradient, as in eager. The gradient times x could overflow where the
+  // gate's own slope is 0.
+  std::optional<NodeId> ArgumentOfActivation(NodeId id) {
+    constexpr int kMostOperations = 16;
+    const auto is_gate = [&](NodeId arg) {
+      const Op op = nodes_[arg].op;
+      return varies_[arg] && (op == Op::kSigmoid || op == Op::kErfc || op == Op::kTanh);
+    };
+    const expr::Node product = nodes_[id];
+    if (product.op != Op::kMul || !varies_[product.arg[0]] || !varies_[product.arg[1]] ||
+        std::ranges::none_of(product.args(), is_gate)) {
+      return std::nullopt;
+    }
+    std::set<NodeId> ends(product.args().begin(), product.args().end());
+    for (int count = 0; ends.size() > 1; ++count) {
+      const expr::Node last = nodes_[ends.extract(*ends.rbegin()).value()];
+      if (last.op == Op::kVariable || count == kMostOperations) return std::nullopt;
+      for (const NodeId arg : last.args()) {
+        if (varies_[arg]) ends.insert(arg);
+      }
+    }
+    const NodeId x = *ends.begin();
+    const bool is_alike =
+        nodes_[x].dtype == product.dtype && Same(graph_.ShapeOf(x), graph_.ShapeOf(id));
+    return is_alike ? std::optional(x) : std::nullopt;
+  }
+
   // Shares of one shape are added before they are summed down, which saves folds.
   void Pass(const Share& share, NodeId to) {
     if (!varies_[to] || IsEmpty(share.shape)) return;

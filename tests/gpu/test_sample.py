@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.test_program_schedules import CASES as SCHEDULES
+from tests.gpu.test_program_schedules import check_schedule
 from tests.gpu.test_reduction import FORMS, check_form
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -140,3 +142,8 @@ def test_a_program_and_its_gradient(torch, kcd, width):
     target = torch.randint(width, (37,), device="cuda")
     losses = [each(x, w, target) for each in (kcd.fuse(function), function)]
     torch.testing.assert_close(*((each, *torch.autograd.grad(each, [x, w])) for each in losses))
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_of_a_program(torch, runner, name):
+    check_schedule(torch, runner, name, torch.bfloat16)
