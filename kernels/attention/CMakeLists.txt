@@ -3,8 +3,14 @@ target_sources(kcd_kernels PRIVATE
   backward/backward.cc
   backward/captured_gradients.cc
   common/kernel.cc
+  common/named_operands.cc
   common/problem.cc
+  common/sequences.cc
+  forward/decode.cc
   forward/forward.cc
+  forward/hopper.cc
+  forward/outputs.cc
+  forward/tiling.cc
   mainloop/context.cc
   mainloop/key_walk.cc
   masking/builder.cc
@@ -13,4 +19,5 @@ target_sources(kcd_kernels PRIVATE
   mods/mask_bounds.cc
   mods/mods.cc
   mods/staged.cc
+  sequences/index.cc
 )

@@ -2,7 +2,9 @@
 
 #pragma once
 
+#include "kernels/device/float8.cuh"
 #include "kernels/device/fragment.cuh"
+#include "kernels/device/row_range.cuh"
 #include "kernels/device/shared_tile.cuh"
 
 namespace kcd {
@@ -23,10 +25,11 @@ void AwaitCopies() {
 }
 
 // A kernel parameter: [batch, heads, positions, kColumns]. With kAligned, each row is a run of
-// whole, aligned 16-byte chunks.
-template <class T, int kColumns, bool kAligned>
+// whole, aligned 16-byte chunks. A float8 tensor is read as the 16-bit type Read.
+template <class T, int kColumns, bool kAligned, class Read = T>
 struct TensorView {
-  static constexpr int kChunk = 16 / sizeof(T);
+  static constexpr int kChunk = 16 / sizeof(Read);
+  static constexpr bool kWidens = sizeof(T) != sizeof(Read);
 
   T* data;
   long long strides[4];
@@ -35,18 +38,27 @@ struct TensorView {
     return data + b * strides[0] + h * strides[1] + position * strides[2];
   }
 
+  T* Row(RowRange rows) const { return Row(rows.b, rows.h, rows.first); }
+
   // The 16 bytes from `column` on, with zeros past the row's end.
   uint4 LoadChunk(const T* row, int column) const {
-    if constexpr (kAligned) {
+    if constexpr (kAligned && kWidens) {
+      const uint2 bytes =
+          column < kColumns ? *reinterpret_cast<const uint2*>(row + column) : uint2{};
+      return {WidenPair<Read>(bytes.x), WidenPair<Read>(bytes.x >> 16), WidenPair<Read>(bytes.y),
+              WidenPair<Read>(bytes.y >> 16)};
+    } else if constexpr (kAligned) {
       return column < kColumns ? *reinterpret_cast<const uint4*>(row + column) : uint4{};
     } else {
       union {
         uint4 chunk = {};
-        T elements[kChunk];
+        Read elements[kChunk];
       } gathered;
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        if (column + i < kColumns) gathered.elements[i] = row[(column + i) * strides[3]];
+        if (column + i < kColumns) {
+          gathered.elements[i] = op::Cast<Read>(row[(column + i) * strides[3]]);
+        }
       }
       return gathered.chunk;
     }
@@ -59,6 +71,10 @@ struct TensorView {
     constexpr int kPerRow = Tile::kColumns / kChunk;
     constexpr int kChunks = Tile::kRows * kPerRow;
     constexpr int kUnroll = kAligned ? 32 : 1;
+    // Chunks that are converted wait in registers, so that a few loads are in flight together.
+    constexpr int kBatch = 8;
+    unsigned places[kBatch] = {};
+    uint4 chunks[kBatch];
 #pragma unroll kUnroll
     for (int first = 0; first < kChunks; first += kThreads) {
       if (kChunks % kThreads != 0 && first + thread >= kChunks) break;
@@ -67,7 +83,13 @@ struct TensorView {
       const int row = index / kPerRow + (kThreads % kPerRow == 0 ? first / kPerRow : 0);
       const int column = index % kPerRow * kChunk;
       const bool present = row < rows && (Tile::kColumns == kColumns || column < kColumns);
-      if constexpr (kAligned) {
+      if constexpr (kAligned && kWidens && kChunks % (kThreads * kBatch) == 0) {
+        const int slot = first / kThreads % kBatch;
+        places[slot] = tile.Chunk(row, column);
+        chunks[slot] = LoadChunk(row_at(row), present ? column : kColumns);
+#pragma unroll
+        for (int i = 0; i < kBatch && slot == kBatch - 1; ++i) StoreChunk(places[i], chunks[i]);
+      } else if constexpr (kAligned && !kWidens) {
         StartChunkCopy(tile.Chunk(row, column), row_at(row) + column, present);
       } else {
         StoreChunk(tile.Chunk(row, column), present ? LoadChunk(row_at(row), column) : uint4{});
@@ -75,11 +97,11 @@ struct TensorView {
     }
   }
 
-  // The same, for the positions from `first` on of one head, which has `length`.
+  // The same, for consecutive rows.
   template <int kThreads, class Tile>
-  void StartCopy(Tile& tile, unsigned thread, int b, int h, int first, int length) const {
-    const T* start = Row(b, h, first);
-    StartCopy<kThreads>(tile, thread, length - first,
+  void StartCopy(Tile& tile, unsigned thread, RowRange rows) const {
+    const T* start = Row(rows);
+    StartCopy<kThreads>(tile, thread, rows.end - rows.first,
                         [&](int row) { return start + row * strides[2]; });
   }
 
@@ -118,15 +140,15 @@ struct TensorView {
     }
   }
 
-  // The same for both rows, where the fragment's are the positions from `first` on of one head.
+  // The same for both rows, where the fragment's are the first 16 of `rows`.
   template <int kCount>
-  void StoreFragment(int b, int h, int first, int length, int first_column,
-                     const float (&fragment)[kCount], const float (&factor)[2]) const {
+  void StoreFragment(RowRange rows, int first_column, const float (&fragment)[kCount],
+                     const float (&factor)[2]) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int position = first + FragmentRow(r);
-      StoreFragmentRow(position < length ? Row(b, h, position) : nullptr, first_column, fragment, r,
-                       factor[r]);
+      const int position = rows.first + FragmentRow(r);
+      StoreFragmentRow(position < rows.end ? Row(rows.b, rows.h, position) : nullptr, first_column,
+                       fragment, r, factor[r]);
     }
   }
 
@@ -143,6 +165,7 @@ struct RowView {
   float& At(int b, int h, int position) const {
     return data[b * strides[0] + h * strides[1] + position * strides[2]];
   }
+  float& At(RowRange rows) const { return At(rows.b, rows.h, rows.first); }
 };
 
 }  // namespace kcd

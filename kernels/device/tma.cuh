@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/device/barrier.cuh"
+#include "kernels/device/row_range.cuh"
 #include "kernels/device/shared_tile.cuh"
 
 namespace kcd {
@@ -12,32 +13,66 @@ struct alignas(128) TensorMap {
   unsigned long long opaque[16];
 };
 
-// One thread starts the copy, and `landed` counts its bytes. Coordinates come innermost first.
-inline void LoadBox(unsigned shared, const TensorMap& map, int x, int y, int z, int w,
-                    Barrier& landed) {
+// Where a box starts, but for its column: its other three coordinates, innermost first.
+struct Box {
+  const TensorMap& map;
+  int y;
+  int z;
+  int w;
+};
+
+// A kernel parameter: a map whose boxes may end at any row. Later rows are read as zeros, and are
+// not written.
+//
+// TMA checks only a dimension's own end. So this map's second dimension has just kRows, and a
+// shorter box starts so far into it that the rest hangs over. The last two dimensions, with strides
+// of 2^4 and 2^34 bytes, move that window to any offset, modulo 2^64.
+template <int kRows>
+struct RaggedMap {
+  TensorMap map;
+  // Of a batch entry, a head and a row, in units of 16 bytes.
+  long long strides[3];
+};
+
+// `rows` must end where the tensor does.
+inline Box BoxOf(const TensorMap& map, RowRange rows) { return {map, rows.first, rows.h, rows.b}; }
+
+template <int kRows>
+Box BoxOf(const RaggedMap<kRows>& ragged, RowRange rows) {
+  constexpr unsigned kLow30 = (1U << 30) - 1;
+  const int missing = kRows - min(max(rows.end - rows.first, 0), kRows);
+  const long long offset = rows.b * ragged.strides[0] + rows.h * ragged.strides[1] +
+                           (rows.first - missing) * ragged.strides[2];
+  return {ragged.map, missing, static_cast<int>(offset & kLow30),
+          static_cast<int>(offset >> 30 & kLow30)};
+}
+
+// One thread starts the copy, and `landed` counts its bytes.
+inline void LoadBox(unsigned shared, const Box& box, int column, Barrier& landed) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(landed.address())
+      "l"(&box.map), "r"(column), "r"(box.y), "r"(box.z), "r"(box.w), "r"(landed.address())
       : "memory");
 }
 
-// A tile's rows from `row` on, of head `h` of batch `b`.
+// Fills as many of a tile's rows as a box has, from `first_row` on, which is a multiple of 8.
 template <class Tile>
-void LoadTile(Tile& tile, const TensorMap& map, int row, int h, int b, Barrier& landed) {
+void LoadTile(Tile& tile, const Box& box, Barrier& landed, int first_row = 0) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    LoadBox(tile.Panel(panel), map, panel * kPanelColumns, row, h, b, landed);
+    LoadBox(tile.Panel(panel) + first_row * 128, box, panel * kPanelColumns, landed);
   }
 }
 
 // Starts to bring what LoadTile would read into the L2 cache.
 template <class Tile>
-void PrefetchTile(const TensorMap& map, int row, int h, int b) {
+void PrefetchTile(const Box& box) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(panel * kPanelColumns), "r"(row), "r"(h), "r"(b));
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&box.map),
+        "r"(panel * kPanelColumns), "r"(box.y), "r"(box.z), "r"(box.w));
   }
 }
 
@@ -63,11 +98,11 @@ inline void AddFloats(void* global, const void* shared, int bytes) {
 }
 
 // Elements outside the tensor are dropped.
-inline void StoreBox(const TensorMap& map, int x, int y, int z, int w, unsigned shared) {
+inline void StoreBox(const Box& box, int column, unsigned shared) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-          &map),
-      "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared)
+          &box.map),
+      "r"(column), "r"(box.y), "r"(box.z), "r"(box.w), "r"(shared)
       : "memory");
 }
 

@@ -32,25 +32,30 @@ unsigned long long Descriptor(const SharedOperand<Tile, kTransposed>& operand, i
 #define KCD_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define KCD_D32(i) KCD_D8(i), KCD_D8(i + 8), KCD_D8(i + 16), KCD_D8(i + 24)
-#define KCD_FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-                     "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define KCD_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define KCD_FIRST_32 KCD_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define KCD_FIRST_64 KCD_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46," \
                      "%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define KCD_WGMMA_OF(type, n, add, operands, ...)                                     \
+#define KCD_WGMMA_OF(depth, type, n, add, operands, ...)                              \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " add ", 0;\n"                     \
-               "wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " "     \
+               "wgmma.mma_async.sync.aligned.m64n" n depth ".f32." type "." type " "  \
                operands "; }" : __VA_ARGS__)
-#define KCD_WGMMA(...)                                         \
-  if constexpr (kIsHalf<T>) KCD_WGMMA_OF("f16", __VA_ARGS__);  \
-  else KCD_WGMMA_OF("bf16", __VA_ARGS__)
+#define KCD_WGMMA(n, add, operands, transposed, ...)                                           \
+  if constexpr (sizeof(T) == 1) KCD_WGMMA_OF("k32", "e4m3", n, add, operands, __VA_ARGS__);    \
+  else if constexpr (kIsHalf<T>)                                                               \
+    KCD_WGMMA_OF("k16", "f16", n, add, operands transposed, __VA_ARGS__);                      \
+  else KCD_WGMMA_OF("k16", "bf16", n, add, operands transposed, __VA_ARGS__)
 
 template <class T, int kN, int kTransposeA, int kTransposeB>
 void Wgmma(float* d, unsigned long long a, unsigned long long b, int add) {
-  if constexpr (kN == 64) {
-    KCD_WGMMA("64", "%34", "{" KCD_FIRST_32 "}, %32, %33, add, 1, 1, %35, %36",
+  if constexpr (kN == 32) {
+    KCD_WGMMA("32", "%18", "{" KCD_FIRST_16 "}, %16, %17, add, 1, 1", ", %19, %20",
+              KCD_D8(0), KCD_D8(8) : "l"(a), "l"(b), "r"(add), "n"(kTransposeA), "n"(kTransposeB));
+  } else if constexpr (kN == 64) {
+    KCD_WGMMA("64", "%34", "{" KCD_FIRST_32 "}, %32, %33, add, 1, 1", ", %35, %36",
               KCD_D32(0) : "l"(a), "l"(b), "r"(add), "n"(kTransposeA), "n"(kTransposeB));
   } else {
-    KCD_WGMMA("128", "%66", "{" KCD_FIRST_64 "}, %64, %65, add, 1, 1, %67, %68",
+    KCD_WGMMA("128", "%66", "{" KCD_FIRST_64 "}, %64, %65, add, 1, 1", ", %67, %68",
               KCD_D32(0), KCD_D32(32)
               : "l"(a), "l"(b), "r"(add), "n"(kTransposeA), "n"(kTransposeB));
   }
@@ -58,12 +63,13 @@ void Wgmma(float* d, unsigned long long a, unsigned long long b, int add) {
 
 template <class T, int kN, int kTransposeB>
 void Wgmma(float* d, const unsigned* a, unsigned long long b, int add) {
+  static_assert(kN >= 64);
   if constexpr (kN == 64) {
-    KCD_WGMMA("64", "%37", "{" KCD_FIRST_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, %38",
+    KCD_WGMMA("64", "%37", "{" KCD_FIRST_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1", ", %38",
               KCD_D32(0)
               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(kTransposeB));
   } else {
-    KCD_WGMMA("128", "%69", "{" KCD_FIRST_64 "}, {%64,%65,%66,%67}, %68, add, 1, 1, %70",
+    KCD_WGMMA("128", "%69", "{" KCD_FIRST_64 "}, {%64,%65,%66,%67}, %68, add, 1, 1", ", %70",
               KCD_D32(0), KCD_D32(32)
               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(kTransposeB));
   }
@@ -76,15 +82,22 @@ void Pin(float (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 32) {
     float* d = registers + i;
-    asm volatile("" : KCD_D32(0)::"memory");
+    if constexpr (kCount == 16) {
+      asm volatile("" : KCD_D8(0), KCD_D8(8)::"memory");
+    } else {
+      asm volatile("" : KCD_D32(0)::"memory");
+    }
   }
 }
 
 // Starts d = a b, or d += a b, summing over 16 * kSteps terms. `a` is a SharedOperand or packed
 // registers. Until FinishProducts, nothing else may touch `d`, or write `a` or `b`.
+//
+// For float8, a tile's elements are pairs, so there are twice the terms. Neither tile may be
+// transposed, and the sums keep only about 14 bits.
 template <class T, int kSteps, int kCount, class A, class B>
 void StartProduct(float (&d)[kCount], const A& a, const B& b, bool add) {
-  constexpr int kN = kCount % 64 == 0 ? 128 : 64;
+  constexpr int kN = kCount % 64 == 0 ? 128 : kCount % 32 == 0 ? 64 : 32;
   Pin(d);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll

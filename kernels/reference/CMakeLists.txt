@@ -1,6 +1,7 @@
 add_library(kcd_reference STATIC
   attention_reference.cc
   attention_scores.cc
+  attention_sequences.cc
   bounds.cc
   folds.cc
   fused_reference.cc

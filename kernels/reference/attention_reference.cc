@@ -53,7 +53,7 @@ class RowSum {
       Bounds right =
           Bounds::Around(x.value, x.error + x.Reach() * (problem_.roundoff + 4 * FLT_EPSILON) +
                                       problem_.underflow);
-      right.Include(CastBounds(right, DType::kFloat64, rows_.dtype));
+      right.Include(CastBounds(right, DType::kFloat64, problem_.dtype));
       right.nan |= may_be_nan;
       tally.Compare(name, Element(row, static_cast<int64_t>(column)), right);
     }
@@ -85,13 +85,16 @@ class Checker {
   void Run() {
     const Position query_sizes = {p_.batch, p_.heads, p_.queries};
     if (!p_.request.backward()) {
+      CheckNewRows("key", p_.request.sequences().new_key(), p_.request.key_scale());
+      CheckNewRows("value", p_.request.sequences().new_value(), p_.request.value_scale());
       ForRows(query_sizes, p_.keys, &Checker::CheckForward);
       return;
     }
     ForRows(query_sizes, p_.keys, &Checker::CheckQueryGradient);
     const int64_t owners = std::max<int64_t>(p_.key_batch * p_.key_heads, 1);
-    ForRows({p_.key_batch, p_.key_heads, p_.keys}, rows_ / owners, &Checker::CheckKeyGradients);
+    ForRows({p_.key_batch, p_.key_heads, p_.key_rows}, rows_ / owners, &Checker::CheckKeyGradients);
     if (whole_) CheckCapturedGradients();
+    if (whole_ && !p_.request.sinks().empty()) CheckSinksGradient();
   }
 
  private:
@@ -100,7 +103,8 @@ class Checker {
     const int64_t most = std::max(kBudget / std::max<int64_t>(cost, 1), kFewestRows);
     const auto row_of = [&](const std::string& result, std::span<const int64_t> at) -> int64_t {
       const bool of_keys = result == "grad_key" || result == "grad_value";
-      const bool of_queries = !p_.request.backward() || result == "grad_query";
+      const bool is_cache = result == "key" || result == "value";
+      const bool of_queries = p_.request.backward() ? result == "grad_query" : !is_cache;
       if (!(check == &Checker::CheckKeyGradients ? of_keys : of_queries) || at.size() < 3)
         return -1;
       return (at[0] * sizes[1] + at[1]) * sizes[2] + at[2];
@@ -114,10 +118,33 @@ class Checker {
     });
   }
 
+  void CheckNewRows(const std::string& cache, const std::string& rows, const std::string& scale) {
+    const SequenceLayout& layout = *p_.layout;
+    for (int64_t b = 0; !rows.empty() && b < layout.batch(); ++b) {
+      const View& from = p_.Input(rows);
+      const DType dtype = p_.Input(cache).dtype;
+      const std::array sizes = {p_.key_heads, layout[b].new_keys, from.sizes[3]};
+      for (int64_t i = 0; i < ElementCount(sizes); ++i) {
+        Position at;
+        Unravel(i, sizes, at);
+        const auto [h, index, column] = at;
+        double x = from.At(Element(layout.RowOfQuery({b, h, index}), column)).f;
+        constexpr double kLargestFloat8 = 448;
+        if (dtype != from.dtype) {
+          x = std::clamp<double>(static_cast<float>(x / p_.Scale(scale, b, h)), -kLargestFloat8,
+                                 kLargestFloat8);
+        }
+        const int64_t key = layout[b].keys.length - layout[b].new_keys + index;
+        tally_.Compare(cache, Element(layout.RowOfKey({b, h, key}), column),
+                       CastBounds(Bounds::Of({.f = x}), DType::kFloat64, dtype));
+      }
+    }
+  }
+
   void CheckForward(Position query, Scores& scores) {
     std::vector<std::pair<int64_t, Bounds>> kept;
     Bounds top = Bounds::Of({.f = -kInfinity});
-    for (int64_t key = 0; key < p_.keys; ++key) {
+    for (int64_t key = 0; key < p_.KeysOf(query); ++key) {
       const std::optional<Bounds> score = scores.At(query, key);
       if (!score) continue;
       if (score->nan || score->high.f > FLT_MAX / 2) return;
@@ -125,25 +152,31 @@ class Checker {
       kept.emplace_back(key, *score);
     }
     RowSum out(p_, p_.Input("value"), p_.keys);
-    Estimate total;
+    const double sink = p_.SinkOf(query);
+    if (!(sink < FLT_MAX / 2)) return;
+    const double offset = std::max(top.high.f, sink);
+    Estimate total = sink == -kInfinity ? Estimate{} : Weight(Bounds::Of({.f = sink}), offset);
     for (const auto& [key, score] : kept) {
-      const Estimate weight = Weight(score, top.high.f);
+      const Estimate weight = Weight(score, offset);
       out.Add(weight * p_.DropoutFactor(query, key), p_.KeyFor(query, key));
       total += weight;
     }
     Bounds lse = top;
     Estimate scale = {0, 0};
-    if (!kept.empty()) {
+    if (!kept.empty() || sink != -kInfinity) {
       total.error += total.value * AttentionProblem::SumError(p_.keys);
       // Such as where every score is so large that float32 cannot tell them apart.
       if (!(total.error < total.value / 2)) return;
       const double spread = total.error / (total.value - total.error);
-      const double logarithm = top.high.f + std::log(total.value);
+      const double logarithm = offset + std::log(total.value);
       scale = {1 / total.value, spread / total.value};
       lse = Bounds::Around(logarithm, spread + 0x1p-20 * (1 + std::abs(logarithm)));
+    }
+    if (!kept.empty()) {
       top = Bounds::Around(top.Middle(), top.Radius() + 0x1p-21 * std::abs(top.Middle()));
     }
-    out.Compare(scale, "out", query, may_be_nan_, tally_);
+    out.Compare(scale * p_.ScaleFor(p_.request.value_scale(), query), "out", query, may_be_nan_,
+                tally_);
     lse.nan |= may_be_nan_;
     top.nan |= may_be_nan_;
     tally_.Compare("lse", query, lse);
@@ -175,6 +208,12 @@ class Checker {
     return {value, std::abs(value) * 4 * FLT_EPSILON};
   }
 
+  Estimate SinkWeight(Position query) const {
+    const double sink = p_.SinkOf(query);
+    if (sink == -kInfinity) return {};
+    return Weight(Bounds::Of({.f = sink}), p_.Input("lse").At(query).f);
+  }
+
   // Whether a kernel may weigh the row again (backward/prepare.cuh).
   bool MayFindDelta(Position query) const {
     constexpr double kLeastHugeLse = 0x1p10;
@@ -184,8 +223,8 @@ class Checker {
   // As a kernel may find it again from the weights, or else take it from `out`.
   Estimate FoundDelta(Position query, Scores& scores) {
     const Estimate plain = PlainDelta(query);
-    Estimate sum, total;
-    for (int64_t key = 0; key < p_.keys; ++key) {
+    Estimate sum, total = SinkWeight(query);
+    for (int64_t key = 0; key < p_.KeysOf(query); ++key) {
       if (const std::optional<Pair> pair = PairAt(query, key, scores)) {
         sum += pair->weight * pair->gradient;
         total += pair->weight;
@@ -203,7 +242,13 @@ class Checker {
   void CheckQueryGradient(Position query, Scores& scores) {
     const Estimate delta = MayFindDelta(query) ? FoundDelta(query, scores) : PlainDelta(query);
     RowSum gradient(p_, p_.Input("key"), p_.keys);
-    for (int64_t key = 0; key < p_.keys; ++key) {
+    if (p_.SinkOf(query) != -kInfinity) {
+      const std::scoped_lock lock(mutex_);
+      Estimate share = SinkWeight(query) * delta * Estimate{-1};
+      share.error += share.Reach() * AttentionProblem::SumError(16) + FLT_MIN;
+      of_sinks_[query[1]] += share;
+    }
+    for (int64_t key = 0; key < p_.KeysOf(query); ++key) {
       const std::optional<Pair> pair = PairAt(query, key, scores);
       if (!pair) continue;
       const Estimate of_score = pair->weight * (pair->gradient - delta);
@@ -223,17 +268,21 @@ class Checker {
 
   void CheckKeyGradients(Position key, Scores& scores) {
     const int64_t group = p_.heads / p_.key_heads;
-    const Position sizes = {p_.key_batch == 1 ? p_.batch : 1, group, p_.queries};
+    const std::optional<Position> place = p_.layout->PlaceOfKey(key);
+    const bool is_shared = p_.key_batch == 1 && !p_.request.has_sequences();
+    const Position sizes = {is_shared ? p_.batch : 1, group,
+                            place ? (*p_.layout)[(*place)[0]].queries.length : 0};
     const int64_t count = sizes[0] * sizes[1] * sizes[2];
     RowSum of_key(p_, p_.Input("query"), count);
     RowSum of_value(p_, p_.Input("grad_out"), count);
     for (int64_t i = 0; i < count; ++i) {
       Position query;
       Unravel(i, sizes, query);
-      query = {query[0] + key[0], query[1] + key[1] * group, query[2]};
-      const std::optional<Pair> pair = PairAt(query, key[2], scores);
+      const auto [b, key_h, index] = *place;
+      query = p_.layout->RowOfQuery({query[0] + b, query[1] + key_h * group, query[2]});
+      const std::optional<Pair> pair = PairAt(query, index, scores);
       if (!pair) continue;
-      of_value.Add(pair->weight * p_.DropoutFactor(query, key[2]), query);
+      of_value.Add(pair->weight * p_.DropoutFactor(query, index), query);
       const auto found = found_deltas_.find(query);
       Estimate delta = found == found_deltas_.end() ? PlainDelta(query) : found->second;
       if (found == found_deltas_.end() && MayFindDelta(query)) delta.error = kInfinity;
@@ -241,6 +290,14 @@ class Checker {
     }
     of_key.Compare({p_.scale}, "grad_key", key, may_be_nan_, tally_);
     of_value.Compare({1}, "grad_value", key, may_be_nan_, tally_);
+  }
+
+  void CheckSinksGradient() {
+    for (int64_t h = 0; h < p_.heads; ++h) {
+      Bounds right = Bounds::Around(of_sinks_[h].value, of_sinks_[h].error);
+      right.nan |= may_be_nan_;
+      tally_.Compare("grad_" + p_.request.sinks(), std::array{h}, right);
+    }
   }
 
   void CheckCapturedGradients() {
@@ -273,6 +330,7 @@ class Checker {
   std::mutex mutex_;
   std::map<Position, Estimate> found_deltas_;
   std::map<std::pair<std::string, int64_t>, Estimate> captured_;
+  std::map<int64_t, Estimate> of_sinks_;
   bool unsure_site_ = false;
 };
 
@@ -281,7 +339,7 @@ class Checker {
 absl::Status CheckAttention(const Evidence& evidence, Tally& tally) {
   AttentionProblem problem(evidence);
   KCD_RETURN_IF_ERROR(problem.Read());
-  Checker(problem, tally).Run();
+  if (problem.layout) Checker(problem, tally).Run();
   return absl::OkStatus();
 }
 

@@ -28,21 +28,46 @@ absl::Status AttentionProblem::ReadShapes() {
   if (request.backward()) ranks.insert({{"out", 4}, {"grad_out", 4}, {"lse", 3}});
   if (request.has_block_mask()) ranks.insert({{"kv_num_blocks", 3}, {"kv_indices", 4}});
   for (const std::string& name : request.captured_gradients()) ranks.emplace(name, -1);
+  const v1::Sequences& named = request.sequences();
+  ranks.insert({{named.query_starts(), 1},
+                {named.query_lengths(), 1},
+                {named.key_starts(), 1},
+                {named.key_lengths(), 1},
+                {named.key_entries(), 1},
+                {named.page_table(), 2},
+                {named.new_key(), 4},
+                {named.new_value(), 4},
+                {request.sinks(), 1},
+                {request.key_scale(), 2},
+                {request.value_scale(), 2}});
+  ranks.erase("");
+  if (request.value_columns() != 0) ranks.erase("value");
   for (const auto& [name, rank] : ranks) {
     if (!evidence.inputs.contains(name) || (rank >= 0 && Input(name).rank() != rank)) {
       return DataLoss("the artifact does not take `{}` as its request says", name);
     }
   }
+  if (request.value_columns() != 0) {
+    latent_values_.emplace(Input("key")).sizes[3] = request.value_columns();
+  }
   const std::vector<int64_t>& query = Input("query").sizes;
   const std::vector<int64_t>& key = Input("key").sizes;
   std::tie(batch, heads, queries) = std::tie(query[0], query[1], query[2]);
-  std::tie(key_batch, key_heads, keys) = std::tie(key[0], key[1], key[2]);
+  std::tie(key_batch, key_heads, key_rows) = std::tie(key[0], key[1], key[2]);
+  layout = SequenceLayout::Read(evidence);
+  for (int64_t b = 0; layout && b < layout->batch(); ++b) {
+    keys = std::max(keys, (*layout)[b].keys.length);
+  }
   scale = request.has_scale() ? request.scale() : 1 / std::sqrt(static_cast<double>(query[3]));
 
-  const DType dtype = Input("query").dtype;
+  const bool is_float8 = Input("query").dtype == DType::kFloat8E4M3;
+  dtype = is_float8 ? DType::kBFloat16 : Input("query").dtype;
   roundoff = dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-24;
-  underflow = dtype == DType::kFloat16 ? 0x1p-24 : FLT_MIN;
+  // Over a float8 cache, the weights may be float16 whatever the dtype.
+  underflow = dtype == DType::kFloat16 || Input("key").dtype != dtype ? 0x1p-24 : FLT_MIN;
   tf32_error = dtype == DType::kFloat32 && request.allow_tf32() ? 0x1p-9 : 0;
+  // The tensor cores' float8 sums are about as coarse as TF32's terms.
+  if (is_float8) tf32_error = 0x1p-9;
   formulas.forms = dtype == DType::kFloat32 ? Forms::kNone : Forms::kAll;
   return absl::OkStatus();
 }
@@ -113,7 +138,7 @@ Estimate AttentionProblem::Dot(const View& a, Position in_a, const View& b, Posi
 // From the specification in attention/mainloop/dropout.cuh, one draw at a time.
 Estimate AttentionProblem::DropoutFactor(Position query, int64_t key) const {
   if (request.dropout() == 0) return {1, 0};
-  const auto [b, h, q] = query;
+  const auto [b, h, q] = *layout->PlaceOfQuery(query);
   auto z = static_cast<uint64_t>(Input("dropout_seed").Load(0).i);
   z += 0x9e3779b97f4a7c15U * static_cast<uint64_t>((b << 32) + h + 1);
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9U;
@@ -134,7 +159,27 @@ Estimate AttentionProblem::DropoutFactor(Position query, int64_t key) const {
 }
 
 Position AttentionProblem::KeyFor(Position query, int64_t key) const {
-  return {key_batch == 1 ? 0 : query[0], query[1] * key_heads / heads, key};
+  return layout->RowOfKey({(*layout->PlaceOfQuery(query))[0], query[1] * key_heads / heads, key});
+}
+
+int64_t AttentionProblem::KeysOf(Position query) const {
+  const std::optional<Position> place = layout->PlaceOfQuery(query);
+  return place ? (*layout)[(*place)[0]].keys.length : 0;
+}
+
+double AttentionProblem::Scale(const std::string& name, int64_t b, int64_t key_h) const {
+  return name.empty() ? 1 : Input(name).At(std::array{b, key_h}).f;
+}
+
+Estimate AttentionProblem::ScaleFor(const std::string& name, Position query) const {
+  if (name.empty() || KeysOf(query) == 0) return {1, 0};
+  const double value = Scale(name, (*layout->PlaceOfQuery(query))[0], query[1] * key_heads / heads);
+  return {value, std::abs(value) * FLT_EPSILON};
+}
+
+double AttentionProblem::SinkOf(Position query) const {
+  if (request.sinks().empty() || !layout->PlaceOfQuery(query)) return -kInfinity;
+  return Input(request.sinks()).At(std::array{query[1]}).f;
 }
 
 Scores::Scores(const AttentionProblem& problem)
@@ -168,9 +213,10 @@ Scores::Block Scores::BlockAt(Position query, int64_t key) {
 std::optional<Bounds> Scores::At(Position query, int64_t key) {
   const Block block = BlockAt(query, key);
   if (block == Block::kEmpty) return std::nullopt;
+  const Position place = *problem_.layout->PlaceOfQuery(query);
   const auto run = [&](Evaluator& mod) {
     for (int i = 0; i < 4; ++i)
-      mod[problem_.coordinates[i]] = Bounds::Of({.i = i < 3 ? query[i] : key});
+      mod[problem_.coordinates[i]] = Bounds::Of({.i = i < 3 ? place[i] : key});
     mod.Run();
   };
   if (block == Block::kPartial) {
@@ -178,6 +224,7 @@ std::optional<Bounds> Scores::At(Position query, int64_t key) {
     if (mask_[problem_.mask].high.i == 0) return std::nullopt;
   }
   const Estimate raw = problem_.Dot(query_, query, key_, problem_.KeyFor(query, key)) *
+                       problem_.ScaleFor(problem_.request.key_scale(), query) *
                        Estimate{problem_.scale, std::abs(problem_.scale) * FLT_EPSILON};
   score_[problem_.raw_score] = Bounds::Around(raw.value, raw.error);
   run(score_);

@@ -15,6 +15,13 @@ bool IsBlockList(std::string_view name) {
   return name.ends_with("kv_num_blocks") || name.ends_with("kv_indices");
 }
 
+// Whether the tensor says where the request's sequences lie.
+bool IsSequenceTable(const v1::Sequences& sequences, const std::string& name) {
+  return name == sequences.query_starts() || name == sequences.query_lengths() ||
+         name == sequences.key_starts() || name == sequences.key_lengths() ||
+         name == sequences.key_entries() || name == sequences.page_table();
+}
+
 class AttentionTools : public KindTools {
  public:
   absl::Status Check(const reference::Evidence& evidence, reference::Tally& tally) const override {
@@ -22,6 +29,7 @@ class AttentionTools : public KindTools {
   }
 
   bool MayBeRandom(const Request& request, const std::string& input) const override {
+    if (IsSequenceTable(request.attention().sequences(), input)) return false;
     return !request.attention().has_block_mask() || !IsBlockList(input);
   }
 
@@ -32,6 +40,7 @@ class AttentionTools : public KindTools {
     for (const std::string& name : request.attention().captured_gradients()) {
       gradients.insert("grad_" + name);
     }
+    gradients.insert("grad_" + request.attention().sinks());
     Request forward = request;
     forward.clear_configuration();
     forward.mutable_attention()->set_backward(false);
@@ -73,7 +82,9 @@ class AttentionTools : public KindTools {
     if (name == "max_scores") return !attention.return_max_scores();
     if (name == "grad_lse") return !attention.return_lse() || !attention.backward();
     const std::string of = name.starts_with("grad_") ? name.substr(5) : "";
-    if (of == "query" || of == "key" || of == "value" || of == "out") return !attention.backward();
+    if (of == "query" || of == "key" || of == "value" || of == "out" ||
+        (!of.empty() && of == attention.sinks()))
+      return !attention.backward();
     return !of.empty() && FindTensor(request, of) &&
            std::ranges::count(attention.captured_gradients(), of) == 0;
   }
@@ -81,13 +92,16 @@ class AttentionTools : public KindTools {
   // Only the matrix products count.
   std::optional<Work> CountWork(const Request& request) const override {
     const v1::Tensor* query = FindTensor(request, "query");
-    const v1::Tensor* value = FindTensor(request, "value");
-    if (request.attention().has_block_mask() || !HasRank4(query) || !HasRank4(value)) {
+    const int64_t latent_columns = request.attention().value_columns();
+    const v1::Tensor* value = FindTensor(request, latent_columns != 0 ? "key" : "value");
+    if (request.attention().has_block_mask() || request.attention().has_sequences() ||
+        !HasRank4(query) || !HasRank4(value)) {
       return std::nullopt;
     }
     // The backward pass has three products as wide as the keys, and two as wide as the values.
-    const int64_t width = request.attention().backward() ? 3 * query->shape(3) + 2 * value->shape(3)
-                                                         : query->shape(3) + value->shape(3);
+    const int64_t value_dim = latent_columns != 0 ? latent_columns : value->shape(3);
+    const int64_t width = request.attention().backward() ? 3 * query->shape(3) + 2 * value_dim
+                                                         : query->shape(3) + value_dim;
     const auto rows = static_cast<double>(query->shape(0) * query->shape(1) * query->shape(2));
     return Work{.operations = 2 * rows * static_cast<double>(value->shape(2) * width),
                 .masked = true};
@@ -99,6 +113,12 @@ class AttentionTools : public KindTools {
     if (!HasRank4(query) || !HasRank4(key)) {
       return InvalidArgument(
           "attention needs tensors `query` and `key`, each [batch, heads, length, head dim]");
+    }
+    if (request.attention().has_sequences()) {
+      return InvalidArgument(
+          "with `sequences`, the mask depends on the lengths at each launch; remove that field, "
+          "and "
+          "give `query` and `key` one sequence's lengths");
     }
     const auto& block_size = request.attention().block_mask().block_size();
     return MaskProblem{{"attention.mask_mod", request.attention().mask_mod()},

@@ -1,6 +1,7 @@
 #include "proto/support/kind.h"
 
 #include <array>
+#include <limits>
 #include <utility>
 
 #include "base/text.h"
@@ -147,6 +148,12 @@ std::map<std::string, double> ImpliedScalars(const Request& request) {
   std::map<std::string, double> scalars;
   for (int dim = 0; dim < shape.size() && dim < std::ssize(kNames); ++dim) {
     scalars.emplace(kNames[dim], static_cast<double>(shape[dim]));
+  }
+  const v1::Sequences& sequences = request.attention().sequences();
+  for (const std::string& name : {sequences.max_queries(), sequences.max_keys()}) {
+    if (!name.empty() && std::ranges::count(request.scalars(), name, &v1::Scalar::name) == 0) {
+      scalars.emplace(name, std::numeric_limits<int32_t>::max());
+    }
   }
   return scalars;
 }

@@ -57,6 +57,48 @@ def test_hoppers_kernels_neither_spill_nor_serialise(daemon, schema, backward):
             assert [kernel.stack_bytes for kernel in module.kernels] == [0], each
 
 
+def with_sequences(tensors, tables, dim=128, cache="bfloat16", target="sm_90a", **options):
+    """`tensors` are the leading sizes of the query and of the keys."""
+    shapes = {"query": tensors[0], "key": tensors[1], "value": tensors[1]}
+    listed = [
+        {"name": name, "dtype": "bfloat16" if name == "query" else cache, "shape": [*shape, dim]}
+        for name, shape in shapes.items()
+    ]
+    listed += [{"name": name, "dtype": "int32", "shape": shape} for name, shape in tables.items()]
+    sequences = {name: name for name in tables}
+    return {"target": target, "tensors": listed, "attention": {"sequences": sequences} | options}
+
+
+PACKED = ([1, 32, 8192], [1, 8, 8192]), {"query_starts": [5], "key_starts": [5]}
+PAGED = ([1, 32, 600], [99, 8, 16]), {"query_starts": [5], "key_lengths": [4], "page_table": [4, 9]}
+
+
+def test_hoppers_kernels_for_sequences_and_wide_heads_neither_spill_nor_serialise(daemon, schema):
+    requests = [
+        with_sequences(*PACKED, dim, mask_mod=CAUSAL, backward=backward)
+        for dim in (64, 128)
+        for backward in (False, True)
+    ]
+    requests += [with_sequences(*PAGED, mask_mod=CAUSAL), request("causal", 512)]
+    for each, modules in zip(requests, compile_all(daemon, schema, requests), strict=True):
+        for module in modules:
+            assert b"Performance Loss" not in module.log and b"warning" not in module.log, each
+            if module.name in ("attention_forward", "attention_backward"):
+                assert module.kernels[0].stack_bytes == 0, each
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+def test_the_portable_kernels_of_every_form_compile_with_no_warning(daemon, schema, target):
+    requests = [
+        with_sequences(*PACKED, 64, target=target, mask_mod=CAUSAL, backward=True),
+        with_sequences(*PAGED, 128, "e4m3", target, mask_mod=CAUSAL),
+        request("dense", 512, target=target),
+        request("dense", 512, target=target, backward=True),
+    ]
+    for modules in compile_all(daemon, schema, requests):
+        assert all(module.image.startswith(b"\x7fELF") for module in modules)
+
+
 @pytest.mark.parametrize(
     "options",
     [

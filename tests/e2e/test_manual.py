@@ -147,9 +147,10 @@ def test_a_kernel_that_a_bundle_lacks_is_refused_as_shown(user):  # noqa: F811
 
 
 def test_what_needs_a_gpu_to_run_compiles_without_one(daemon, schema):
-    request = json.loads(manual.example("attention.md", '"attention"')) | {"target": "sm_90a"}
+    request = json.loads(manual.example("attention.md", '"slopes"')) | {"target": "sm_90a"}
     mod = {"score_mod": manual.example("expressions.md", "A score mod")}
-    requests = [request, request | {"attention": mod}]
+    paged = json.loads(manual.example("attention.md", '"sequences"')) | {"target": "sm_90a"}
+    requests = [request, request | {"attention": mod}, paged]
     for text in (
         manual.example("attention.md", "build_block_mask"),
         manual.example("cuda-source.md", "saxpy"),

@@ -121,6 +121,8 @@ class Case:
     learned: tuple = ()
     # For a score mod that PyTorch cannot evaluate at masked positions.
     reference_score_mod: str = ""
+    # For a reference that is padded: which queries exist, as bool [B, L]. The others have no sink.
+    rows: torch.Tensor | None = None
 
     @classmethod
     def random(cls, queries, keys, dim=64, dtype=torch.bfloat16, *, batch=2, heads=2, **rest):
@@ -133,9 +135,30 @@ class Case:
             **rest,
         )
 
+    def made_latent(self):
+        """Takes its values from the first columns of its keys."""
+        columns = self.value.shape[3]
+        self.value, self.options = (
+            self.key[..., :columns],
+            self.options | {"value_columns": columns},
+        )
+        return self
+
+    @property
+    def dtype(self):
+        """That of `out`."""
+        return torch.bfloat16 if self.query.element_size() == 1 else self.query.dtype
+
+    @property
+    def sinks(self):
+        """The name of the sinks among `captured`, or none."""
+        return [self.options["sinks"]] if "sinks" in self.options else []
+
     @cached_property
     def arguments(self):
         inputs = {"query": self.query, "key": self.key, "value": self.value} | self.captured
+        if "value_columns" in self.options:
+            del inputs["value"]
         return inputs | (lists_from(self.blocks.partial, self.blocks.full) if self.blocks else {})
 
     def request(self, **options):
@@ -148,7 +171,7 @@ class Case:
         """Gives out, lse and max_scores, written over NaN."""
         rows = self.query.shape[:3]
         outputs = {
-            "out": self.query.new_full((*rows, self.value.shape[3]), math.nan),
+            "out": self.query.new_full((*rows, self.value.shape[3]), math.nan, dtype=self.dtype),
             "lse": torch.full(rows, math.nan, device="cuda"),
             "max_scores": torch.full(rows, math.nan, device="cuda"),
         }
@@ -157,6 +180,7 @@ class Case:
         return results
 
     def backward(self, out, lse, grad_out, grad_lse):
+        """With sinks, their gradient comes before those of the `learned` tensors."""
         kernel = kcd.compile(self.request(backward=True, captured_gradients=self.learned))
         outputs = {
             f"grad_{name}": torch.full_like(self.arguments[name], math.nan)
@@ -176,6 +200,12 @@ class Case:
         for name, x in captured.items():
             if isinstance(x, torch.Tensor) and x.is_floating_point():
                 captured[name] = x.to(wide).clone().requires_grad_()
+        k, v = (
+            (x * captured[self.options[field]][..., None, None]).to(dtype)
+            if field in self.options
+            else x
+            for x, field in ((k, "key_scale"), (v, "value_scale"))
+        )
         group = q.shape[1] // k.shape[1]
         scale = self.options.get("scale", q.shape[3] ** -0.5)
         scores = (q @ k.repeat_interleave(group, 1).mT * scale).to(wide)
@@ -186,9 +216,13 @@ class Case:
         # So that a slope that is NaN at a masked position stays out of the gradients.
         scores = evaluate(text, shape, captured | {"score": scores.where(keep, 1)}).to(wide)
         scores = scores.masked_fill(~keep, -math.inf)
-        dead = (scores == -math.inf).all(-1, keepdim=True)
-        alive = scores.masked_fill(dead, 0)
-        weights = alive.softmax(-1).masked_fill(dead, 0)
+        sinks = [captured[name][:, None, None].expand(*shape[:3], 1) for name in self.sinks]
+        if sinks and self.rows is not None:
+            sinks[0] = sinks[0].where(self.rows[:, None, :, None], -math.inf)
+        logits = torch.cat([scores, *sinks], -1) if sinks else scores
+        dead = (logits == -math.inf).all(-1, keepdim=True)
+        alive = logits.masked_fill(dead, 0)
+        weights = alive.softmax(-1).masked_fill(dead, 0)[..., : shape[3]]
         if probability := self.options.get("dropout"):
             seed = self.captured["dropout_seed"].item()
             weights = weights * dropout.factors(seed, probability, shape, "cuda").to(wide)
@@ -199,14 +233,14 @@ class Case:
             return out.detach(), lse.detach(), padded.amax(-1).detach()
         loss = (out * gradients[0].to(dtype)).sum()
         loss = loss + (lse.masked_fill(dead[..., 0], 0) * gradients[1]).sum()
-        inputs = [q, k, v, *(captured[name] for name in self.learned)]
+        inputs = [q, k, v, *(captured[name] for name in (*self.sinks, *self.learned))]
         return torch.autograd.grad(loss, inputs, materialize_grads=True)
 
     def plain(self, gradients=None):
         before = torch.backends.cuda.matmul.allow_tf32
         torch.backends.cuda.matmul.allow_tf32 = self.options.get("allow_tf32", False)
         try:
-            return self.reference(self.query.dtype, gradients)
+            return self.reference(self.dtype, gradients)
         finally:
             torch.backends.cuda.matmul.allow_tf32 = before
 
@@ -234,7 +268,7 @@ class Case:
         exact, plain = self.reference(torch.float64, seeds), self.plain(seeds)
         # A gradient that cancels to 0 keeps the rounding of terms as large as the others'.
         magnitude = max(map(largest, exact[:3]))
-        names = ("query", "key", "value", *self.learned)
+        names = ("query", "key", "value", *self.sinks, *self.learned)
         for name, actual, *references in zip(names, gradients, exact, plain, strict=True):
             # That of a captured tensor is summed from terms with the inputs' precision.
             assert_as_accurate(

@@ -7,8 +7,9 @@ from functools import partial
 
 import pytest
 
-from tests.gpu import test_attention_random
+from tests.gpu import test_attention_random, test_sequences
 from tests.gpu.fused_case import described, example
+from tests.gpu.test_attention_forms import all_in_float8
 from tests.repro.support import checking, files_in, relabelled
 from tests.support.daemon import BUILD_DIR
 
@@ -32,6 +33,20 @@ WITH_DROPOUT = range(test_attention_random.CASES, test_attention_random.CASES + 
 def test_right_attention_raises_no_alarm(torch, kcd, repros, seed):
     test_attention_random.test_a_random_problem_matches_the_reference(torch, kcd, seed)
     assert len(list(repros.glob("before-launch-*"))) >= 2
+
+
+def test_float8_and_latent_attention_raise_no_alarm(case, repros):
+    all_in_float8(case(200, 2500, 128)).forward()
+    case(1, 700, 576, value_dim=512, heads=16, key_heads=1).made_latent().forward()
+    assert len(list(repros.glob("before-launch-*"))) == 2
+
+
+@pytest.mark.parametrize("seed", range(0, 150, 5))
+def test_right_attention_over_sequences_raises_no_alarm(torch, support, repros, seed):
+    from tests.gpu.sequence_case import SequenceCase
+
+    test_sequences.test_a_random_problem_matches_the_reference(torch, SequenceCase.random, seed)
+    assert list(repros.glob("before-launch-*"))
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,31 @@ def test_attention_through_lists(torch, kcd, queries):
     ).check()
 
 
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("form", ["packed", "paged", "float8", "latent", "wide"])
+def test_attention_over_sequences(torch, support, form, portable):
+    from tests.gpu.sequence_case import SequenceCase, in_float8
+
+    is_cache, dim = form not in ("packed", "wide"), {"latent": 576, "wide": 512}.get(form, 64)
+    problem = SequenceCase.random(
+        [150, 1, 0], [170, 301, 20], dim, value_dim=min(dim, 512), key_heads=1, appends=is_cache,
+        key_form="paged" if is_cache else "packed", mask_mod="kv_idx - q_idx <= shift[b]",
+        captured={"sinks": torch.randn(2, device="cuda")},
+        options={"portable": portable, "sinks": "sinks"},
+    )  # fmt: skip
+    if form == "float8":
+        in_float8(problem.padded, "exactly")
+    if form == "latent":
+        problem.padded.made_latent()
+    problem.check_forward() if is_cache else problem.check()
+
+
+def test_attention_in_float8(case):
+    from tests.gpu.test_attention_forms import all_in_float8
+
+    all_in_float8(case(150, 2301, 96, batch=1, mask_mod="kv_idx > 5")).check_forward()
+
+
 def test_building_lists(torch, kcd):
     built = kcd.compile({"build_block_mask": CAUSAL | {"shape": [1, 1, 300, 4200]}})()
     assert [x.flatten().tolist() for x in built[0:3:2]] == [[1, 1, 3], [0, 1, 0]]

@@ -127,6 +127,30 @@ def test_every_candidate_of_attention_is_right(torch, kcd, tune, name, backward)
             case.check_forward(results)
 
 
+@pytest.mark.parametrize("key_form", ["packed", "paged"])
+def test_every_candidate_of_attention_over_sequences_is_right(torch, kcd, tune, key_form):
+    from tests.gpu.sequence_case import SequenceCase
+
+    case = SequenceCase.random(
+        [300, 1, 5], [400, 900, 5], 128, key_form=key_form, appends=key_form == "paged",
+        bounded=False, mask_mod="kv_idx - q_idx <= shift[b]",
+    )  # fmt: skip
+    requests = [case.request() | {"configuration": x} for x in tune(case.request(), case.arguments)]
+    assert len(requests) > 4
+    for kernel in [kcd.compile_async(each) for each in requests]:
+        case.check_forward(kernel.result()(**case.arguments)[-2:])
+
+
+def test_every_candidate_of_float8_attention_is_right(kcd, case, tune):
+    from tests.gpu.test_attention_forms import all_in_float8
+
+    problem = all_in_float8(case(400, 2500, 128, mask_mod="kv_idx <= 2100 + q_idx"))
+    request = problem.request()
+    candidates = tune(request, problem.arguments)
+    for kernel in [kcd.compile_async(request | {"configuration": each}) for each in candidates]:
+        problem.check_forward(kernel.result()(**problem.arguments))
+
+
 def test_tuning_changes_no_operand_and_keeps_to_the_callers_stream(torch, kcd, timings):
     x = torch.zeros(1 << 22, device="cuda")
     request = {

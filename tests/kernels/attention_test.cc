@@ -90,7 +90,8 @@ TEST_CASE("Attention's shapes must fit, in the request and at every launch") {
       {{2, 4, 99, 64}, {3, 4, 99, 64}, {}, "a batch of 2 but `key` of 3"},
       {{2, 4, 99, 64}, {2, 4, 99, 32}, {}, "head dim 64 but `key` has 32"},
       {{2, 4, 99, 64}, {2, 4, 99, 64}, {2, 4, 98, 64}, "`value` is [2, 4, 98, ...]"},
-      {{2, 4, 99, 512}, {}, {}, "`query` has head dim 512; attention takes 1 to 256"},
+      {{2, 4, 99, 600}, {}, {}, "`query` has head dim 600; attention takes 1 to 576"},
+      {{2, 4, 99, 576}, {}, {}, "`value` has head dim 576; attention takes 1 to 512"},
       {{2, 4, 99, 64}, {2, 4, 99, 64}, {2, 4, 99, 0}, "`value` has head dim 0"},
       {{1, 1, 1LL << 31, 64}, {}, {}, "past the limit of 1000000000"},
       {{1 << 16, 1 << 16, 99, 64}, {}, {}, "split the batch"},
@@ -113,8 +114,35 @@ TEST_CASE("A wrong attention request gets one message with the cure") {
       {"block_mask { block_size: [16, 16, 16] }", "has 3 numbers"},
       {"block_mask { lengths: [128, 256] }",
        "built for 128 queries and 256 keys, but there are 500"},
+      {"sinks: 'extra'", "attention.sinks names `extra`, which is not among `tensors`"},
+      {"value_columns: 32", "a forward pass with no tensor `value`"},
+      {"sequences { key_lengths: 'key' }", "it must be int32 [batch]"},
+      {"sequences {} block_mask {}", "cannot go with `sequences`"},
+      {"sequences { key_starts: 'a' page_table: 'b' }", "set only one"},
+      {"sequences { new_key: 'a' new_value: 'b' }", "set new_key and key_lengths"},
+      {"sequences { page_table: 'a' } backward: true", "the backward pass takes no page_table"},
+      {"sequences { max_keys: 'key' }", "the name of an int32 or int64 scalar"},
   }));
   CHECK_THAT(Failure(PlanKernel(Request(fields))), Has(message));
+}
+
+TEST_CASE("The tables of sequences must fit the tensors, in the request and at every launch") {
+  const auto paged = [](const Shape& query, const Shape& key, const Shape& starts,
+                        const Shape& pages) {
+    auto request = Request("sequences { query_starts: 'starts' page_table: 'pages' }", query, key);
+    AddTensor(request, "starts", "int32", starts);
+    AddTensor(request, "pages", "int32", pages);
+    return request;
+  };
+  const Shape query = {1, 4, 99, 64}, key = {50, 2, 16, 64};
+  const auto [wrong, message] = GENERATE_COPY(table<v1::CompileKernelRequest, std::string>({
+      {paged({2, 4, 99, 64}, key, {4}, {3, 9}), "`starts` packs its sequences into one"},
+      {paged(query, key, {4}, {4, 9}), "`pages` is for 4 sequences, but `starts` is for 3"},
+      {paged(query, key, {0}, {0, 9}), "`starts` is empty"},
+      {paged(query, {50, 2, 24, 64}, {4}, {3, 9}), "must be a multiple of 16"},
+  }));
+  CHECK_THAT(Failure(PlanKernel(wrong)), Has(message));
+  CHECK_THAT(Failure(BindTo(Plan(paged(query, key, {4}, {3, 9})), wrong)), Has(message));
 }
 
 TEST_CASE("Attention refuses operands that it cannot use") {

@@ -142,6 +142,51 @@ def judge_attention(dtype):
                 run(backward if "grad" in name else forward, right | {name: wrong[name]})
 
 
+def judge_paged_attention():
+    """Two sequences, with sinks, of which the launch appends the last keys."""
+    import kcd
+
+    normal = np.random.default_rng(3).normal
+    q, new_key, new_value = normal(size=(3, 1, 2, 6, 16)).astype(np.float32)
+    key, value = normal(size=(2, 4, 2, 16, 16)).astype(np.float32)
+    tables = {"query_starts": [0, 4, 5], "key_lengths": [14, 3], "page_table": [[2, 0], [3, -1]]}
+    named = {name: np.int32(x) for name, x in tables.items()}
+    named |= {"new_key": new_key, "new_value": new_value}
+    inputs = {"query": q, "key": key, "value": value, "sinks": np.float32([1, 3])} | named
+    tensors = [{"name": n, "dtype": str(x.dtype), "shape": x.shape} for n, x in inputs.items()]
+    attention = {"sequences": {name: name for name in named}, "sinks": "sinks"}
+    kernel = kcd.compile({"tensors": tensors, "attention": attention})
+    for cache, new in ((key, new_key[0]), (value, new_value[0])):
+        cache[2, :, 14:], cache[0, :, :2], cache[3, :, 3] = new[:, :2], new[:, 2:4], new[:, 4]
+
+    def plain(pages=(2, 0), length=18, sinks=(1, 3)):
+        out = np.zeros_like(q)
+        for rows, own, count in ((slice(4), pages, length), (slice(4, 5), [3], 4)):
+            k, v = (np.concatenate(x[list(own)], 1)[:, :count] for x in (key, value))
+            weights = np.exp(q[0, :, rows] @ k.mT / 4)
+            total = weights.sum(-1, keepdims=True) + np.exp(sinks)[:, None, None]
+            out[0, :, rows] = weights @ v / total
+        return out
+
+    def run(**changes):
+        operands = inputs | {"out": plain()} | changes
+        kernel(**{name: Foreign(np.ascontiguousarray(x)) for name, x in operands.items()})
+
+    run()
+    unfilled = plain() + (np.arange(6) == 5)[:, None].astype(np.float32)
+    for wrong in (plain(pages=(0, 2)), plain(length=17), plain(sinks=(3, 1)), unfilled):
+        with pytest.raises(kcd.Error, match="`out` differs"):
+            run(out=wrong)
+    with pytest.raises(kcd.Error, match="`key` differs"):
+        run(new_key=new_key + 1)
+
+
+def test_paged_attention_passes_when_right_and_fails_with_a_mistake(user):
+    user.plug_in_gpus()
+    user.env |= {"KCD_REPRO_LEVEL": 4, "KCD_REPRO_SHRINK_TIME": 0}
+    user.python(judge_paged_attention)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_attention_passes_with_a_kernels_roundings_and_fails_with_a_mistake(user, dtype):
     user.plug_in_gpus()

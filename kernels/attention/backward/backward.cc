@@ -25,6 +25,7 @@ struct Tensors {
   PlanTensor grad_query;
   PlanTensor grad_key;
   PlanTensor grad_value;
+  std::optional<PlanTensor> grad_sinks;
 };
 
 absl::StatusOr<PlanTensor> InputSized(const Context& context, const std::string& name, DType dtype,
@@ -43,7 +44,8 @@ absl::StatusOr<PlanTensor> InputSized(const Context& context, const std::string&
 
 absl::StatusOr<Tensors> DeclareTensors(const Context& context) {
   const Problem& p = context.problem;
-  const std::array out_sizes = {p.batch, p.heads, p.queries, p.value.sizes[kFeature]};
+  std::vector<SymInt> out_sizes = p.RowSizes();
+  out_sizes.push_back(p.value.sizes[kFeature]);
   const auto gradient_of = [&](const PlanTensor& input) {
     return OutputLike("grad_" + input.name, input, input.sizes[kFeature], context.operands,
                       context.plan);
@@ -59,6 +61,10 @@ absl::StatusOr<Tensors> DeclareTensors(const Context& context) {
   KCD_ASSIGN_OR_RETURN(t.grad_query, gradient_of(p.query));
   KCD_ASSIGN_OR_RETURN(t.grad_key, gradient_of(p.key));
   KCD_ASSIGN_OR_RETURN(t.grad_value, gradient_of(p.value));
+  if (p.sinks) {
+    KCD_ASSIGN_OR_RETURN(t.grad_sinks, TypedOutput("grad_" + p.sinks->name, DType::kFloat32,
+                                                   p.sinks->sizes, context.operands, context.plan));
+  }
   return t;
 }
 
@@ -74,6 +80,9 @@ struct Shape {
   bool stages_sums = false;
   // The width of a warp's piece of dQ in the portable kernel.
   int sum_columns = 0;
+
+  // A multiple of this kernel's tile of queries, and of prepare.cuh's.
+  int piece_queries() const { return std::max(tile.queries, 64); }
 
   int OperandBytes(DType dtype) const {
     return TileBytes(2 * tile.keys + 2 * stages * tile.queries, dim, dtype) +
@@ -105,7 +114,7 @@ Shape PortableShape(const Context& context) {
   const Problem& p = context.problem;
   const bool single = p.dtype == DType::kFloat32;
   const int widest = std::max(p.head_dim, p.value_dim);
-  const int sharers = widest > 128 ? 2 : 1;
+  const int sharers = widest > 256 ? 4 : widest > 128 ? 2 : 1;
   Shape shape = {.hopper = false, .dim = RoundUp(widest, 16 * sharers)};
   const auto take = [&](TileSize tile) {
     shape.tile = tile;
@@ -139,19 +148,26 @@ class QuerySums {
   QuerySums(const Context& context, const Shape& shape)
       : context_(context),
         dim_(shape.dim),
-        padded_queries_(CeilDiv(context.problem.queries, kQueryPadding) * kQueryPadding),
-        rows_(context.problem.batch * context.problem.heads * padded_queries_),
+        padded_queries_(context.index != nullptr
+                            ? context.index->query_pieces()->capacity * shape.piece_queries()
+                            : CeilDiv(context.problem.queries, kQueryPadding) * kQueryPadding),
+        rows_((context.index != nullptr ? 1 : context.problem.batch) * context.problem.heads *
+              padded_queries_),
         terms_(context.plan.Workspace(rows_ * kTermsBytes)),
         shifts_(context.plan.Workspace(rows_ * kShiftBytes)),
         shifted_(context.plan.Workspace(rows_ / 16)),
         sums_(context.plan.Workspace(rows_ * dim_ * 4)) {
     const Problem& p = context.problem;
     PlanBuilder& plan = context.plan;
-    sharers_ = p.heads_per_key_head() * Select(p.key_batch_step() == 0, p.batch, 1);
+    const SequenceIndex* index = context.index;
+    sharers_ = p.heads_per_key_head();
+    if (index == nullptr) sharers_ = sharers_ * Select(p.key_batch_step() == 0, p.batch, 1);
     const SymInt streamed =
         sharers_ * p.queries * ((p.head_dim + p.value_dim) * SizeOf(p.dtype) + dim_ * 4);
-    order_ = WorkOrder::Of(p.key.sizes[kBatch], p.key.sizes[kHead],
-                           CeilDiv(p.keys, shape.tile.keys), 1, streamed, plan);
+    order_ = WorkOrder::Of(
+        index != nullptr ? 1 : p.key.sizes[kBatch], p.key.sizes[kHead],
+        index != nullptr ? index->key_pieces()->capacity : CeilDiv(p.keys, shape.tile.keys), 1,
+        streamed, plan);
     margin_ = order_.all_heads;
     if (shape.hopper) {
       // The margin is so wide that the tiles which an epilogue warp waits for are seldom still
@@ -162,6 +178,7 @@ class QuerySums {
     }
     tickets_ = plan.Workspace(4);
     progress_ = plan.Workspace(order_.all_heads * 8);
+    if (p.sinks) sink_gradients_ = plan.Workspace(rows_ / 16 * 4);
     if (context.request.deterministic()) {
       const SymInt count = rows_ / 16 * (dim_ / 16);
       semaphores_ = plan.Workspace(count * 4);
@@ -175,6 +192,10 @@ class QuerySums {
   SymInt strips_per_owner() const { return sharers_ * (padded_queries_ / 16); }
   SymInt margin() const { return margin_; }
 
+  // A float for each strip, if there are sinks.
+  const std::optional<v1::Address>& sink_gradients() const { return sink_gradients_; }
+
+  // Gives `kernel` what places.cuh needs beyond Context::DescribeProblem, except for `key_pieces`.
   void Describe(Kernel& kernel) const {
     const Problem& p = context_.problem;
     kernel.Include("attention/backward/query_sums.cuh");
@@ -195,6 +216,7 @@ class QuerySums {
     fields.Uint32("owners", order_.all_heads);
     fields.Uint32("margin", margin_);
     kernel.params().Struct("query_sums", fields);
+    context_.DescribeQueryPieces(kernel);
   }
 
  private:
@@ -212,6 +234,7 @@ class QuerySums {
   v1::Address tickets_;
   v1::Address progress_;
   std::optional<v1::Address> semaphores_;
+  std::optional<v1::Address> sink_gradients_;
 };
 
 // Whether prepare.cuh recomputes every row's softmax, for the accuracy that its header explains.
@@ -240,7 +263,9 @@ void LaunchPrepare(const Context& context, const Tensors& t, const QuerySums& su
   context.masking.DescribeRemappedMasks(kernel, shape.tile);
   const WorkOrder order = OrderOfQueryTiles(context, sums.padded_queries() / shape.tile.queries);
   kernel.Order(order);
-  kernel.Launch({Max(order.tiles(), 1)}, shape.threads(), shape.SharedBytes(p), mapped);
+  kernel.params().Pointer("float*", "sink_gradients", sums.sink_gradients());
+  kernel.Launch({Max(order.tiles(), 1)}, shape.threads(), shape.SharedBytes(p),
+                mapped || p.sequences);
 }
 
 // Also adds the launches that precede the main kernel: those of the maps, and prepare.cuh.
@@ -251,7 +276,7 @@ void LaunchMain(const Context& context, const Tensors& t, const QuerySums& sums,
   Kernel kernel(context.plan, "attention_backward",
                 shape.hopper ? "backward/hopper.cuh" : "backward/portable.cuh");
   const auto input = [&](const PlanTensor& tensor, int rows, int columns) {
-    shape.hopper ? kernel.Boxes(tensor.name, tensor, rows)
+    shape.hopper ? kernel.Boxes(tensor.name, tensor, rows, p.sequences != nullptr)
                  : kernel.View(tensor.name, tensor, columns);
   };
   input(p.query, shape.tile.queries, p.head_dim);
@@ -263,6 +288,7 @@ void LaunchMain(const Context& context, const Tensors& t, const QuerySums& sums,
   context.DescribeProblem(kernel);
   context.DescribeDropout(kernel);
   sums.Describe(kernel);
+  if (p.sequences) Describe(kernel, "key_pieces", context.index->key_pieces());
   context.mods.WriteBackward(kernel, context.TileMods(shape.hopper));
 
   const std::optional<TileMap> map = context.masking.Map(shape.tile, true);
@@ -302,18 +328,53 @@ void LaunchConvert(const Context& context, const Tensors& t, const QuerySums& su
   kernel.Launch({sums.margin() * sums.strips_per_owner() / 4}, 128);
 }
 
+void LaunchSumSinks(const Context& context, const PlanTensor& gradient, const QuerySums& sums) {
+  Kernel kernel(context.plan, "attention_sum_sinks", "backward/sum_sinks.cuh");
+  context.DescribeProblem(kernel);
+  sums.Describe(kernel);
+  kernel.params().Pointer("const float*", "sink_gradients", sums.sink_gradients());
+  kernel.Heads("grad_sinks", gradient);
+  kernel.params().Int32("batch", context.problem.batch);
+  kernel.Launch({context.problem.heads}, 512);
+}
+
+absl::Status LaunchIndex(const Context& context, const Tensors& t, const Shape& shape) {
+  SequenceIndex& index = *context.index;
+  index.CutQueries(shape.piece_queries(), false);
+  index.CutKeys(shape.tile.keys);
+  index.FillQueryRows(t.grad_query);
+  index.FillKeyRows(t.grad_key);
+  index.FillKeyRows(t.grad_value);
+  index.Launch();
+  // The sums see one sequence, as long as all the pieces together.
+  const SymInt rows = index.query_pieces()->capacity * shape.piece_queries();
+  return RequireWithinLimits({1, context.problem.heads, rows, 0}, context.plan);
+}
+
+absl::StatusOr<Shape> ChooseShape(const Context& context, const Tensors& t) {
+  const Problem& p = context.problem;
+  std::string obstacle = context.HopperObstacle({&p.query, &p.key, &p.value, &t.grad_out});
+  if (obstacle.empty() && p.has_wide_heads()) obstacle = "a head dim is past 256";
+  if (context.ChooseHopper(obstacle)) return HopperShape(context);
+  const Shape shape = PortableShape(context);
+  if (shape.shared_bytes <= SharedMemoryLimit(context.plan.target())) return shape;
+  return InvalidArgument(
+      "{} has too little shared memory for the backward pass in {} at head dim {}; use float16 or "
+      "bfloat16",
+      context.plan.target().Name(), Name(p.dtype), std::max(p.head_dim, p.value_dim));
+}
+
 }  // namespace
 
 absl::Status PlanBackward(const Context& context) {
-  const Problem& p = context.problem;
   KCD_ASSIGN_OR_RETURN(const Tensors tensors, DeclareTensors(context));
   KCD_ASSIGN_OR_RETURN(const std::vector<WideSums> wide_sums, DeclareCapturedGradients(context));
-  const Shape shape = context.ChooseHopper({&p.query, &p.key, &p.value, &tensors.grad_out})
-                          ? HopperShape(context)
-                          : PortableShape(context);
+  KCD_ASSIGN_OR_RETURN(const Shape shape, ChooseShape(context, tensors));
+  if (context.index != nullptr) KCD_RETURN_IF_ERROR(LaunchIndex(context, tensors, shape));
   const QuerySums sums(context, shape);
   LaunchMain(context, tensors, sums, shape);
   LaunchConvert(context, tensors, sums);
+  if (tensors.grad_sinks) LaunchSumSinks(context, *tensors.grad_sinks, sums);
   for (const WideSums& each : wide_sums) LaunchNarrow(context, each);
   return absl::OkStatus();
 }

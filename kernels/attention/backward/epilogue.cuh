@@ -11,8 +11,7 @@
 
 #pragma once
 
-#include "kernels/attention/backward/query_sums.cuh"
-#include "kernels/attention/common/work_order.cuh"
+#include "kernels/attention/backward/places.cuh"
 #include "kernels/device/tma.cuh"
 
 namespace kcd {
@@ -34,7 +33,7 @@ class Epilogue {
   void Clear(int warp) const {
     if (!has_later()) return;
     const unsigned later = owner_ + sums().margin;
-    ForMyStrips(later, warp, [&](Strip, float4* values) {
+    ForMyStrips(later, warp, [&](Strip, RowRange, float4* values) {
 #pragma unroll 4
       for (int i = Lane(); i < kDim * 4; i += 32) __stcs(values + i, float4{});
     });
@@ -46,10 +45,10 @@ class Epilogue {
     if (owner_ < sums().margin) return;
     const unsigned earlier = owner_ - sums().margin;
     AwaitCount(&sums().progress[earlier].summed, full_count());
-    ForMyStrips(earlier, warp, [&](Strip strip, float4* values) {
+    ForMyStrips(earlier, warp, [&](Strip strip, RowRange queries, float4* values) {
       // There are registers for few loads at a time, so those should not wait for memory.
       if (Lane() == 0) PrefetchBytes(values, 16 * kDim * sizeof(float));
-      sums().Convert<16, kHeadDim>(strip, params_.queries, params_.scale, params_.grad_query);
+      sums().Convert<16, kHeadDim>(strip, queries, params_.scale, params_.grad_query);
     });
   }
 
@@ -70,7 +69,9 @@ class Epilogue {
     for (unsigned index = rank_ * params_.strips_per_tile + warp; index < end;
          index += kEpilogueWarps) {
       const Strip strip = sums().StripOf(owner, index);
-      action(strip, sums().Fragment(sums().Row(strip.b, strip.h, strip.first), 0));
+      const RowRange queries = QueriesOfStrip(params_, strip);
+      if (IsSpare(queries)) continue;
+      action(strip, queries, sums().Fragment(sums().Row(strip.b, strip.h, strip.first), 0));
     }
   }
 

@@ -51,14 +51,26 @@ struct Shared {
   // Opens when all of a tile's shares of dQ have arrived in the sums.
   Barrier summed[2];
   Pipe<1> key_pipe;
+  // With sequences: the tile that each of `work` stands for, and its FirstRowOf.
+  Work key_tiles[2];
+  int first_rows[2];
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
+inline const Work& OwnedKeys(const Shared& shared, unsigned tile) {
+  return (kHasSequences ? shared.key_tiles : shared.work)[tile % 2];
+}
+
+inline long long RowOfStep(const Params& params, const Shared& shared, unsigned tile,
+                           const Step& step, int query) {
+  return RowOfSums(params, kHasSequences ? shared.first_rows[tile % 2] : 0, step.b, step.h, query);
+}
+
 // Loads one step's tiles for the consumers. Returns false for the step that marks the end.
-inline bool SendStep(const Params& params, Shared& shared, Step step, unsigned use) {
+inline bool SendStep(const Params& params, Shared& shared, Step step, unsigned tile, unsigned use) {
   const int stage = use % kStages;
   const auto& sums = params.query_sums;
-  const long long row = sums.Row(step.b, step.h, step.first_query);
+  const long long row = RowOfStep(params, shared, tile, step, step.first_query);
   const bool shifted =
       step.first_query >= 0 && (kWeighEveryRow || sums.IsShifted<kTileQueries>(row));
   Barrier& landed = shared.pipe.Claim(use);
@@ -70,8 +82,9 @@ inline bool SendStep(const Params& params, Shared& shared, Step step, unsigned u
   }
   const int shift_bytes = step.shifted ? sizeof shared.shifts[0] : 0;
   landed.ArriveExpecting(2 * QueryTile::kBytes + sizeof shared.terms[0] + shift_bytes);
-  LoadTile(shared.query[stage], params.query, step.first_query, step.h, step.b, landed);
-  LoadTile(shared.grad_out[stage], params.grad_out, step.first_query, step.h, step.b, landed);
+  const RowRange queries = Sequence(params, step.b).Queries(step.h, step.first_query);
+  LoadTile(shared.query[stage], BoxOf(params.query, queries), landed);
+  LoadTile(shared.grad_out[stage], BoxOf(params.grad_out, queries), landed);
   LoadBytes(shared.terms[stage], sums.terms + row / 2, sizeof shared.terms[0], landed);
   if (step.shifted) LoadBytes(shared.shifts[stage], sums.shifts + row, shift_bytes, landed);
   return true;
@@ -83,23 +96,33 @@ inline void RunProducer(const Params& params, Shared& shared) {
   unsigned use = 0;
   for (unsigned tile = 0;; ++tile) {
     const unsigned ticket = atomicAdd(params.query_sums.tickets, 1);
-    const Work keys = ticket < params.order.tiles ? params.order.At(ticket) : Work{0, 0, -1};
+    const Work work = ticket < params.order.tiles ? params.order.At(ticket) : Work{0, 0, -1};
+    const Work keys = KeyTileOf<kTileKeys>(params, work);
     Barrier& announced = shared.work_pipe.Claim(tile);
-    shared.work[tile % 2] = keys;
+    shared.work[tile % 2] = work;
+    if constexpr (kHasSequences) {
+      shared.key_tiles[tile % 2] = keys;
+      shared.first_rows[tile % 2] = FirstRowOf(params, keys.b);
+    }
     announced.Arrive();
-    if (keys.rank < 0) return;
+    if (work.rank < 0) return;
 
-    PrefetchTile<KeyTile>(params.key, keys.rank * kTileKeys, keys.h, keys.b);
-    PrefetchTile<KeyTile>(params.value, keys.rank * kTileKeys, keys.h, keys.b);
-    Epilogue(params, keys).AwaitCleared();
-    QueryWalk walk(params, keys);
+    const auto box = [&](const auto& map) {
+      // Reading it again spares registers.
+      const Work own = kHasSequences ? shared.key_tiles[tile % 2] : keys;
+      return BoxOf(map, Sequence(params, own.b).Keys(own.h, own.rank * kTileKeys));
+    };
+    PrefetchTile<KeyTile>(box(params.key));
+    PrefetchTile<KeyTile>(box(params.value));
+    Epilogue(params, work).AwaitCleared();
+    QueryWalk walk(params, kHasSequences ? shared.key_tiles[tile % 2] : keys);
     for (bool first = true;; first = false) {
-      const bool more = SendStep(params, shared, walk.Next(), use++);
+      const bool more = SendStep(params, shared, walk.Next(), tile, use++);
       if (first) {
         Barrier& landed = shared.key_pipe.Claim(tile);
         landed.ArriveExpecting(2 * KeyTile::kBytes);
-        LoadTile(shared.key, params.key, keys.rank * kTileKeys, keys.h, keys.b, landed);
-        LoadTile(shared.value, params.value, keys.rank * kTileKeys, keys.h, keys.b, landed);
+        LoadTile(shared.key, box(params.key), landed);
+        LoadTile(shared.value, box(params.value), landed);
       }
       if (!more) break;
     }
@@ -149,7 +172,7 @@ inline int GradScoresBarrier(int group, unsigned use) { return 1 + group + use %
 // `use` counts steps through all of the block's tiles.
 inline void RunTile(const Params& params, const Captures& captures, Shared& shared, unsigned tile,
                     unsigned& use, int warp) {
-  const Work& keys = shared.work[tile % 2];
+  const Work& keys = OwnedKeys(shared, tile);
   const int group = warp / 4;
   const int group_key = kSharesKeys ? 0 : group * kWarpgroupRows;
   const int warp_key = group_key + warp % 4 * 16;
@@ -211,7 +234,7 @@ inline void RunTile(const Params& params, const Captures& captures, Shared& shar
     shared.pipe.Release(use);
     FinishProducts<0>(share);
     const int query = step.first_query + sum_query + warp % 4 * 16;
-    AddToSums(params, shared.shares[warp], params.query_sums.Row(step.b, step.h, query), sum_column,
+    AddToSums(params, shared.shares[warp], RowOfStep(params, shared, tile, step, query), sum_column,
               share, step.turn);
   }
   shared.key_pipe.Release(tile);
@@ -219,10 +242,9 @@ inline void RunTile(const Params& params, const Captures& captures, Shared& shar
 
   rows.Finish();
   const int first_key = keys.rank * kTileKeys + warp_key;
-  params.grad_key.StoreFragment(keys.b, keys.h, first_key, params.keys, own_column, grad_key,
-                                {params.scale, params.scale});
-  params.grad_value.StoreFragment(keys.b, keys.h, first_key, params.keys, own_column, grad_value,
-                                  {1, 1});
+  const auto own = [&] { return Sequence(params, keys.b).Keys(keys.h, first_key); };
+  params.grad_key.StoreFragment(own(), own_column, grad_key, {params.scale, params.scale});
+  params.grad_value.StoreFragment(own(), own_column, grad_value, {1, 1});
   if (Lane() == 0) AwaitStores();
   shared.summed[tile % 2].Arrive();
 }
@@ -231,7 +253,7 @@ inline void RunConsumer(const Params& params, const Captures& captures, Shared& 
   unsigned use = 0;
   for (unsigned tile = 0;; ++tile) {
     shared.work_pipe.Await(tile);
-    if (Uniform(shared.work[tile % 2].rank) < 0) return;
+    if (Uniform(OwnedKeys(shared, tile).rank) < 0) return;
     RunTile(params, captures, shared, tile, use, warp);
     shared.work_pipe.Release(tile);
   }

@@ -5,7 +5,7 @@
 
 #pragma once
 
-#include "kernels/attention/backward/query_sums.cuh"
+#include "kernels/attention/backward/places.cuh"
 #include "kernels/attention/backward/query_walk.cuh"
 #include "kernels/attention/mainloop/dropout.cuh"
 #include "kernels/attention/masking/find_mask.cuh"
@@ -117,7 +117,8 @@ class KeyRows {
  private:
   // Whether the mask is computed while the products run. That hides the mask's cost, but the widest
   // fragments leave no registers to keep it in.
-  static constexpr bool kMaskComesFirst = kScoreCount <= 32 || ScoreMod::kSites > 0;
+  static constexpr bool kMaskComesFirst =
+      kScoreCount <= 32 || ScoreMod::kSites > 0 || kHasSequences;
 
   // How many scores go through the mod before any is shifted. Their slopes take a register each.
   static constexpr int kRun = kWeighEveryRow ? 2 : 8;
@@ -126,7 +127,8 @@ class KeyRows {
 
   FragmentMask Mask(const Step& step) const {
     return RowMasks<false>(captures_, step.b, step.h, Key(0))
-        .Find<kTileQueries>(params_, captures_, step.first_query, params_.queries, step.partial);
+        .Find<kTileQueries>(params_, captures_, step.first_query,
+                            Sequence(params_, step.b).queries(), step.partial);
   }
 
   // Evaluates the score mod for element i of a fragment.

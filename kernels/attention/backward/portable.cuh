@@ -36,15 +36,14 @@ static_assert(sizeof(Shared) == kSharedBytes);
 
 inline void StartCopies(const Params& params, Shared& shared, const Step& step, int stage) {
   if (step.first_query >= 0) {
-    params.query.StartCopy<kThreads>(shared.query[stage], threadIdx.x, step.b, step.h,
-                                     step.first_query, params.queries);
-    params.grad_out.StartCopy<kThreads>(shared.grad_out[stage], threadIdx.x, step.b, step.h,
-                                        step.first_query, params.queries);
+    const RowRange queries = Sequence(params, step.b).Queries(step.h, step.first_query);
+    params.query.StartCopy<kThreads>(shared.query[stage], threadIdx.x, queries);
+    params.grad_out.StartCopy<kThreads>(shared.grad_out[stage], threadIdx.x, queries);
     const auto& sums = params.query_sums;
     if (threadIdx.x < kTileQueries / 2) {
-      StartChunkCopy(SharedAddress(shared.terms[stage] + threadIdx.x),
-                     sums.terms + sums.Row(step.b, step.h, step.first_query) / 2 + threadIdx.x,
-                     true);
+      StartChunkCopy(
+          SharedAddress(shared.terms[stage] + threadIdx.x),
+          sums.terms + RowOfSums(params, step.b, step.h, step.first_query) / 2 + threadIdx.x, true);
     }
   }
   CommitCopies();
@@ -60,7 +59,7 @@ inline void AddToSums(const Params& params, const Shared& shared, const Step& st
     float share[1][kSumColumns / 2] = {};
     AddProduct<Element, kTf32, kTileKeys>(share, SumOverRows(shared.grad_scores, query),
                                           SumOverRows(shared.key, column));
-    const long long row = params.query_sums.Row(step.b, step.h, step.first_query + query);
+    const long long row = RowOfSums(params, step.b, step.h, step.first_query + query);
     if constexpr (kDeterministic) {
       params.query_sums.AddInOrder(row, column, share[0], step.turn);
     } else {
@@ -87,15 +86,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   AwaitPreviousKernel();
-  const Work keys = OwnedKeys(params, shared);
+  const Work keys = KeyTileOf<kTileKeys>(params, OwnedKeys(params, shared));
   const int warp = WarpIndex();
   const int warp_key = warp % kKeyWarps * 16;
   const int own_column = kSharers == 1 ? 0 : warp / kKeyWarps * kOwnColumns;
   const int first_key = keys.rank * kTileKeys;
 
-  params.key.StartCopy<kThreads>(shared.key, threadIdx.x, keys.b, keys.h, first_key, params.keys);
-  params.value.StartCopy<kThreads>(shared.value, threadIdx.x, keys.b, keys.h, first_key,
-                                   params.keys);
+  const RowRange tile = Sequence(params, keys.b).Keys(keys.h, first_key);
+  if (kHasSequences && tile.first >= tile.end) return;
+  params.key.StartCopy<kThreads>(shared.key, threadIdx.x, tile);
+  params.value.StartCopy<kThreads>(shared.value, threadIdx.x, tile);
   QueryWalk walk(params, keys);
   Step step = walk.Next();
   StartCopies(params, shared, step, 0);
@@ -111,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
     // The widest tiles leave no shared memory for the shifts.
     const auto& sums = params.query_sums;
-    const long long row = sums.Row(step.b, step.h, step.first_query);
+    const long long row = RowOfSums(params, step.b, step.h, step.first_query);
     const TileTerms terms = {shared.terms[stage], sums.shifts + row,
                              sums.IsShifted<kTileQueries>(row)};
     const FragmentMask mask = rows.Enter(step);
@@ -137,10 +137,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   AwaitCopies();
 
   rows.Finish();
-  params.grad_key.StoreFragment(keys.b, keys.h, first_key + warp_key, params.keys, own_column,
-                                grad_key[0], {params.scale, params.scale});
-  params.grad_value.StoreFragment(keys.b, keys.h, first_key + warp_key, params.keys, own_column,
-                                  grad_value[0], {1, 1});
+  const RowRange own = Sequence(params, keys.b).Keys(keys.h, first_key + warp_key);
+  params.grad_key.StoreFragment(own, own_column, grad_key[0], {params.scale, params.scale});
+  params.grad_value.StoreFragment(own, own_column, grad_value[0], {1, 1});
 }
 
 }  // namespace kcd

@@ -16,6 +16,7 @@
 
 #pragma once
 
+#include "kernels/attention/backward/places.cuh"
 #include "kernels/attention/mainloop/key_walk.cuh"
 
 namespace kcd {
@@ -36,6 +37,8 @@ struct RowTerms {
   float shift = 0;
   float delta = 0;
   bool must_weigh = false;
+  // The share of the row's softmax that its sink has.
+  float sink_weight = 0;
 };
 
 inline float Dot(uint4 a, uint4 b, float sum) {
@@ -50,11 +53,13 @@ inline float Dot(uint4 a, uint4 b, float sum) {
 // A whole warp calls this to find the terms of 16 queries from `lse` and `out`.
 inline void ReadTerms(const Params& params, Work work, int first_query, RowTerms (&terms)[2]) {
   constexpr int kChunk = 16 / sizeof(Element);
-  int queries[2];
+  const Sequence sequence(params, work.b);
+  RowRange queries[2];
   float lse[2];
   for (int r = 0; r < 2; ++r) {
-    queries[r] = min(first_query + FragmentRow(r), params.queries - 1);
-    lse[r] = params.lse.At(work.b, work.h, queries[r]);
+    queries[r] =
+        sequence.Queries(work.h, min(first_query + FragmentRow(r), sequence.queries() - 1));
+    lse[r] = params.lse.At(queries[r]);
   }
   float sums[2] = {};
 #pragma unroll 4
@@ -63,16 +68,20 @@ inline void ReadTerms(const Params& params, Work work, int first_query, RowTerms
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const auto load = [&](const auto& tensor) {
-        return tensor.LoadChunk(tensor.Row(work.b, work.h, queries[r]), column);
+        return tensor.LoadChunk(tensor.Row(queries[r]), column);
       };
       sums[r] = Dot(load(params.out), load(params.grad_out), sums[r]);
     }
   }
   for (int r = 0; r < 2; ++r) {
     const float delta = QuadSum(sums[r]);
-    if (first_query + FragmentRow(r) >= params.queries || lse[r] == -Infinity()) continue;
+    if (first_query + FragmentRow(r) >= sequence.queries() || lse[r] == -Infinity()) continue;
     terms[r] = {-lse[r] * kLog2E, 0, delta,
                 fabsf(lse[r]) >= (kWeighEveryRow ? 0 : kHugeLse) && lse[r] != Infinity()};
+    if constexpr (kHasSinks) {
+      const float sink = params.sinks.At(0, work.h, 0);
+      terms[r].sink_weight = sink == lse[r] ? 1 : expf(sink - lse[r]);
+    }
   }
 }
 
@@ -116,6 +125,13 @@ inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, RowTerms 
       total[r] += __shfl_xor_sync(kAllLanes, total[r], lanes);
     }
     if (!terms[r].must_weigh || total[r] == 0) continue;
+    if constexpr (kHasSinks) {
+      const float unit = ScoreMod::kPresent ? 1 : params.scale;
+      const float reference = walk.rows(0).softmax().reference(r) * unit;
+      const double own = expf(params.sinks.At(0, walk.work().h, 0) - reference);
+      terms[r].sink_weight = static_cast<float>(1 / (1 + total[r] / own));
+      total[r] += own;
+    }
     terms[r].offset = -log2f(static_cast<float>(total[r]));
     terms[r].shift = walk.rows(0).softmax().reference(r);
     terms[r].delta =
@@ -127,18 +143,28 @@ inline void Weigh(const Params& params, KeyWalk& walk, Shared& shared, RowTerms 
 inline void WriteStrip(const Params& params, Work work, int first_query,
                        const RowTerms (&terms)[2]) {
   const auto& sums = params.query_sums;
-  const long long first = sums.Row(work.b, work.h, first_query);
+  const long long first = RowOfSums(params, work.b, work.h, first_query);
   const bool shifted = __any_sync(kAllLanes, terms[0].shift != 0 || terms[1].shift != 0);
   if (Lane() == 0) sums.shifted[first / 16] = shifted;
+  float sink_gradient = 0;
   if (const int r = Lane() % 4; r < 2) {
     const RowTerms own = r == 0 ? terms[0] : terms[1];
-    const bool has_grad_lse = params.grad_lse.data != nullptr && own.offset != -Infinity();
+    const bool has_grad_lse = params.grad_lse.data != nullptr &&
+                              (own.offset != -Infinity() || (kHasSinks && own.sink_weight != 0));
     const int row = FragmentRow(r);
     QueryTerms& pair = sums.terms[(first + row) / 2];
     pair.offset[row % 2] = own.offset;
-    pair.delta[row % 2] =
-        own.delta - (has_grad_lse ? params.grad_lse.At(work.b, work.h, first_query + row) : 0);
+    const RowRange query = Sequence(params, work.b).Queries(work.h, first_query + row);
+    const float delta = own.delta - (has_grad_lse ? params.grad_lse.At(query) : 0);
+    pair.delta[row % 2] = delta;
     sums.shifts[first + row] = own.shift;
+    if (own.sink_weight != 0) sink_gradient = -own.sink_weight * delta;
+  }
+  if constexpr (kHasSinks) {
+    for (int lanes = 16; lanes > 0; lanes /= 2) {
+      sink_gradient += __shfl_xor_sync(kAllLanes, sink_gradient, lanes);
+    }
+    if (Lane() == 0) params.sink_gradients[first / 16] = sink_gradient;
   }
 }
 
@@ -156,14 +182,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
     if (i == 0) *sums.tickets = 0;
   }
   // One block runs even if there are no queries.
-  if (params.order.tiles != 0) {
+  if (KeyWalk::HasTile(params)) {
     KeyWalk walk(params, captures);
     const Work work = walk.work();
     const int first_query = walk.first_query(0);
     RowTerms terms[2];
     ReadTerms(params, work, first_query, terms);
-    if (sums.OwnerOf(work.b, work.h) < sums.margin) {
-      float4* to_clear = sums.Fragment(sums.Row(work.b, work.h, first_query), 0);
+    if (sums.OwnerOf(kHasSequences ? 0 : work.b, work.h) < sums.margin &&
+        !IsSpare(walk.sequence().Queries(work.h, first_query))) {
+      float4* to_clear = sums.Fragment(RowOfSums(params, work.b, work.h, first_query), 0);
       for (int i = Lane(); i < 16 * kDim / 4; i += 32) to_clear[i] = {};
     }
     if (__syncthreads_or(terms[0].must_weigh || terms[1].must_weigh)) {

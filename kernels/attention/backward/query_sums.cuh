@@ -4,6 +4,7 @@
 
 #include "kernels/device/counter.cuh"
 #include "kernels/device/fragment.cuh"
+#include "kernels/device/row_range.cuh"
 
 namespace kcd {
 
@@ -118,7 +119,7 @@ struct QuerySums {
 
   // For a whole warp. Scales the finished sums, and stores them kColumns at a time.
   template <int kColumns, int kHeadDim, class View>
-  void Convert(Strip strip, int queries, float scale, const View& grad_query) const {
+  void Convert(Strip strip, RowRange queries, float scale, const View& grad_query) const {
     const float4* from = Fragment(Row(strip.b, strip.h, strip.first), 0) + Lane();
 #pragma unroll 1
     for (int column = 0; column < kHeadDim; column += kColumns) {
@@ -127,8 +128,7 @@ struct QuerySums {
       for (int i = 0; i < kColumns / 8; ++i) {
         reinterpret_cast<float4*>(fragment)[i] = __ldcg(from + column * 4 + i * 32);
       }
-      grad_query.StoreFragment(strip.b, strip.h, strip.first, queries, column, fragment,
-                               {scale, scale});
+      grad_query.StoreFragment(queries, column, fragment, {scale, scale});
     }
   }
 };

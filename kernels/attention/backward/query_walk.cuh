@@ -4,7 +4,7 @@
 
 #pragma once
 
-#include "kernels/attention/common/work_order.cuh"
+#include "kernels/attention/common/sequence.cuh"
 #include "kernels/attention/masking/tile_map.cuh"
 
 namespace kcd {
@@ -28,38 +28,51 @@ struct alignas(16) Step {
 // their gradients. In `keys`, `b` and `h` are the key's, and the rank is the tile.
 class QueryWalk {
  public:
-  QueryWalk(const Params& params, Work keys)
-      : params_(params), keys_(keys), tiles_(TilesOfLine<kMapped>(params.map, 0, 0, 0, 0)) {}
+  // `keys` must outlive the object. Hopper's producer has it in shared memory, to spare registers.
+  QueryWalk(const Params& params, const Work& keys)
+      : params_(params), keys_(keys), tiles_(TilesOfLine<kMapped>(params.map, 0, 0, 0, 0)) {
+    if (kHasSequences && keys.rank * kTileKeys >= Sequence(params, keys.b).keys()) {
+      heads_begun_ = params.query_sums.sharers;
+    }
+  }
 
   Step Next() {
+    const Sequence sequence(params_, keys_.b);
     Visit visit = tiles_.Next();
     while (visit.tile < 0) {
       if (heads_begun_ == params_.query_sums.sharers) return {-1};
-      b_ = keys_.b + heads_begun_ / params_.heads_per_key_head;
-      h_ = keys_.h * params_.heads_per_key_head + heads_begun_ % params_.heads_per_key_head;
+      if constexpr (kHasSequences) {
+        h_ = keys_.h * params_.heads_per_key_head + heads_begun_;
+      } else {
+        b_ = keys_.b + heads_begun_ / params_.heads_per_key_head;
+        h_ = keys_.h * params_.heads_per_key_head + heads_begun_ % params_.heads_per_key_head;
+      }
       ++heads_begun_;
-      tiles_ = TilesOfLine<kMapped>(params_.map, b_, h_, keys_.rank,
-                                    (params_.queries + kTileQueries - 1) / kTileQueries);
+      tiles_ = TilesOfLine<kMapped>(params_.map, b(), h_, keys_.rank,
+                                    (sequence.queries() + kTileQueries - 1) / kTileQueries);
       visit = tiles_.Next();
     }
-    const bool ragged = (visit.tile + 1) * kTileQueries > params_.queries ||
-                        (keys_.rank + 1) * kTileKeys > params_.keys;
+    const bool ragged = (visit.tile + 1) * kTileQueries > sequence.queries() ||
+                        (keys_.rank + 1) * kTileKeys > sequence.keys();
     const int first_query = visit.tile * kTileQueries;
-    return {first_query, b_, h_, visit.partial || ragged, visit.partial, false, Turn(visit.tile)};
+    return {first_query, b(), h_, visit.partial || ragged, visit.partial, false, Turn(visit.tile)};
   }
 
  private:
+  // No two sequences share their keys.
+  int b() const { return kHasSequences ? keys_.b : b_; }
+
   // How many lower tiles of keys visit these queries.
   unsigned Turn(int query_tile) const {
     if constexpr (!kDeterministic || !kMapped) return keys_.rank;
-    const MapWord* line = params_.map_by_query.Line(b_, h_, query_tile);
+    const MapWord* line = params_.map_by_query.Line(b(), h_, query_tile);
     unsigned turn = __popc(line[keys_.rank / 32].visited() & ((1U << keys_.rank % 32) - 1));
     for (int word = 0; word < keys_.rank / 32; ++word) turn += __popc(line[word].visited());
     return turn;
   }
 
   const Params& params_;
-  Work keys_;
+  const Work& keys_;
   decltype(TilesOfLine<kMapped>(TileMap(), 0, 0, 0, 0)) tiles_;
   unsigned heads_begun_ = 0;
   int b_ = 0;

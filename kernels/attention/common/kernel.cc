@@ -62,9 +62,9 @@ void Kernel::Flag(std::string_view name, bool value) {
   text_ += fmt::format("constexpr bool {} = {};\n", name, value);
 }
 
-void Kernel::ElementType(DType dtype) {
+void Kernel::Type(std::string_view name, DType dtype) {
   Include("device/scalar_types.cuh");
-  text_ += fmt::format("using Element = {};\n", expr::CType(dtype));
+  text_ += fmt::format("using {} = {};\n", name, expr::CType(dtype));
 }
 
 void Kernel::SecondParameter(const ParameterStruct& captures) {
@@ -72,10 +72,12 @@ void Kernel::SecondParameter(const ParameterStruct& captures) {
   captures_ = captures.Recipe();
 }
 
-void Kernel::View(std::string_view name, const PlanTensor& tensor, int columns) {
+void Kernel::View(std::string_view name, const PlanTensor& tensor, int columns,
+                  std::optional<DType> read_as) {
   Include("device/tensor_view.cuh");
-  ParameterStruct view(plan_, fmt::format("TensorView<{}, {}, {}>", expr::CType(tensor.dtype),
-                                          columns, HasAlignedRows(tensor, plan_)));
+  ParameterStruct view(plan_, fmt::format("TensorView<{}, {}, {}, {}>", expr::CType(tensor.dtype),
+                                          columns, HasAlignedRows(tensor, plan_),
+                                          expr::CType(read_as.value_or(tensor.dtype))));
   view.Pointer("T*", "data", plan_.AddressOf(tensor));
   view.Array("long long", "strides", 8, tensor.strides);
   params_.Struct(name, view);
@@ -89,23 +91,49 @@ void Kernel::Rows(std::string_view name, const std::optional<PlanTensor>& tensor
   params_.Struct(name, view);
 }
 
-void Kernel::Boxes(std::string_view name, const PlanTensor& tensor, int rows) {
+void Kernel::Heads(std::string_view name, const std::optional<PlanTensor>& tensor) {
+  std::optional<PlanTensor> rows = tensor;
+  if (rows) {
+    const auto stride = [&](int dim) {
+      return dim < 0 ? 0 : Select(tensor->sizes[dim] == 1, 0, tensor->strides[dim]);
+    };
+    rows->strides = {stride(tensor->rank() - 2), stride(tensor->rank() - 1), 0};
+  }
+  Rows(name, rows);
+}
+
+void Kernel::Boxes(std::string_view name, const PlanTensor& tensor, int rows, bool ragged) {
   Include("device/tma.cuh");
   const int element = SizeOf(tensor.dtype);
+  // A dimension of size 1 may have a stride that TMA refuses.
+  const auto bytes = [&](Dim dim) {
+    return Select(tensor.sizes[dim] <= 1, 16 / element, tensor.strides[dim]) * element;
+  };
   v1::TensorMap map;
+  const auto add_dim = [&](SymInt size, SymInt stride) {
+    map.add_sizes(plan_.Index(size));
+    map.add_strides(plan_.Index(stride));
+  };
   *map.mutable_address() = plan_.AddressOf(tensor);
   map.set_element_bytes(element);
   map.add_sizes(plan_.Index(tensor.sizes[kFeature]));
-  for (const Dim dim : {kPosition, kHead, kBatch}) {
-    map.add_sizes(plan_.Index(tensor.sizes[dim]));
-    // A dimension of size 1 may have a stride that TMA refuses.
-    map.add_strides(
-        plan_.Index(Select(tensor.sizes[dim] <= 1, 16 / element, tensor.strides[dim]) * element));
-  }
   for (const int size : {kPanelColumns, rows, 1, 1}) map.add_box(size);
   map.set_swizzle_bytes(128);
   map.set_l2_promotion_bytes(128);
-  params_.TensorMap(name, map);
+  if (!ragged) {
+    for (const Dim dim : {kPosition, kHead, kBatch}) add_dim(tensor.sizes[dim], bytes(dim));
+    params_.TensorMap(name, map);
+    return;
+  }
+  // An empty tensor may have no address, and a size of 0 leaves its map unmade.
+  add_dim(Select(Product(tensor.sizes) == 0, 0, rows), bytes(kPosition));
+  add_dim(1 << 30, 16);
+  add_dim(1 << 30, int64_t{1} << 34);
+  ParameterStruct fields(plan_, fmt::format("RaggedMap<{}>", rows));
+  fields.TensorMap("map", map);
+  fields.Array("long long", "strides", 8,
+               std::array{bytes(kBatch) / 16, bytes(kHead) / 16, bytes(kPosition) / 16});
+  params_.Struct(name, fields);
 }
 
 void Kernel::Order(const WorkOrder& order) {

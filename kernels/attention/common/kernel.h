@@ -47,19 +47,22 @@ class Kernel {
   void Text(std::string_view text) { text_ += text; }
   void Constant(std::string_view name, int value);
   void Flag(std::string_view name, bool value);
-  // Defines the type Element.
-  void ElementType(DType dtype);
+  void Type(std::string_view name, DType dtype);
   // Makes `captures` the kernel's second parameter.
   void SecondParameter(const ParameterStruct& captures);
 
   // These add members to Params.
 
-  // A TensorView, whose last dimension is `columns`.
-  void View(std::string_view name, const PlanTensor& tensor, int columns);
+  // A TensorView, whose last dimension is `columns`. A float8 one may be `read_as` a 16-bit dtype.
+  void View(std::string_view name, const PlanTensor& tensor, int columns,
+            std::optional<DType> read_as = {});
   // A RowView, which is null without a tensor.
   void Rows(std::string_view name, const std::optional<PlanTensor>& tensor);
-  // A TensorMap whose box is one panel of `rows`. The tensor must have aligned rows.
-  void Boxes(std::string_view name, const PlanTensor& tensor, int rows);
+  // The same for a tensor that is [heads], or [batch or 1, heads or 1]. It is the same in each row.
+  void Heads(std::string_view name, const std::optional<PlanTensor>& tensor);
+  // A TensorMap, or a RaggedMap, whose box is one panel of `rows`. The tensor must have aligned
+  // rows.
+  void Boxes(std::string_view name, const PlanTensor& tensor, int rows, bool ragged);
   // The WorkOrder `order`.
   void Order(const WorkOrder& order);
 

@@ -5,6 +5,8 @@
 #include <limits>
 #include <numeric>
 
+#include "kernels/attention/common/sequences.h"
+
 namespace kcd::attention {
 namespace {
 
@@ -23,21 +25,46 @@ absl::StatusOr<PlanTensor> ReadInput(const std::string& name, const Operands& op
   return plan.Input(*spec);
 }
 
-absl::Status CheckDTypes(const Problem& p) {
+absl::StatusOr<PlanTensor> ReadValue(const v1::Attention& request, const PlanTensor& key,
+                                     const Operands& operands, PlanBuilder& plan) {
+  if (request.value_columns() == 0) return ReadInput("value", operands, plan);
+  if (request.backward() || operands.FindTensor("value") != nullptr) {
+    return InvalidArgument(
+        "attention.value_columns is for a forward pass with no tensor `value`; remove the field, "
+        "and pass that view of `key` as `value`");
+  }
+  PlanTensor value = key;
+  value.name = "value";
+  value.sizes[kFeature] = request.value_columns();
+  KCD_RETURN_IF_ERROR(plan.Require(value.sizes[kFeature] <= key.sizes[kFeature],
+                                   "attention.value_columns is {}, but `key` has only {}",
+                                   {value.sizes[kFeature], key.sizes[kFeature]}));
+  return value;
+}
+
+absl::Status CheckDTypes(const Problem& p, bool backward) {
   if (p.dtype != DType::kFloat16 && p.dtype != DType::kBFloat16 && p.dtype != DType::kFloat32) {
-    return InvalidArgument("tensor `query` is {}; attention takes float16, bfloat16 or float32",
-                           Name(p.dtype));
+    return InvalidArgument(
+        "tensor `query` is {}; attention takes float16, bfloat16 or float32, or float8_e4m3fn",
+        Name(p.dtype));
+  }
+  if (p.key.dtype == DType::kFloat8E4M3 && p.value.dtype == p.key.dtype) {
+    if (p.dtype != DType::kFloat32 && !backward) return absl::OkStatus();
+    return InvalidArgument(
+        "`key` and `value` are float8, which only the forward pass takes, under a float8 or "
+        "16-bit `query`; convert them to {}",
+        Name(p.dtype));
   }
   for (const PlanTensor* other : {&p.key, &p.value}) {
-    if (other->dtype != p.dtype) {
+    if (other->dtype != p.query.dtype) {
       return InvalidArgument("tensor `{}` is {} but `query` is {}; convert one", other->name,
-                             Name(other->dtype), Name(p.dtype));
+                             Name(other->dtype), Name(p.query.dtype));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status RequireShapesFit(const Problem& p, PlanBuilder& plan) {
+absl::Status RequireShapesFit(const v1::Attention& request, const Problem& p, PlanBuilder& plan) {
   const std::vector<SymInt>& key = p.key.sizes;
   const std::vector<SymInt>& value = p.value.sizes;
   KCD_RETURN_IF_ERROR(plan.Require(
@@ -46,10 +73,11 @@ absl::Status RequireShapesFit(const Problem& p, PlanBuilder& plan) {
       "`key` is [{}, {}, {}, ...] but `value` is [{}, {}, {}, ...]; their batch, heads and length "
       "must be equal",
       {key[0], key[1], key[2], value[0], value[1], value[2]}));
-  KCD_RETURN_IF_ERROR(plan.Require(key[kBatch] == p.batch || key[kBatch] == 1,
-                                   "`query` has a batch of {} but `key` of {}; make key's the "
-                                   "same, or 1",
-                                   {p.batch, key[kBatch]}));
+  KCD_RETURN_IF_ERROR(
+      plan.Require(key[kBatch] == p.batch || key[kBatch] == 1 || SymBool(request.has_sequences()),
+                   "`query` has a batch of {} but `key` of {}; make key's the "
+                   "same, or 1",
+                   {p.batch, key[kBatch]}));
   KCD_RETURN_IF_ERROR(plan.Require(p.heads_per_key_head() * key[kHead] == p.heads,
                                    "`query` has {} heads and `key` has {}; query's must be a "
                                    "multiple of key's. Is the layout [batch, heads, length, head "
@@ -60,14 +88,17 @@ absl::Status RequireShapesFit(const Problem& p, PlanBuilder& plan) {
                                    {p.query.sizes[kFeature], key[kFeature]}));
   for (const PlanTensor* tensor : {&p.query, &p.value}) {
     const SymInt size = tensor->sizes[kFeature];
+    const bool is_query = tensor == &p.query;
+    const int most = is_query && !request.backward() ? kMaxForwardKeyDim : kMaxHeadDim;
     KCD_RETURN_IF_ERROR(plan.Require(
-        size >= 1 && size <= kMaxHeadDim,
-        fmt::format("`{}` has head dim {{}}; attention takes 1 to {}. Is the layout [batch, heads, "
+        size >= 1 && size <= most,
+        fmt::format("`{}` has head dim {{}}; {} takes 1 to {}. Is the layout [batch, heads, "
                     "length, head dim]?",
-                    tensor->name, kMaxHeadDim),
+                    tensor->name,
+                    is_query && request.backward() ? "the backward pass" : "attention", most),
         {size}));
   }
-  return RequireWithinLimits(p, plan);
+  return absl::OkStatus();
 }
 
 std::vector<SymInt> ContiguousStrides(std::span<const SymInt> sizes) {
@@ -99,6 +130,28 @@ absl::StatusOr<Dropout> ReadDropout(double probability, const Operands& operands
   return dropout;
 }
 
+absl::StatusOr<std::optional<PlanTensor>> ReadScale(std::string_view field, const std::string& name,
+                                                    const Problem& p, NamedOperands& named,
+                                                    PlanBuilder& plan) {
+  KCD_ASSIGN_OR_RETURN(
+      std::optional<PlanTensor> scale,
+      named.Tensor(field, name, {DType::kFloat32, 2, "[batch or 1, key's heads or 1]"}));
+  if (!scale) return scale;
+  if (!p.has_float8_keys()) {
+    return InvalidArgument("attention.{} is for a float8 `key` and `value`, but they are {}", field,
+                           Name(p.key.dtype));
+  }
+  const SymInt batch = scale->sizes[0], heads = scale->sizes[1];
+  KCD_RETURN_IF_ERROR(plan.Require(
+      (batch == 1 || batch == p.batch) && (heads == 1 || heads == p.key.sizes[kHead]),
+      fmt::format(
+          "`{}` is [{{}}, {{}}]; make it [{{}} or 1, {{}} or 1], for the batch and the keys' "
+          "heads",
+          name),
+      {batch, heads, p.batch, p.key.sizes[kHead]}));
+  return scale;
+}
+
 }  // namespace
 
 absl::Status CheckTarget(const Target& target) {
@@ -125,18 +178,26 @@ absl::Status CheckNamesFree(const Operands& captured,
 }
 
 absl::StatusOr<Problem> ReadProblem(const v1::Attention& request, const Operands& operands,
-                                    PlanBuilder& plan) {
+                                    NamedOperands& named, PlanBuilder& plan) {
   Problem p;
   KCD_ASSIGN_OR_RETURN(p.query, ReadInput("query", operands, plan));
   KCD_ASSIGN_OR_RETURN(p.key, ReadInput("key", operands, plan));
-  KCD_ASSIGN_OR_RETURN(p.value, ReadInput("value", operands, plan));
-  p.dtype = p.query.dtype;
+  KCD_ASSIGN_OR_RETURN(p.value, ReadValue(request, p.key, operands, plan));
+  p.dtype = p.query.dtype == DType::kFloat8E4M3 ? DType::kBFloat16 : p.query.dtype;
   p.batch = p.query.sizes[kBatch];
   p.heads = p.query.sizes[kHead];
   p.queries = p.query.sizes[kPosition];
   p.keys = p.key.sizes[kPosition];
-  KCD_RETURN_IF_ERROR(CheckDTypes(p));
-  KCD_RETURN_IF_ERROR(RequireShapesFit(p, plan));
+  KCD_RETURN_IF_ERROR(CheckDTypes(p, request.backward()));
+  KCD_RETURN_IF_ERROR(RequireShapesFit(request, p, plan));
+  if (request.has_sequences()) {
+    KCD_ASSIGN_OR_RETURN(Sequences sequences, ReadSequences(request, p, named, plan));
+    p.batch = sequences.batch;
+    p.queries = sequences.query.most;
+    p.keys = sequences.key.most;
+    p.sequences = std::make_shared<const Sequences>(std::move(sequences));
+  }
+  KCD_RETURN_IF_ERROR(RequireWithinLimits(p, plan));
   p.head_dim = static_cast<int>(p.query.sizes[kFeature].Specialise());
   p.value_dim = static_cast<int>(p.value.sizes[kFeature].Specialise());
   p.scale = static_cast<float>(request.has_scale() ? request.scale() : 1 / std::sqrt(p.head_dim));
@@ -146,6 +207,18 @@ absl::StatusOr<Problem> ReadProblem(const v1::Attention& request, const Operands
   if (request.dropout() != 0) {
     KCD_ASSIGN_OR_RETURN(p.dropout, ReadDropout(request.dropout(), operands, plan));
   }
+  KCD_ASSIGN_OR_RETURN(p.sinks,
+                       named.Tensor("sinks", request.sinks(), {DType::kFloat32, 1, "[heads]"}));
+  if (p.sinks) {
+    KCD_RETURN_IF_ERROR(plan.Require(
+        p.sinks->sizes[0] == p.heads,
+        fmt::format("`{}` has {{}} elements; give it one for each of the query's {{}} heads",
+                    p.sinks->name),
+        {p.sinks->sizes[0], p.heads}));
+  }
+  KCD_ASSIGN_OR_RETURN(p.key_scale, ReadScale("key_scale", request.key_scale(), p, named, plan));
+  KCD_ASSIGN_OR_RETURN(p.value_scale,
+                       ReadScale("value_scale", request.value_scale(), p, named, plan));
   return p;
 }
 
@@ -203,6 +276,13 @@ absl::StatusOr<PlanTensor> OutputLike(const std::string& name, const PlanTensor&
     }
   }
   return TypedOutput(name, like.dtype, sizes, operands, plan, strides);
+}
+
+PlanTensor InPairs(PlanTensor tensor) {
+  tensor.dtype = DType::kFloat16;
+  tensor.sizes[kFeature] = tensor.sizes[kFeature] / 2;
+  for (int dim = 0; dim < kFeature; ++dim) tensor.strides[dim] = tensor.strides[dim] / 2;
+  return tensor;
 }
 
 bool HasAlignedRows(const PlanTensor& tensor, PlanBuilder& plan) {

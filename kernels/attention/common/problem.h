@@ -3,12 +3,14 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "kcd/v1/request.pb.h"
+#include "kernels/attention/common/named_operands.h"
 #include "kernels/plan/plan_builder.h"
 
 namespace kcd::attention {
@@ -18,16 +20,23 @@ enum Dim { kBatch = 0, kHead = 1, kPosition = 2, kFeature = 3 };
 
 // Rounded up to any tile, a length stays below 2^30, so index arithmetic in mods fits 32 bits.
 inline constexpr int64_t kMaxLength = 1'000'000'000;
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
+// The forward pass has room for latent attention's keys, which end in 64 rotary columns.
+inline constexpr int kMaxForwardKeyDim = 576;
+// A warp has registers for this many columns of the output.
+inline constexpr int kMostOwnColumns = 256;
 
 constexpr int RoundUp(int value, int unit) { return (value + unit - 1) / unit * unit; }
 
-// The extent of the score matrices.
+struct Sequences;
+
+// The extent of the score matrices. With `sequences`, the lengths are bounds.
 struct Extent {
   SymInt batch;
   SymInt heads;
   SymInt queries;
   SymInt keys;
+  std::shared_ptr<const Sequences> sequences;
 };
 
 struct Dropout {
@@ -45,13 +54,23 @@ struct Problem : Extent {
   PlanTensor query;
   PlanTensor key;
   PlanTensor value;
+  // That of `out` and of the weights.
   DType dtype;
   int head_dim;
   int value_dim;
   float scale;
   std::optional<Dropout> dropout;
+  std::optional<PlanTensor> sinks;
+  std::optional<PlanTensor> key_scale;
+  std::optional<PlanTensor> value_scale;
 
-  std::vector<SymInt> RowSizes() const { return {batch, heads, queries}; }
+  // Those of `lse`.
+  std::vector<SymInt> RowSizes() const { return {query.sizes.begin(), query.sizes.end() - 1}; }
+  // Whether `value` is a view of the first columns of `key`.
+  bool is_latent() const { return value.index == key.index; }
+  bool has_float8_queries() const { return query.dtype != dtype; }
+  bool has_float8_keys() const { return key.dtype != dtype; }
+  bool has_wide_heads() const { return head_dim > kMostOwnColumns || value_dim > kMostOwnColumns; }
   SymInt heads_per_key_head() const { return heads / key.sizes[kHead]; }
   // 0 if all of the batch shares its keys and values, else 1.
   SymInt key_batch_step() const { return (key.sizes[kBatch] != 1).AsInt(); }
@@ -64,7 +83,7 @@ absl::Status CheckNamesFree(const Operands& captured,
                             const std::function<bool(std::string_view)>& reserved);
 
 absl::StatusOr<Problem> ReadProblem(const v1::Attention& request, const Operands& operands,
-                                    PlanBuilder& plan);
+                                    NamedOperands& named, PlanBuilder& plan);
 
 // Declares an input that the request need not list. If it does not, the example is contiguous, with
 // `sizes`. The caller checks the sizes that a launch passes.
@@ -84,6 +103,9 @@ absl::Status RequireWithinLimits(const Extent& extent, PlanBuilder& plan);
 // dimension is contiguous, and the others lie in `like`'s order.
 absl::StatusOr<PlanTensor> OutputLike(const std::string& name, const PlanTensor& like,
                                       SymInt features, const Operands& operands, PlanBuilder& plan);
+
+// A float8 tensor with aligned rows, as one of half as many 16-bit elements.
+PlanTensor InPairs(PlanTensor tensor);
 
 // Whether each row of a four-dimensional tensor is a run of whole, aligned 16-byte chunks.
 bool HasAlignedRows(const PlanTensor& tensor, PlanBuilder& plan);

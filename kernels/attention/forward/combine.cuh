@@ -1,9 +1,11 @@
-// The kernel that joins decode.cuh's partial results, in a fixed order. A block makes one row.
+// The kernel that joins decode.cuh's partial results, in a fixed order. A block makes a row at a
+// time.
 //
-// Needs the generated Params and constants (forward.cc).
+// Needs the generated Params and constants (decode.cc).
 
 #pragma once
 
+#include "kernels/attention/forward/decode_parts.cuh"
 #include "kernels/attention/mainloop/softmax.cuh"
 
 namespace kcd {
@@ -18,17 +20,16 @@ inline float WarpMax(float value) {
   return value;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    attention_combine(const __grid_constant__ Params params) {
+// For the whole block.
+inline void Combine(const Params& params, int b, int h, int query) {
   __shared__ float warp_outs[kWarps][kPerLane * 32];
   __shared__ float warp_sums[kWarps];
-  const long long first_part = static_cast<long long>(blockIdx.x) * params.splits;
+  const auto [first_part, splits] = PartsOfRow(params, b, h, query);
   const RowSummary* parts = params.summaries + first_part;
   const int warp = threadIdx.x / 32;
-  AwaitPreviousKernel();
 
   RowSummary row = {-Infinity(), 0, -Infinity()};
-  for (int i = Lane(); i < params.splits; i += 32) {
+  for (int i = Lane(); i < splits; i += 32) {
     row.reference = fmaxf(row.reference, parts[i].reference);
     row.max = fmaxf(row.max, parts[i].max);
   }
@@ -38,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   float sum = 0;
   float out[kPerLane] = {};
 #pragma unroll 4
-  for (int i = warp; i < params.splits; i += kWarps) {
+  for (int i = warp; i < splits; i += kWarps) {
     const RowSummary part = parts[i];
     const float weight = part.sum == 0 ? 0 : FastExp2((part.reference - row.reference) * kLog2E);
     sum = fmaf(weight, part.sum, sum);
@@ -54,17 +55,40 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (Lane() == 0) warp_sums[warp] = sum;
   __syncthreads();
 
-  const int query = blockIdx.x % params.queries;
-  const int h = blockIdx.x / params.queries % params.heads;
-  const int b = blockIdx.x / params.queries / params.heads;
+  const RowRange place = Sequence(params, b).Queries(h, query);
   for (const float warp_sum : warp_sums) row.sum += warp_sum;
+  const float fade = kHasSinks ? row.AddSink(params.sinks.At(0, h, 0)) : 1;
   for (int column = threadIdx.x; column < kValueDim; column += kThreads) {
     float total = 0;
     for (const auto& warp_out : warp_outs) total += warp_out[column];
-    params.out.Store(params.out.Row(b, h, query), column, total * row.Factor());
+    params.out.Store(params.out.Row(place), column, total * (row.Factor() * fade));
   }
-  if (kWritesLse && threadIdx.x == 0) params.lse.At(b, h, query) = row.Lse<true>();
-  if (kWritesMax && threadIdx.x == 0) params.max_scores.At(b, h, query) = row.Max();
+  if (kWritesLse && threadIdx.x == 0) params.lse.At(place) = row.Lse<true>();
+  if (kWritesMax && threadIdx.x == 0) params.max_scores.At(place) = row.Max();
+}
+
+template <class P>
+void CombineOwnRows(const P& params) {
+  if constexpr (kHasSequences) {
+    AwaitPreviousKernel();
+    const unsigned rows = *params.combined_queries.count * params.heads;
+    for (unsigned row = blockIdx.x; row < rows; row += gridDim.x) {
+      const auto [b, query] = params.combined_queries.pieces[row / params.heads];
+      if (query < Sequence(params, b).queries()) Combine(params, b, row % params.heads, query);
+      __syncthreads();
+    }
+  } else {
+    const int query = blockIdx.x % params.queries;
+    const int h = blockIdx.x / params.queries % params.heads;
+    const int b = blockIdx.x / params.queries / params.heads;
+    AwaitPreviousKernel();
+    Combine(params, b, h, query);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    attention_combine(const __grid_constant__ Params params) {
+  CombineOwnRows(params);
 }
 
 }  // namespace kcd

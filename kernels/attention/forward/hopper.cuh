@@ -12,7 +12,13 @@
 // the next tile's first step. So the tensor cores never drain, and the body is compiled once.
 // The warpgroups ping-pong, which keeps one's softmax beside another's products.
 //
-// Needs the generated Params, Captures, mods and constants (forward.cc).
+// Past a head dim of 256 there is room for only 64 queries. With kSplitsValues, both warpgroups
+// then compute their scores, and each keeps half of the output's columns.
+//
+// Q K' may be a float8 product, but P V never is. That product cuts each term to about 13 bits of
+// the running sum, so values that share a sign lose 4% over 2,048 keys.
+//
+// Needs the generated Params, Captures, mods and constants (hopper.cc).
 
 #pragma once
 
@@ -20,8 +26,10 @@
 
 namespace kcd {
 
-constexpr int kKeySteps = (kHeadDim + 15) / 16;
-constexpr int kOutCount = ValueTile::kPanels * kPanelColumns / 2;
+constexpr int kKeySteps = (kKeyColumns + 15) / 16;
+constexpr int kOutCount = kOwnColumns / 2;
+// How many of a warpgroup's columns may exist.
+constexpr int kStoredColumns = kSplitsValues ? kOwnColumns : kValueDim;
 
 // Ping-pong scheduling: the consumer warpgroups start their products one after another, each
 // between an Acquire and a Release.
@@ -54,13 +62,15 @@ struct FinishedRows {
 
 // The epilogue: stores a warp's rows through shared memory. `out` must already be normalised.
 inline void StoreOutput(const Params& params, OutTile& tile, const FinishedRows& rows,
-                        const float (&out)[kOutCount]) {
+                        int own_column, const float (&out)[kOutCount]) {
+  const RowRange place = Sequence(params, rows.b).Queries(rows.h, rows.query);
 #pragma unroll
-  for (int first = 0; first < kValueDim; first += kOutColumns) {
+  for (int first = 0; first < kStoredColumns; first += kOutColumns) {
     if (Lane() == 0) AwaitStoresRead();
     __syncwarp();
 #pragma unroll
-    for (int column = first; column < first + kOutColumns && column < kValueDim; column += 16) {
+    for (int column = first; column < first + kOutColumns && column < kStoredColumns;
+         column += 16) {
       unsigned pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -72,11 +82,11 @@ inline void StoreOutput(const Params& params, OutTile& tile, const FinishedRows&
     }
     FenceForAsyncUnits();
     __syncwarp();
-    if (Lane() == 0 && rows.query < params.queries) {
+    if (Lane() == 0 && place.first < place.end) {
 #pragma unroll
-      for (int column = 0; column < kOutColumns && first + column < kValueDim;
+      for (int column = 0; column < kOutColumns && first + column < kStoredColumns;
            column += kPanelColumns) {
-        StoreBox(params.out, first + column, rows.query, rows.h, rows.b,
+        StoreBox(BoxOf(params.out, place), own_column + first + column,
                  tile.Panel(column / kPanelColumns));
       }
       CommitStores();
@@ -94,6 +104,9 @@ inline bool IsEnd(Recompute& recompute, unsigned flags) {
 
 inline void RunConsumer(const Params& params, const Captures& captures, Shared& shared, int warp) {
   const int group = warp / 4;
+  const int group_row = kSplitsValues ? 0 : group * kWarpgroupRows;
+  const int warp_row = (kSplitsValues ? warp % 4 : warp) * 16;
+  const int own_column = kSplitsValues ? group * kOwnColumns : 0;
   const PingPong ping_pong(group);
   Recompute& recompute = shared.recompute;
   QueryRows rows(params, captures);
@@ -118,21 +131,22 @@ inline void RunConsumer(const Params& params, const Captures& captures, Shared& 
       if constexpr (kHoldsQueries) {
 #pragma unroll
         for (int i = 0; i < kKeySteps; ++i) {
-          LoadMatrices(query_tile.Fragment(warp * 16, 16 * i), queries + 4 * i);
+          LoadMatrices(query_tile.Fragment(warp_row, 16 * i), queries + 4 * i);
         }
       }
     }
 
     ping_pong.Acquire();
     if constexpr (kHoldsQueries) {
-      StartProduct<Element, kKeySteps>(scores, queries, SumOverColumns(shared.key[stage]), false);
+      StartProduct<KeyElement, kKeySteps>(scores, queries, SumOverColumns(shared.key[stage]),
+                                          false);
     } else {
-      StartProduct<Element, kKeySteps>(scores, SumOverColumns(query_tile, group * kWarpgroupRows),
-                                       SumOverColumns(shared.key[stage]), false);
+      StartProduct<KeyElement, kKeySteps>(scores, SumOverColumns(query_tile, group_row),
+                                          SumOverColumns(shared.key[stage]), false);
     }
     shared.value_pipe.Await(use);
-    StartProduct<Element, kTileKeys / 16>(out, weights, SumOverRows(shared.value[stage]),
-                                          has_output);
+    StartProduct<Element, kTileKeys / 16>(out, weights,
+                                          SumOverRows(shared.value[stage], own_column), has_output);
     ping_pong.Release();
 
     // The step is read here so that the products hide the load's latency.
@@ -142,12 +156,12 @@ inline void RunConsumer(const Params& params, const Captures& captures, Shared& 
     if (starts_tile) {
       finished = {{}, rows.query(0), rows.b(), rows.h(0)};
       rows.Finish(finished.factor);
-      rows.Start(step.b, step.h, step.first_query + warp * 16);
+      rows.Start(step.b, step.h, step.first_query + warp_row);
     }
     const int first_key = Step::FirstKeyIn(flags);
     FragmentMask mask;
     if (flags & Step::kMasked) {
-      mask = rows.Mask<kTileKeys>(first_key, flags & Step::kBlank ? 0 : params.keys,
+      mask = rows.Mask<kTileKeys>(first_key, flags & Step::kBlank ? 0 : rows.sequence().keys(),
                                   flags & Step::kPartial);
       if (kMapped && flags & Step::kFaulty) rows.Poison();
     }
@@ -172,11 +186,11 @@ inline void RunConsumer(const Params& params, const Captures& captures, Shared& 
                       starts_tile ? finished.factor[1] : rescale[1]});
       if (starts_tile) {
         // Rows with no key may have summed stale memory, and are not stored as they are.
-        const bool counts = (finished.query < params.queries) &
+        const bool counts = (finished.query < Sequence(params, finished.b).queries()) &
                             ((finished.factor[0] != 0) | (finished.factor[1] != 0));
         if (kHidesKeys && MayBeNonFinite(out, counts)) recompute.needed = true;
         if (kHidesKeys && flags & Step::kFlush) recompute.flushed.Arrive();
-        StoreOutput(params, shared.out[warp], finished, out);
+        StoreOutput(params, shared.out[warp], finished, own_column, out);
       }
       if (clears) {
         recompute.seen_keys.Note(rows,
@@ -204,6 +218,10 @@ extern "C" __global__ void __launch_bounds__((kConsumerGroups + 1) * kWarpgroupT
     shared.key_pipe.Init(kConsumerWarps * 32);
     shared.value_pipe.Init(kConsumerWarps * 32);
     if (kHidesKeys) shared.recompute.Init();
+    if (kPageKeys != 0) {
+      shared.key_loader.Init();
+      shared.value_loader.Init();
+    }
     FenceForAsyncUnits();
   }
   __syncthreads();
@@ -212,6 +230,10 @@ extern "C" __global__ void __launch_bounds__((kConsumerGroups + 1) * kWarpgroupT
   if (warp >= kConsumerWarps) {
     ShrinkRegisters<kProducerRegisters>();
     if (warp == kConsumerWarps && Lane() == 0) Producer(params, shared).Run();
+    if constexpr (kPageKeys != 0) {
+      if (warp == kConsumerWarps + 1) shared.key_loader.Run(params, params.key, shared.key);
+      if (warp == kConsumerWarps + 2) shared.value_loader.Run(params, params.value, shared.value);
+    }
   } else {
     GrowRegisters<kConsumerRegisters>();
     RunConsumer(params, captures, shared, warp);

@@ -1,10 +1,11 @@
 // The shared memory of Hopper's forward kernel (hopper.cuh), and the producer thread that fills it.
 //
-// Needs the generated Params, Captures, mods and constants (forward.cc).
+// Needs the generated Params, Captures, mods and constants (hopper.cc).
 
 #pragma once
 
-#include "kernels/attention/common/work_order.cuh"
+#include "kernels/attention/common/sequence.cuh"
+#include "kernels/attention/forward/page_loader.cuh"
 #include "kernels/attention/forward/unseen_values.cuh"
 #include "kernels/attention/masking/tile_map.cuh"
 #include "kernels/device/tma.cuh"
@@ -13,11 +14,14 @@
 namespace kcd {
 
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
-constexpr int kTileQueries = kWarpgroupRows * kConsumerGroups;
+constexpr int kTileQueries = kWarpgroupRows * (kSplitsValues ? 1 : kConsumerGroups);
 
-using QueryTile = SharedTile<kTileQueries, kHeadDim>;
-using KeyTile = SharedTile<kTileKeys, kHeadDim>;
-using ValueTile = SharedTile<kTileKeys, kValueDim>;
+// A tile of float8 counts its columns in pairs.
+constexpr int kKeyColumns = kHeadDim * sizeof(KeyElement) / 2;
+
+using QueryTile = SharedTile<kTileQueries, kKeyColumns>;
+using KeyTile = SharedTile<kTileKeys, kKeyColumns>;
+using ValueTile = SharedTile<kTileKeys, kOwnColumns*(kSplitsValues ? kConsumerGroups : 1)>;
 // The buffer through which a warp stores its rows of the output.
 using OutTile = SharedTile<16, kOutColumns>;
 
@@ -34,9 +38,11 @@ struct alignas(16) Step {
     kClears = 128,  // The values of keys with no weight are to be cleared (unseen_values.cuh).
   };
 
-  // A tile's first key is a multiple of 64 below 2^30, which leaves 8 bits for the flags.
-  static unsigned WordOf(int first_key) { return static_cast<unsigned>(first_key) << 2; }
-  static int FirstKeyIn(unsigned word) { return word >> 8 << 6; }
+  // A tile's first key is a multiple of 64 below 2^30, or of 32 below 2^29, which leaves 8 bits for
+  // the flags.
+  static constexpr int kZeros = kTileKeys == 32 ? 5 : 6;
+  static unsigned WordOf(int first_key) { return static_cast<unsigned>(first_key) << 8 - kZeros; }
+  static int FirstKeyIn(unsigned word) { return word >> 8 << kZeros; }
 
   unsigned key_and_flags;
   int first_query;
@@ -107,6 +113,8 @@ struct Shared {
   Pipe<kStages> key_pipe;
   Pipe<kStages> value_pipe;
   Recompute recompute;
+  PageLoader key_loader;
+  PageLoader value_loader;
 };
 static_assert(sizeof(Shared) == kSharedBytes);
 
@@ -115,11 +123,20 @@ class Producer {
   Producer(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
 
   void Run() {
-    if constexpr (kMapped) AwaitPreviousKernel();
+    if constexpr (kMapped || kHasSequences) AwaitPreviousKernel();
+    SendTiles();
+    if constexpr (kPageKeys != 0) {
+      shared_.key_loader.Stop(steps_sent_);
+      shared_.value_loader.Stop(steps_sent_);
+    }
+  }
+
+ private:
+  void SendTiles() {
     Recompute& recompute = shared_.recompute;
     unsigned tiles_done = 0;
     for (unsigned index = blockIdx.x;;) {
-      if (index < params_.order.tiles) {
+      if (index < OrderOfQueryTiles(params_).tiles) {
         index = LoadQueryTile(index, tiles_done++);
       } else {
         const bool is_final = !kHidesKeys || recompute.begun;
@@ -138,14 +155,6 @@ class Producer {
     }
   }
 
- private:
-  // Where a tile of keys or of values starts. A blank step's `key` is negative.
-  struct Place {
-    int key;
-    int h;
-    int b;
-  };
-
   // The next tile's index, less the size of the grid.
   unsigned NextTicket(unsigned index) {
     if constexpr (kHidesKeys) {
@@ -153,21 +162,23 @@ class Producer {
       if (history.IsBack()) return history.Forward() - gridDim.x;
       history.Add(index);
     }
-    // Without a mask all tiles cost the same, so there is nothing to balance.
+    // With neither a mask nor sequences, all tiles cost the same, so there is nothing to balance.
     // ptxas would make an atomicAdd wait for its result at once, to share it among lanes.
-    return kMapped ? atomicInc(params_.work_counter, ~0U) : index;
+    return kMapped || kHasSequences ? atomicInc(params_.work_counter, ~0U) : index;
   }
 
   // Sends all the steps of one tile of queries. Returns the next tile's index, which it fetches
   // while it waits to send the last step.
   unsigned LoadQueryTile(unsigned index, unsigned use) {
-    const Work work = params_.order.At(index);
-    const int tile = params_.order.tiles_per_head - 1 - work.rank;
+    const Work work = QueryTileAt(params_, index);
+    const int tile = work.rank;
+    const Sequence sequence(params_, work.b);
     const int key_h = work.h / params_.heads_per_key_head;
     auto keys = TilesOfLine<kMapped>(params_.map, work.b, work.h, tile,
-                                     (params_.keys + kTileKeys - 1) / kTileKeys);
+                                     (sequence.keys() + kTileKeys - 1) / kTileKeys);
     Visit visit = keys.Next();
-    Load(shared_.query[use % kQueryStages], params_.query, tile * kTileQueries, work.h, work.b,
+    Load(shared_.query[use % kQueryStages],
+         BoxOf(params_.query, sequence.Queries(work.h, tile * kTileQueries)),
          shared_.query_pipe.Claim(use));
     do {
       const Visit next = keys.Next();
@@ -175,30 +186,29 @@ class Producer {
       unsigned word = key < 0 ? Step::kBlank | Step::kMasked : Step::WordOf(key);
       if (visit.partial) word |= Step::kPartial | Step::kMasked;
       if (visit.faulty) word |= Step::kFaulty;
-      if (key + kTileKeys > params_.keys) word |= Step::kMasked;
+      if (key + kTileKeys > sequence.keys()) word |= Step::kMasked;
       const bool may_hide = ScoreMod::kPresent || (kHidesKeys && word & Step::kMasked);
       if (may_hide && shared_.recompute.begun) word |= Step::kClears;
       if (next.tile < 0) {
         word |= Step::kLast;
         index = NextTicket(index);
       }
-      Send({word, tile * kTileQueries, work.b, work.h},
-           {key, key_h, work.b * params_.key_batch_step});
+      Send({word, tile * kTileQueries, work.b, work.h}, {key, key_h, work.b});
       visit = next;
     } while (visit.tile >= 0);
     return index + gridDim.x;
   }
 
   // Loads this step's keys, and the values of the step before.
-  void Send(Step step, Place place) {
+  void Send(Step step, KeyPlace place) {
     const int stage = steps_sent_ % kStages;
     Barrier& keys_landed = shared_.key_pipe.Claim(steps_sent_);
     shared_.steps[stage] = step;
-    LoadUnlessBlank(shared_.key[stage], params_.key, place, keys_landed);
+    LoadKeys(shared_.key[stage], params_.key, shared_.key_loader, place, keys_landed);
     Barrier& values_ready = shared_.value_pipe.Claim(steps_sent_);
     const bool clears = kHidesKeys && previous_flags_ & Step::kClears;
-    LoadUnlessBlank(shared_.value[stage], params_.value, previous_,
-                    clears ? shared_.recompute.values_landed : values_ready);
+    LoadKeys(shared_.value[stage], params_.value, shared_.value_loader, previous_,
+             clears ? shared_.recompute.values_landed : values_ready);
     if (clears) ClearUnseen(shared_.value[stage], values_ready);
     previous_ = place;
     previous_flags_ = step.key_and_flags;
@@ -217,25 +227,27 @@ class Producer {
     ready.Arrive();
   }
 
-  template <class Tile>
-  static void LoadUnlessBlank(Tile& tile, const TensorMap& map, Place place, Barrier& landed) {
-    if (place.key < 0) {
+  template <class Tile, class Map>
+  void LoadKeys(Tile& tile, const Map& map, PageLoader& loader, KeyPlace place, Barrier& landed) {
+    if constexpr (kPageKeys != 0) {
+      loader.Order(steps_sent_, place, landed);
+    } else if (place.key < 0) {
       landed.Arrive();
     } else {
-      Load(tile, map, place.key, place.h, place.b, landed);
+      Load(tile, BoxOf(map, Sequence(params_, place.b).Keys(place.h, place.key)), landed);
     }
   }
 
   template <class Tile>
-  static void Load(Tile& tile, const TensorMap& map, int row, int h, int b, Barrier& landed) {
+  static void Load(Tile& tile, const Box& box, Barrier& landed) {
     landed.ArriveExpecting(Tile::kBytes);
-    LoadTile(tile, map, row, h, b, landed);
+    LoadTile(tile, box, landed);
   }
 
   const Params& params_;
   Shared& shared_;
   unsigned steps_sent_ = 0;
-  Place previous_ = {-1};
+  KeyPlace previous_ = {-1};
   unsigned previous_flags_ = 0;
 };
 

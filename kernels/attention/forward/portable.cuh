@@ -49,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                       const __grid_constant__ Captures captures) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
+  if (kHasSequences && !KeyWalk::HasTile(params)) return;
   KeyWalk walk(params, captures);
   Output out;
   int again = 0;
@@ -64,8 +65,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int m = 0; m < kFragments; ++m) {
     float factors[2];
     walk.rows(m).Finish(factors);
-    params.out.StoreFragment(walk.work().b, walk.work().h, walk.first_query(m), params.queries, 0,
-                             out[m], factors);
+    params.out.StoreFragment(walk.sequence().Queries(walk.work().h, walk.first_query(m)), 0, out[m],
+                             factors);
   }
 }
 

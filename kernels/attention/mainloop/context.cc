@@ -4,22 +4,23 @@
 
 namespace kcd::attention {
 
-bool Context::ChooseHopper(std::initializer_list<const PlanTensor*> tensors) const {
-  const std::string obstacle = [&]() -> std::string {
-    if (request.portable()) return "the request asks for it";
-    if (plan.target().sm != 90) return "the target is not sm_90a";
-    if (problem.dtype == DType::kFloat32) return "the dtype is float32";
-    if (mods.ScoreIsLong() || (mods.MaskIsLong() && !masking.StoresMasks())) {
-      return "a mod is so long that it is called, which would serialise wgmma";
+std::string Context::HopperObstacle(std::initializer_list<const PlanTensor*> tensors) const {
+  if (request.portable()) return "the request asks for it";
+  if (plan.target().sm != 90) return "the target is not sm_90a";
+  if (problem.dtype == DType::kFloat32) return "the dtype is float32";
+  if (mods.ScoreIsLong() || (mods.MaskIsLong() && !masking.StoresMasks())) {
+    return "a mod is so long that it is called, which would serialise wgmma";
+  }
+  for (const PlanTensor* tensor : tensors) {
+    if (!HasAlignedRows(*tensor, plan)) {
+      return fmt::format("the rows of `{}` are not contiguous, aligned multiples of 16 bytes",
+                         tensor->name);
     }
-    for (const PlanTensor* tensor : tensors) {
-      if (!HasAlignedRows(*tensor, plan)) {
-        return fmt::format("the rows of `{}` are not contiguous, aligned multiples of 16 bytes",
-                           tensor->name);
-      }
-    }
-    return "";
-  }();
+  }
+  return "";
+}
+
+bool Context::ChooseHopper(const std::string& obstacle) const {
   plan.Setting("path", obstacle.empty() ? "hopper" : "portable");
   plan.Setting("path_reason",
                obstacle.empty() ? "16-bit tensors with aligned rows, on sm_90a" : obstacle);
@@ -27,7 +28,7 @@ bool Context::ChooseHopper(std::initializer_list<const PlanTensor*> tensors) con
 }
 
 void Context::DescribeProblem(Kernel& kernel) const {
-  kernel.ElementType(problem.dtype);
+  kernel.Type("Element", problem.dtype);
   kernel.Constant("kHeadDim", problem.head_dim);
   kernel.Constant("kValueDim", problem.value_dim);
   kernel.Constant("kPaddedHeadDim", RoundUp(problem.head_dim, 16));
@@ -38,6 +39,15 @@ void Context::DescribeProblem(Kernel& kernel) const {
   params.Int32("queries", problem.queries);
   params.Int32("keys", problem.keys);
   params.Uint32("heads_per_key_head", problem.heads_per_key_head());
+  DescribeSequences(problem, kernel);
+}
+
+void Context::DescribeQueryPieces(Kernel& kernel) const {
+  if (index != nullptr) {
+    index->DescribeQueryPieces(kernel);
+  } else {
+    kernel.Constant("kPieceQueries", 1);
+  }
 }
 
 void Context::DescribeDropout(Kernel& kernel) const {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "kernels/attention/masking/masking.h"
+#include "kernels/attention/sequences/index.h"
 
 namespace kcd::attention {
 
@@ -16,12 +17,19 @@ struct Context {
   Mods& mods;
   Masking& masking;
   PlanBuilder& plan;
+  // Null without sequences.
+  SequenceIndex* index;
 
-  // Whether Hopper's kernels can move `tensors`. Records the answer, and its reason, as settings.
-  bool ChooseHopper(std::initializer_list<const PlanTensor*> tensors) const;
+  // Why Hopper's kernels cannot move `tensors`, or "" if they can.
+  std::string HopperObstacle(std::initializer_list<const PlanTensor*> tensors) const;
+  // Whether there is no `obstacle`. Records the path, and its reason, as settings.
+  bool ChooseHopper(const std::string& obstacle) const;
 
   // Gives `kernel` the constants and parameters that describe the problem's dtype and sizes.
   void DescribeProblem(Kernel& kernel) const;
+
+  // Gives `kernel` the list `query_pieces`, if there are sequences, and the constant kPieceQueries.
+  void DescribeQueryPieces(Kernel& kernel) const;
 
   // Gives `kernel` what it needs to draw the weights that dropout keeps.
   void DescribeDropout(Kernel& kernel) const;

@@ -13,25 +13,36 @@ void RowOutputs::Describe(Kernel& kernel) const {
 
 void DescribeQueryRows(const Context& context, const RowOutputs& outputs, Mods::Use use,
                        Kernel& kernel) {
+  const Problem& p = context.problem;
   context.DescribeProblem(kernel);
   context.DescribeDropout(kernel);
   context.mods.WriteForward(kernel, use);
   outputs.Describe(kernel);
   kernel.Flag("kHidesKeys", context.masking.MasksAnything() || context.mods.has_score_mod());
-  kernel.params().Int32("key_batch_step", context.problem.key_batch_step());
+  kernel.params().Int32("key_batch_step", p.key_batch_step());
+  DescribeSinks(p, kernel);
+  kernel.Flag("kScalesKeys", p.key_scale.has_value());
+  kernel.Flag("kScalesValues", p.value_scale.has_value());
+  kernel.Heads("key_scale", p.key_scale);
+  kernel.Heads("value_scale", p.value_scale);
+}
+
+void DescribeSinks(const Problem& p, Kernel& kernel) {
+  kernel.Flag("kHasSinks", p.sinks.has_value());
+  kernel.Heads("sinks", p.sinks);
 }
 
 void DescribeInputViews(const Problem& p, Kernel& kernel) {
-  kernel.View("query", p.query, p.head_dim);
-  kernel.View("key", p.key, p.head_dim);
-  kernel.View("value", p.value, p.value_dim);
+  kernel.View("query", p.query, p.head_dim, p.dtype);
+  kernel.View("key", p.key, p.head_dim, p.dtype);
+  kernel.View("value", p.value, p.value_dim, p.dtype);
 }
 
 WorkOrder OrderOfQueryTiles(const Context& context, SymInt tiles_per_head) {
   const Problem& p = context.problem;
   const SymInt streamed = p.keys * (p.head_dim + p.value_dim) * SizeOf(p.dtype);
-  return WorkOrder::Of(p.batch, p.heads, tiles_per_head, p.heads_per_key_head(), streamed,
-                       context.plan);
+  return WorkOrder::Of(p.sequences ? 1 : p.batch, p.heads, tiles_per_head, p.heads_per_key_head(),
+                       streamed, context.plan);
 }
 
 int TilesBytes(const Problem& p, int queries, int keys) {
@@ -50,7 +61,8 @@ bool HasSmallRows(const Problem& p) {
 WalkShape WalkShape::Default(const Context& context, Extra extra) {
   const Problem& p = context.problem;
   WalkShape shape = {extra, {HasSmallRows(p) ? 128 : 64, p.dtype == DType::kFloat32 ? 32 : 64}};
-  while (shape.SharedBytes(p) > SharedMemoryLimit(context.plan.target())) {
+  while (shape.tile.queries > 16 &&
+         shape.SharedBytes(p) > SharedMemoryLimit(context.plan.target())) {
     (shape.tile.keys > 16 ? shape.tile.keys : shape.tile.queries) /= 2;
   }
   return shape;

@@ -15,6 +15,9 @@ namespace kcd {
 
 constexpr int kTileQueries = kThreads / 32 * kFragments * 16;
 
+// How many tiles a piece of a sequence has (sequence.cuh).
+constexpr int kTilesPerPiece = kHasSequences ? kPieceQueries / kTileQueries : 1;
+
 struct WalkTiles {
   SharedTile<kTileQueries, kPaddedHeadDim, sizeof(Element)> query;
   SharedTile<kTileKeys, kPaddedHeadDim, sizeof(Element)> key;
@@ -26,24 +29,32 @@ using Weights = float[kTileKeys / 2];
 // Each method is for the whole block.
 class KeyWalk {
  public:
+  // Whether this block has a tile. Only then may it make a KeyWalk.
+  static bool HasTile(const Params& params) {
+    if constexpr (!kHasSequences) return params.order.tiles != 0;
+    AwaitPreviousKernel();
+    return blockIdx.x < OrderOfQueryTiles<kTilesPerPiece>(params).tiles;
+  }
+
   KeyWalk(const Params& params, const Captures& captures)
       : params_(params),
-        work_(params.order.At(blockIdx.x)),
-        tile_(params.order.tiles_per_head - 1 - work_.rank),
+        work_(QueryTileAt<kTilesPerPiece>(params, blockIdx.x)),
+        sequence_(params, work_.b),
         rows_{{params, captures}, {params, captures}} {}
 
   // This warp's first row in the tile.
   int first_row() const { return WarpIndex() * kFragments * 16; }
-  int first_query(int m) const { return tile_ * kTileQueries + first_row() + 16 * m; }
+  int first_query(int m) const { return work_.rank * kTileQueries + first_row() + 16 * m; }
   const Work& work() const { return work_; }
+  const Sequence& sequence() const { return sequence_; }
   QueryRows& rows(int m) { return rows_[m]; }
 
   // Starts to copy this tile's rows of a tensor that has one for each query. They have landed
   // before Run first calls `take`.
   template <class Tensor, class Tile>
   void StartRowCopy(const Tensor& tensor, Tile& to) const {
-    tensor.template StartCopy<kThreads>(to, threadIdx.x, work_.b, work_.h, tile_ * kTileQueries,
-                                        params_.queries);
+    tensor.template StartCopy<kThreads>(to, threadIdx.x,
+                                        sequence_.Queries(work_.h, work_.rank * kTileQueries));
   }
 
   // For each tile of keys that `map` does not call empty, and with its values in `tiles`, it calls
@@ -51,21 +62,19 @@ class KeyWalk {
   // The weights are as before dropout.
   template <class Map, class Take, class Finish>
   void Run(const Map& map, WalkTiles& tiles, Take take, Finish finish) {
-    const int key_b = work_.b * params_.key_batch_step;
     const int key_h = work_.h / params_.heads_per_key_head;
     const int row = first_row();
     const auto start_copy = [&](const auto& tensor, auto& to, Visit visit) {
       if (visit.tile >= 0) {
-        tensor.template StartCopy<kThreads>(to, threadIdx.x, key_b, key_h, visit.tile * kTileKeys,
-                                            params_.keys);
+        sequence_.StartKeyCopy<kThreads>(tensor, to, threadIdx.x, key_h, visit.tile * kTileKeys);
       }
       CommitCopies();
     };
 
     StartRowCopy(params_.query, tiles.query);
     if constexpr (kMapped) AwaitPreviousKernel();
-    auto keys = TilesOfLine<kMapped>(map, work_.b, work_.h, tile_,
-                                     (params_.keys + kTileKeys - 1) / kTileKeys);
+    auto keys = TilesOfLine<kMapped>(map, work_.b, work_.h, work_.rank,
+                                     (sequence_.keys() + kTileKeys - 1) / kTileKeys);
     Visit visit = keys.Next();
     start_copy(params_.key, tiles.key, visit);
 #pragma unroll
@@ -85,11 +94,11 @@ class KeyWalk {
       start_copy(params_.key, tiles.key, next);
 
       const int first_key = visit.tile * kTileKeys;
-      const bool masked = visit.partial || first_key + kTileKeys > params_.keys;
+      const bool masked = visit.partial || first_key + kTileKeys > sequence_.keys();
 #pragma unroll
       for (int m = 0; m < kFragments; ++m) {
         FragmentMask mask;
-        if (masked) mask = rows_[m].Mask<kTileKeys>(first_key, params_.keys, visit.partial);
+        if (masked) mask = rows_[m].Mask<kTileKeys>(first_key, sequence_.keys(), visit.partial);
         if (visit.faulty) rows_[m].Poison();
         rows_[m].ModifyAndMask(scores[m], first_key, masked, mask);
         float rescale[2];
@@ -105,7 +114,7 @@ class KeyWalk {
  private:
   const Params& params_;
   Work work_;
-  int tile_;
+  Sequence sequence_;
   QueryRows rows_[2];
 };
 

@@ -21,8 +21,12 @@ struct RowOutputs {
 void DescribeQueryRows(const Context& context, const RowOutputs& outputs, Mods::Use use,
                        Kernel& kernel);
 
+// Gives `kernel` kHasSinks and `sinks`.
+void DescribeSinks(const Problem& p, Kernel& kernel);
+
 void DescribeInputViews(const Problem& p, Kernel& kernel);
 
+// With sequences, `tiles_per_head` is a bound, over the whole batch.
 WorkOrder OrderOfQueryTiles(const Context& context, SymInt tiles_per_head);
 
 // The shared memory for so many queries, and so many keys with their values.
@@ -43,7 +47,8 @@ struct WalkShape {
   // The number of fragments of 16 queries in each warp.
   int fragments = 1;
 
-  // The largest shape that suits the problem and fits the target's shared memory.
+  // The largest shape that suits the problem and fits the target's shared memory, or else the
+  // smallest.
   static WalkShape Default(const Context& context, Extra extra);
 
   int threads() const { return tile.queries / (16 * fragments) * 32; }

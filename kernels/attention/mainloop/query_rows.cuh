@@ -40,13 +40,22 @@ class QueryRows {
       rows_[r] = ScoreMod::AtRow(captures_, heads_[r], query[r]);
       faults_[r] = 0;
     }
-    softmax_.Reset(ScoreMod::kPresent ? 1 : params_.scale);
+    float unit = ScoreMod::kPresent ? 1 : params_.scale;
+    if constexpr (kScalesKeys) {
+      // An ordinary positive scale costs nothing as a part of the softmax's unit.
+      const float scale = ScaleIn(params_.key_scale);
+      const bool folds = !ScoreMod::kPresent && scale > 0x1p-40F && scale < 0x1p40F;
+      unit *= folds ? scale : 1;
+      key_scale_ = folds ? 1 : scale;
+    }
+    softmax_.Reset(unit);
   }
 
   int b() const { return b_; }
+  Sequence sequence() const { return {params_, b_}; }
   int h(int r) const { return h_[r]; }
   int query(int r) const { return query_[r]; }
-  bool exists(int r) const { return query_[r] < params_.queries; }
+  bool exists(int r) const { return query_[r] < sequence().queries(); }
   Softmax& softmax() { return softmax_; }
 
   // The mask of rows that are consecutive queries. Keys from `end_key` on are masked too. `partial`
@@ -74,6 +83,8 @@ class QueryRows {
   template <int kCount>
   void ModifyAndMask(float (&scores)[kCount], int first_key, bool masked,
                      const FragmentMask& mask) {
+    if (kScalesKeys && __any_sync(kAllLanes, key_scale_ != 1))
+      ScaleRows(scores, {key_scale_, key_scale_});
     int faults[2] = {};
     // A second copy of the mod is slow to compile, but spares full tiles a test for each score.
     if (ScoreMod::kFaultsVary && masked) {
@@ -119,26 +130,37 @@ class QueryRows {
     return softmax_.Finish(r);
   }
 
+  // What a float8 value is multiplied by.
+  float ValueScale() const { return kScalesValues ? ScaleIn(params_.value_scale) : 1; }
+
   // Summarises both rows, writes their lse and max_scores, and gives the factors that normalise
   // their outputs.
   void Finish(float (&factors)[2]) {
-    const RowSummary both[2] = {Summarise(0), Summarise(1)};
-    for (int r = 0; r < 2; ++r)
-      factors[r] = both[r].Factor() * (kDropout ? params_.dropout_scale : 1);
+    RowSummary both[2] = {Summarise(0), Summarise(1)};
+    for (int r = 0; r < 2; ++r) {
+      const float fade = kHasSinks ? both[r].AddSink(params_.sinks.At(0, h_[r], 0)) : 1;
+      factors[r] = both[r].Factor() * fade * (kDropout ? params_.dropout_scale : 1) * ValueScale();
+    }
     // Two lanes of the four write one row each.
     const bool second = Lane() % 2 != 0;
     const RowSummary row = second ? both[1] : both[0];
     const int h = second ? h_[1] : h_[0];
     const int query = second ? query_[1] : query_[0];
-    if (query < params_.queries && Lane() % 4 < 2) {
-      if (kWritesLse) params_.lse.At(b_, h, query) = row.Lse<sizeof(Element) == 4>();
-      if (kWritesMax) params_.max_scores.At(b_, h, query) = row.Max();
+    const RowRange place = sequence().Queries(h, query);
+    if (place.first < place.end && Lane() % 4 < 2) {
+      if (kWritesLse) params_.lse.At(place) = row.Lse<sizeof(Element) == 4>();
+      if (kWritesMax) params_.max_scores.At(place) = row.Max();
     }
   }
 
  private:
   // Whether the queries' terms are kept from Start on, or worked out for each tile that is masked.
   static constexpr bool kHoldsMaskTerms = MaskMod::kHasCostlyTerms && kHasSpareRegisters;
+
+  // All of a warp's rows share a head of keys.
+  float ScaleIn(const RowView& scales) const {
+    return scales.At(b_, h_[0] / params_.heads_per_key_head, 0);
+  }
 
   // Without lists, the kernel that mapped the tiles has reported the mask's faults.
   FragmentMask Noted(const FragmentMask& mask) {
@@ -176,6 +198,8 @@ class QueryRows {
   int faults_[2];
   Softmax softmax_;
   DropoutStream stream_;
+  // What is left of the keys' scale for the scores to be multiplied by.
+  float key_scale_;
 };
 
 }  // namespace kcd

@@ -14,6 +14,18 @@ struct RowSummary {
   // The greatest logit, ignoring NaN.
   float max;
 
+  // Counts one more logit, which has no value. Returns what the accumulator must be multiplied by.
+  float AddSink(float sink) {
+    const float top = fmaxf(reference, sink);
+    const auto weight = [&](float logit) {
+      return logit == -Infinity() ? 0 : logit == top ? 1 : FastExp2((logit - top) * kLog2E);
+    };
+    const float fade = weight(reference);
+    sum = fmaf(sum, fade, weight(sink));
+    reference = top;
+    return fade;
+  }
+
   // The factor that normalises the accumulator. It is 0 for a row with every key masked.
   float Factor() const { return sum == 0 ? 0 : FastReciprocal(sum); }
   // The fast logarithm is off by up to 2^-21, which only float32 inputs would notice.

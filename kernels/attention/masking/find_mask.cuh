@@ -1,9 +1,10 @@
 // The mask of a warp's fragment of one tile: worked out from the lists and the mod, or stored.
 //
-// Needs kMasksAreStored, and what fragment_mask.cuh does.
+// Needs kMasksAreStored, and what sequence.cuh and fragment_mask.cuh do.
 
 #pragma once
 
+#include "kernels/attention/common/sequence.cuh"
 #include "kernels/attention/masking/pooled_mask.cuh"
 
 namespace kcd {
@@ -89,7 +90,7 @@ class RowMasks {
           blocks, existing, [&](int r, int column) { return mod(rows_[r], at_column(column)); });
     }
     for (int r = 0; !kColumnsAreKeys && r < 2; ++r) {
-      mask.rows[r] = row_ + 8 * r < params.keys ? mask.rows[r] : 0;
+      mask.rows[r] = row_ + 8 * r < Sequence(params, b_).keys() ? mask.rows[r] : 0;
     }
     return mask;
   }

@@ -7,6 +7,7 @@
 
 #pragma once
 
+#include "kernels/attention/common/sequence.cuh"
 #include "kernels/attention/masking/tile_map.cuh"
 #include "kernels/attention/mods/interval.cuh"
 #include "kernels/attention/mods/terms.cuh"
@@ -29,7 +30,9 @@ struct Finding {
 class TileClassifier {
  public:
   TileClassifier(const Params& params, const Captures& captures, int b, int h)
-      : params_(params), captures_(captures), head_(MaskMod::AtHead(captures, b, h)) {}
+      : sequence_(params, b), captures_(captures), head_(MaskMod::AtHead(captures, b, h)) {}
+
+  const Sequence& sequence() const { return sequence_; }
 
   void BoundQueries(int tile, Interval* bounds) const {
     Bound<kTileQueries, MaskBounds::kRowTerms>(bounds, [&](int i, long long* terms) {
@@ -87,10 +90,10 @@ class TileClassifier {
 
  private:
   MaskMod::Row Row(int query) const {
-    return MaskMod::AtRow(captures_, head_, min(query, params_.queries - 1));
+    return MaskMod::AtRow(captures_, head_, min(query, sequence_.queries() - 1));
   }
   MaskMod::Column Column(int key) const {
-    return MaskMod::AtColumn(captures_, head_, min(key, params_.keys - 1));
+    return MaskMod::AtColumn(captures_, head_, min(key, sequence_.keys() - 1));
   }
 
   template <int kPositions, int kTerms, class TermsAt>
@@ -113,7 +116,7 @@ class TileClassifier {
     }
   }
 
-  const Params& params_;
+  Sequence sequence_;
   const Captures& captures_;
   MaskMod::Head head_;
 };
@@ -128,15 +131,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   __shared__ unsigned may_fault[32];
 
   StartNextKernel();
+  if constexpr (kHasSequences) AwaitPreviousKernel();
   if (blockIdx.x == 0 && threadIdx.x == 0) *params.work_counter = 0;
 
   const int word = blockIdx.x % params.words;
   const int first_line = blockIdx.x / params.words % params.line_groups * params.lines_per_block;
   const int plane = blockIdx.x / params.words / params.line_groups;
-  const int lines = min(params.lines_per_block, params.lines - first_line);
-  const int tiles = min(32, params.tiles_per_line - word * 32);
+  int lines = min(params.lines_per_block, params.lines - first_line);
+  int tiles = min(32, params.tiles_per_line - word * 32);
   const int warp = WarpIndex();
   const TileClassifier classifier(params, captures, plane / params.heads, plane % params.heads);
+  const auto own_word = [&]() -> MapWord& {
+    const long long line = static_cast<long long>(plane) * params.lines + first_line + threadIdx.x;
+    return params.map[line * params.words + word];
+  };
+  if constexpr (kHasSequences) {
+    // Tiles past a sequence's ends are empty.
+    if (threadIdx.x < lines) own_word() = {};
+    const Sequence& sequence = classifier.sequence();
+    lines = min(lines, (sequence.queries() + kTileQueries - 1) / kTileQueries - first_line);
+    tiles = min(tiles, (sequence.keys() + kTileKeys - 1) / kTileKeys - word * 32);
+    if (lines <= 0 || tiles <= 0) return;
+  }
 
   for (int i = warp; i < lines + tiles; i += kWarps) {
     if (i < lines) {
@@ -179,10 +195,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
 
-  if (threadIdx.x < lines) {
-    const long long line = static_cast<long long>(plane) * params.lines + first_line + threadIdx.x;
-    params.map[line * params.words + word] = words[threadIdx.x];
-  }
+  if (threadIdx.x < lines) own_word() = words[threadIdx.x];
 }
 
 }  // namespace kcd

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "kernels/attention/common/sequences.h"
+
 namespace kcd::attention {
 namespace {
 
@@ -115,7 +117,8 @@ std::optional<TileMap> Masking::Map(TileSize tile, bool by_key) {
 }
 
 bool Masking::StoresMasks() const {
-  if (mods_.MaskIsLight()) return false;
+  // With sequences, the room would follow the longest that each may be.
+  if (mods_.MaskIsLight() || extent_.sequences) return false;
   // Any tile may be partial, so stored masks need a bit for every position. The room is capped so
   // that memory stays linear in the length.
   constexpr int64_t kLeastRoom = 64 << 20;
@@ -165,6 +168,7 @@ void Masking::DescribeMasks(Kernel& kernel, const std::optional<TileMap>& map,
   store.Flag("kReportsFaults", report_faults && lists_);
   store.Constant("kColumns", columns);
   mods_.WriteMask(store);
+  DescribeSequences(extent_, store);
   Describe(store, "map", map);
   DescribeBlocks(store, map->tile, true);
   ParameterStruct& params = store.params();

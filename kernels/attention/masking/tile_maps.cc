@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/attention/common/sequences.h"
+
 namespace kcd::attention {
 namespace {
 
@@ -121,7 +123,9 @@ void Describe(Kernel& kernel, const std::optional<BlockLists>& lists) {
 }
 
 Extent DistinctMasks(const Mods& mods, Extent extent, const std::optional<BlockLists>& lists) {
-  if (!mods.MaskDependsOn(kB)) extent.batch = Min(extent.batch, lists ? lists->extent.batch : 1);
+  if (!mods.MaskDependsOn(kB) && !extent.sequences) {
+    extent.batch = Min(extent.batch, lists ? lists->extent.batch : 1);
+  }
   if (!mods.MaskDependsOn(kH)) extent.heads = Min(extent.heads, lists ? lists->extent.heads : 1);
   return extent;
 }
@@ -139,10 +143,12 @@ TileMap MapMask(const Mods& mods, const Extent& extent, TileSize tile, PlanBuild
   kernel.Constant("kTileQueries", tile.queries);
   kernel.Constant("kTileKeys", tile.keys);
   mods.WriteForMapping(kernel);
+  DescribeSequences(extent, kernel);
   DescribeAsOutput(kernel, map);
   kernel.params().Int32("lines_per_block", lines_per_block);
   kernel.params().Int32("line_groups", line_groups);
-  kernel.Launch({distinct.batch * distinct.heads * line_groups * map.words()}, 512);
+  kernel.Launch({distinct.batch * distinct.heads * line_groups * map.words()}, 512, 0,
+                extent.sequences != nullptr);
   return map;
 }
 

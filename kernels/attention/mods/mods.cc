@@ -53,7 +53,7 @@ constexpr int kMostBoundedTerms = 93;
 }  // namespace
 
 absl::Status Mods::Compile(expr::Source score_mod, expr::Source mask_mod, const Operands& captured,
-                           bool clamp_indices) {
+                           bool clamp_indices, const NamedOperands* named) {
   KCD_ASSIGN_OR_RETURN(const expr::Program score_program, expr::Parse(score_mod));
   KCD_ASSIGN_OR_RETURN(const expr::Program mask_program, expr::Parse(mask_mod));
 
@@ -78,6 +78,16 @@ absl::Status Mods::Compile(expr::Source score_mod, expr::Source mask_mod, const 
   for (const ScalarSpec& scalar : captured.scalars) {
     KCD_RETURN_IF_ERROR(admit(scalar.name));
     captures_.Add(plan_.Scalar(scalar), scope);
+  }
+  if (named != nullptr) {
+    for (const PlanTensor& tensor : named->tensors()) {
+      KCD_RETURN_IF_ERROR(CheckName(tensor.name));
+      captures_.Add(tensor, scope);
+    }
+    for (const PlanScalar& scalar : named->scalars()) {
+      KCD_RETURN_IF_ERROR(CheckName(scalar.name));
+      captures_.Add(scalar, scope);
+    }
   }
 
   // The mask comes first, so that the kernel that maps it is the same under every score mod.

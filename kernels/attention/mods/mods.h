@@ -36,9 +36,10 @@ class Mods {
 
   Mods(PlanBuilder& plan, Options options) : plan_(plan), options_(options), captures_(plan) {}
 
-  // Declares `captured` in the plan. A source that is empty leaves scores, or the mask, alone.
+  // Declares `captured` in the plan. A source that is empty leaves scores, or the mask, alone. The
+  // mods may also read the `named` operands, but give them no gradients.
   absl::Status Compile(expr::Source score_mod, expr::Source mask_mod, const Operands& captured,
-                       bool clamp_indices);
+                       bool clamp_indices, const NamedOperands* named = nullptr);
 
   // Makes kernels apply the scale through the score mod, even where there is none.
   void ForceScoreMod() { has_score_mod_ = true; }
