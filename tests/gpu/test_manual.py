@@ -69,6 +69,14 @@ def test_sdpa_and_flash_attention(run, seeds):
     assert_close(names["local"].transpose(1, 2).double(), exact, rtol=0, atol=0.04)
 
 
+def test_packed_batches_and_caches(run):
+    q, k, v = randn(3, 100, 2, 64, dtype=torch.bfloat16)
+    names = run(manual.example("pytorch.md", "flash_attn_varlen_func("), q=q, k=k, v=v)
+    for name, rows, mask_mod in (("packed", slice(80, 100), causal), ("step", slice(99), None)):
+        out, *inputs = (x[None, rows].transpose(1, 2) for x in (names[name], q, k, v))
+        assert_close(out.double(), reference(*inputs, None, mask_mod)[0], rtol=0, atol=0.04)
+
+
 def test_a_mod_that_branches_is_refused_as_shown(package):
     import kcd.torch
 

@@ -195,7 +195,7 @@ def test_each_replay_of_a_cuda_graph_draws_anew_for_both_passes(seeds):
         graph.replay()
         drawn.append(int(seed))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(kcd.torch._attention, "_draw_seed", lambda device: seed.clone())
+            patch.setattr(kcd.torch._attention, "draw_seeds", lambda device: seed.clone())
             assert_close(captured, step(), rtol=0, atol=0)
     assert len(set(drawn)) == 3
     assert_right(captured[0], q.detach(), k.detach(), v.detach(), dropout=(drawn[-1], P))

@@ -137,7 +137,7 @@ def test_new_lengths_and_batches_compile_no_kernel(dynamic, requests):
         (lambda: {"window_size": (1, 2, 3)}, r"give \(left, right\)"),
         (lambda: {"alibi_slopes": randn(2)}, r"make it \[4\] or \[2, 4\]"),
         (lambda: {"alibi_slopes": randn(4).half()}, "convert it with"),
-        (lambda: {"return_attn_probs": True}, "flex_attention with return_lse=True"),
+        (lambda: {"return_attn_probs": True}, "pass return_softmax_lse=True"),
     ],
 )
 def test_a_bad_argument_is_a_runtime_error_with_the_cure(change, cure):

@@ -39,12 +39,82 @@ def listed(counts, indices, block, shape):
     return spread[:, :, : shape[2], : shape[3]]
 
 
+def scale_of(name, fields, operands):
+    scale = fields.get(f"{name}_scale")
+    return operands[scale][..., None, None] if scale else 1
+
+
+def places(tables, side, tensor, batch):
+    """The entry and the row of each position of each sequence, and whether it is in use."""
+    entry, first, room = torch.arange(batch) % len(tensor), 0, tensor.shape[2]
+    if (starts := tables.get(f"{side}_starts")) is not None:
+        first, room = starts[:-1, None], starts.diff()
+    pages = tables.get("page_table") if side == "key" else None
+    if pages is not None:
+        room *= pages.shape[1]
+    lengths = torch.as_tensor(tables.get(f"{side}_lengths", room)).expand(batch)
+    assert ((lengths >= 0) & (lengths <= room)).all()
+    assert lengths.max() <= tables.get("max_keys" if side == "key" else "max_queries", math.inf)
+    position = torch.arange(lengths.max()).expand(batch, -1)
+    used = position < lengths[:, None]
+    if pages is not None:
+        entry, row = pages.gather(1, position // tensor.shape[2]), position % tensor.shape[2]
+    else:
+        entry = tables.get("key_entries", entry) if side == "key" else entry
+        entry, row = entry[:, None], first + position
+    return entry * used, row * used, used
+
+
+def padded(tensor, entry, row, used):
+    return tensor.float()[entry, :, row].where(used[..., None, None], 0).transpose(1, 2)
+
+
+def append(fields, operands, tables, of_queries):
+    """Gives the keys' lengths afterwards."""
+    batch, by_query = len(of_queries[0]), "query_starts" in tables or "query_lengths" in tables
+    of_new = of_queries if by_query else places({}, "query", tables["new_key"], batch)
+    lengths = tables["key_lengths"] + of_new[2].sum(1)
+    entry, row, used = places(tables | {"key_lengths": lengths}, "key", operands["key"], batch)
+    fresh = used & (torch.arange(used.shape[1]) >= tables["key_lengths"][:, None])
+    for name in [each for each in ("key", "value") if f"new_{each}" in tables]:
+        cache, rows = operands[name], padded(tables[f"new_{name}"], *of_new)
+        if cache.dtype == torch.float8_e4m3fn:
+            rows = (rows / scale_of(name, fields, operands)).clamp(-448, 448)
+        cache[entry[fresh], :, row[fresh]] = rows.transpose(1, 2)[of_new[2]].to(cache.dtype)
+    return lengths
+
+
 def attention(fields, operands):
-    q, k, v = (operands[name].float() for name in ("query", "key", "value"))
+    if columns := fields.get("value_columns"):
+        operands = operands | {"value": operands["key"][..., :columns]}
+    if "sequences" not in fields:
+        return attention_in_batch(fields, operands)
+    tables = {field: operands[name] for field, name in fields["sequences"].items()}
+    query, caches = operands["query"], {}
+    batch = len(tables["query_starts"]) - 1 if "query_starts" in tables else len(query)
+    entry, row, used = of_queries = places(tables, "query", query, batch)
+    if "new_key" in tables:
+        tables["key_lengths"] = append(fields, operands, tables, of_queries)
+        caches = {name: operands[name] for name in ("key", "value") if f"new_{name}" in tables}
+    of_keys = places(tables, "key", operands["key"], batch)
+    tensors = {name: padded(operands[name], *of_keys) for name in ("key", "value")}
+    tensors["query"] = padded(query, *of_queries).to(query.dtype)
+    within = used[:, None, :, None] & of_keys[2][:, None, None]
+    results = attention_in_batch(fields, operands | tensors, within)
+    for name, x in results.items():
+        whole = x.new_full((*query.shape[:3], *x.shape[3:]), 0 if name == "out" else -math.inf)
+        whole[entry[used], :, row[used]] = x.transpose(1, 2)[used]
+        results[name] = whole
+    return caches | results
+
+
+def attention_in_batch(fields, operands, within=True):
+    q = operands["query"].float()
+    k, v = (operands[name].float() * scale_of(name, fields, operands) for name in ("key", "value"))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * fields.get("scale", q.shape[3] ** -0.5)
     shape = scores.shape
-    keep = evaluate(fields["mask_mod"] or "True", shape, operands)
+    keep = evaluate(fields["mask_mod"] or "True", shape, operands) & within
     if mask := fields.get("block_mask"):
         lists = [operands.get(name) for name in LISTS]
         keep = keep & listed(*lists[:2], mask["block_size"], shape)
@@ -52,14 +122,17 @@ def attention(fields, operands):
             keep = keep | listed(*lists[2:4], mask["block_size"], shape)
     scores = evaluate(fields["score_mod"] or "score", shape, operands | {"score": scores}).float()
     scores = scores.masked_fill(~keep, -math.inf)
-    dead = (scores == -math.inf).all(-1, keepdim=True)
-    alive = scores.masked_fill(dead, 0)
-    weights = alive.softmax(-1).masked_fill(dead, 0)
+    sinks = operands[fields["sinks"]] if "sinks" in fields else torch.tensor([-math.inf])
+    logits = torch.cat([scores, sinks[:, None, None].expand(*shape[:3], 1)], -1)
+    dead = (logits == -math.inf).all(-1, keepdim=True)
+    alive = logits.masked_fill(dead, 0)
+    weights = alive.softmax(-1).masked_fill(dead, 0)[..., :-1]
     assert ("dropout_seed" in operands) == bool(fields.get("dropout"))
     if probability := fields.get("dropout"):
         seed = operands["dropout_seed"].item()
         weights = weights * factors(seed, probability, shape, "cpu").float()
-    results = {"out": (weights @ v).to(operands["query"].dtype)}
+    dtype = operands["query"].dtype
+    results = {"out": (weights @ v).to(torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype)}
     if fields["return_lse"]:
         results["lse"] = alive.logsumexp(-1).masked_fill(dead[..., 0], -math.inf)
     if fields.get("return_max_scores"):
@@ -68,7 +141,8 @@ def attention(fields, operands):
 
 
 def attention_backward(fields, operands):
-    names = ["query", "key", "value", *fields["captured_gradients"]]
+    sinks = [fields["sinks"]] if "sinks" in fields else []
+    names = ["query", "key", "value", *sinks, *fields["captured_gradients"]]
     seeds = {name: operands[f"grad_{name}"] for name in ["out", "lse"][: 1 + fields["return_lse"]]}
 
     def forward(*leaves):

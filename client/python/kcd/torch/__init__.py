@@ -1,4 +1,4 @@
-"""FlexAttention, SDPA and FlashAttention's function, on kcd's kernels. None needs torch.compile.
+"""FlexAttention, SDPA and FlashAttention's functions, on kcd's kernels. None needs torch.compile.
 
 from kcd.torch import create_block_mask, flex_attention
 
@@ -17,9 +17,11 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
+from . import _registry
 from ._backend.report import explain
-from ._flash import flash_attn_func
+from ._flash import flash_attn_func, flash_attn_varlen_func
 from ._flex import create_block_mask, flex_attention
+from ._kvcache import flash_attn_with_kvcache
 from ._sdpa import scaled_dot_product_attention
 
 __all__ = [
@@ -32,8 +34,12 @@ __all__ = [
     "create_mask",
     "explain",
     "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "flex_attention",
     "noop_mask",
     "or_masks",
     "scaled_dot_product_attention",
 ]
+
+_registry.register()

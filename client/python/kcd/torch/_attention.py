@@ -17,6 +17,9 @@ from .._tracing.program import program_of, target_of
 from .._tracing.trace import Traced, reads
 
 _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+# The named tensors whose fields are Attention's own. The others' are those of its `sequences`.
+_OUTSIDE_SEQUENCES = ("sinks", "key_scale", "value_scale")
+_BOUNDS = ("max_queries", "max_keys")
 
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
@@ -37,6 +40,19 @@ class Options(NamedTuple):
     dropout: float = 0.0
     # Asks for this call what torch.use_deterministic_algorithms asks for all.
     deterministic: bool = False
+    # The request's fields that name the inputs after the lists, such as "sinks". The input for
+    # "bounds" is empty, and its last two sizes are max_queries and max_keys. As sizes, they pass
+    # through autograd and the compilers without becoming constants.
+    named: tuple[str, ...] = ()
+
+    @property
+    def first_captured(self) -> int:
+        return 3 + self.lists + len(self.named)
+
+    def differentiated(self) -> list[int]:
+        """The inputs that the backward pass gives gradients for, in its order."""
+        sinks = [3 + self.lists + self.named.index("sinks")] if "sinks" in self.named else []
+        return [0, 1, 2, *sinks, *(self.first_captured + slot for slot in self.learned or ())]
 
 
 def options_from(fields: Mapping[str, Any]) -> Options:
@@ -50,7 +66,7 @@ def options_from(fields: Mapping[str, Any]) -> Options:
 
 
 class Passes(Protocol):
-    """`inputs` are query, key, value, the block lists, the captured tensors and dropout's seed."""
+    """`inputs` are query, key, value, the lists, the named and captured tensors, and the seed."""
 
     options: Options
 
@@ -61,17 +77,36 @@ class Passes(Protocol):
         """`results` are out, lse, grad_out, and grad_lse if lse was asked for."""
 
 
+def _unused(name: str, captured: Sequence[str]) -> str:
+    while name in captured:
+        name += "_"
+    return name
+
+
+def _is_start_of(part: Tensor, whole: Tensor) -> bool:
+    """Whether `part` is a view of the first columns of `whole`."""
+    return (
+        part.shape[3] < whole.shape[3]
+        and part.data_ptr() == whole.data_ptr()
+        and (part.dtype, part.shape[:3], part.stride())
+        == (whole.dtype, whole.shape[:3], whole.stride())
+    )
+
+
 class _Request(NamedTuple):
     """All that decides a kernel but the mods."""
 
     options: Options
     dtype: torch.dtype
+    key_dtype: torch.dtype
     # A kernel would adapt to these by itself, but only after its backward pass could have begun.
     head_dims: tuple[int, int]
     tf32: bool
     # A forward pass's request is the same either way, but its kernel then ignores tuning.
     deterministic: bool
     backward: bool
+    # Whether the values are columns of the keys, and so are not passed.
+    latent: bool
 
     def fields(self, texts: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
         options = self.options
@@ -85,6 +120,14 @@ class _Request(NamedTuple):
                 "block_size": options.block_size,
                 "no_full_lists": options.lists == 2,
             }
+        if self.latent:
+            fields["value_columns"] = self.head_dims[1]
+        for field in options.named:
+            if self.latent and field == "new_value":
+                continue
+            message = fields if field in _OUTSIDE_SEQUENCES else fields.setdefault("sequences", {})
+            for each in _BOUNDS if field == "bounds" else (field,):
+                message[each] = _unused(each, names)
         if self.backward:
             fields["captured_gradients"] = [names[slot] for slot in options.learned or ()]
             fields |= {"backward": True, "deterministic": self.deterministic}
@@ -102,7 +145,10 @@ class Kernels:
         program = program_of(traced)
         self.options = options
         self._variant, self._scalars = program.variant(traced.numbers)
-        self._names = ("query", "key", "value", *_LISTS[: options.lists], *program.names)
+        self._names = ("query", "key", "value", *_LISTS[: options.lists])
+        for field in options.named:
+            self._names += (_unused(field, program.names),)
+        self._names += tuple(program.names)
         if options.dropout:
             self._names += ("dropout_seed",)
 
@@ -112,18 +158,35 @@ class Kernels:
         return {
             "options": self.options,
             "dtype": dtype,
+            "key_dtype": inputs[1].dtype,
             "head_dims": (inputs[0].shape[3], inputs[2].shape[3]),
             "tf32": dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
             "deterministic": self.options.deterministic or _is_deterministic(),
             "backward": backward,
+            "latent": not backward
+            and _is_start_of(inputs[2], inputs[1])
+            and self._may_be_latent(inputs),
         }
 
+    def _may_be_latent(self, inputs: Sequence[Tensor]) -> bool:
+        named = dict(zip(self.options.named, inputs[3 + self.options.lists :], strict=False))
+        appends_alike = "new_key" not in named or _is_start_of(named["new_value"], named["new_key"])
+        return self.options.learned is None and appends_alike
+
     def _operands(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
-        return dict(zip(self._names, inputs, strict=True), **self._scalars)
+        operands = dict(zip(self._names, inputs, strict=True), **self._scalars)
+        if "bounds" in self.options.named:
+            captured = self._variant.program.names
+            sizes = operands.pop(_unused("bounds", captured)).shape[1:]
+            operands.update(zip([_unused(each, captured) for each in _BOUNDS], sizes, strict=True))
+        return operands
 
     def forward(self, inputs: Sequence[Tensor], **outputs: Tensor) -> Sequence[Tensor]:
         described, operands = self._describe(inputs, backward=False), self._operands(inputs)
         variant, key = self._variant, (*described.values(),)
+        if described["latent"]:
+            del operands["value"]
+            operands.pop(_unused("new_value", variant.program.names), None)
         kernel = variant.kernels.get(key)
         if kernel is None:
             request = _Request(**described)
@@ -137,6 +200,8 @@ class Kernels:
                     variant.prepare_tuning(each.fields, operands)
             kernel = variant.compile(key, request.fields, operands, tune=self.options.tune)
         results = kernel(**operands, **outputs)
+        if "new_key" in self.options.named:
+            return results[1 if described["latent"] else 2 :]  # type: ignore[no-any-return]
         return results if type(results) is tuple else (results,)
 
     def backward(
@@ -190,8 +255,7 @@ class _Attend(torch.autograd.Function):
         out, lse, *inputs = ctx.saved_tensors
         found = ctx.passes.backward(inputs, (out, lse, *map(_in_memory, given[: 1 + options.lse])))
         gradients: list[Tensor | None] = [*found[:3], *[None] * (len(inputs) - 3)]
-        for slot, gradient in zip(options.learned, found[3:], strict=True):
-            position = 3 + options.lists + slot
+        for position, gradient in zip(options.differentiated()[3:], found[3:], strict=True):
             gradients[position] = gradient.to(inputs[position].dtype)
         return None, *gradients
 
@@ -229,19 +293,19 @@ def _with_fitted_lists(tensors: Sequence[Tensor], mask_text: str) -> Sequence[Te
     return query, key, value, *lists
 
 
-def _draw_seed(device: torch.device) -> Tensor:
-    """It is drawn by an operator of PyTorch's, outside kcd's own, which stay pure functions.
+def draw_seeds(device: torch.device, count: int = 1) -> Tensor:
+    """They are drawn by an operator of PyTorch's, outside kcd's own, which stay pure functions.
 
-    Checkpointing, CUDA graphs and the compilers then treat it as they do any random number.
+    Checkpointing, CUDA graphs and the compilers then treat them as they do any random number.
     AOTAutograd merges equal calls of a custom operator, but never those of `randint`.
     """
-    return torch.randint(1 << 62, (1,), dtype=torch.int64, device=device)
+    return torch.randint(1 << 62, (count,), dtype=torch.int64, device=device)
 
 
 def attend(
     make_passes: Any, tensors: Sequence[Tensor], traced: Traced, options: Options
 ) -> Sequence[Tensor]:
-    """`tensors` are query, key, value and the lists. Gives out, and lse and max_scores if asked."""
+    """`tensors` are the inputs up to the captured ones. Gives out, and any lse and max_scores."""
     if options.lists and tensors[3].ndim == 3:
         batch, heads, _ = tensors[3].shape
         wanted = tensors[0].shape
@@ -252,11 +316,10 @@ def attend(
         for name, tensor in zip_longest(("query", "key", "value"), inputs):
             refuse_tangent(name or "a tensor that a mod captures", tensor)
     if options.dropout:
-        inputs += (_draw_seed(tensors[0].device),)
+        inputs += (draw_seeds(tensors[0].device),)
     if torch.is_grad_enabled():
         learned = [s for s in _slots_in(traced.texts[1]) if traced.tensors[s].requires_grad]
-        query, key, value = tensors[:3]
-        if learned or query.requires_grad or key.requires_grad or value.requires_grad:
+        if learned or torch._C._any_requires_grad(*tensors):
             passes = make_passes(traced, _with_learned(options, tuple(learned)))
             return _Attend.apply(passes, *inputs)  # type: ignore[no-any-return,no-untyped-call]
     return make_passes(traced, options).forward(inputs)  # type: ignore[no-any-return]

@@ -37,7 +37,7 @@ def autocast(tensor: Tensor) -> Tensor:
 
 def check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
     """What holds in every layout. The kernel checks it too, but its error is no RuntimeError."""
-    if key.dtype != query.dtype or value.dtype != query.dtype:
+    if key.dtype != value.dtype or key.dtype not in (query.dtype, torch.float8_e4m3fn):
         raise BadArgument(
             f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}; convert them "
             "to one dtype"
@@ -48,10 +48,19 @@ def check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
         )
 
 
+def checked_sinks(sinks: Tensor, heads: int) -> Tensor:
+    if sinks.shape != (heads,) or not sinks.is_floating_point():
+        raise BadArgument(
+            f"sinks is {sinks.dtype} {list(sinks.shape)}; give one float for each of the query's "
+            f"{heads} heads"
+        )
+    return sinks.float()
+
+
 def dispatch(
     tensors: Sequence[Tensor], mask_mod: Any, score_mod: Any, options: Options
 ) -> Sequence[Tensor]:
-    """`tensors` are query, key, value and the lists. Gives out, and lse and max_scores if asked."""
+    """`tensors` are the inputs up to the captured ones. Gives out, and any lse and max_scores."""
     query = tensors[0]
     if not runs_kernels(query):
         raise BadArgument(f'query is on {device_words(query.device)}; move it with .to("cuda")')

@@ -15,7 +15,7 @@ from .._attachments import refuse_transforms
 from .._tracing.trace import trace_mods
 from . import _dispatch
 from ._attention import Options, build_lists
-from ._dispatch import BadArgument, autocast, dispatch, is_autocasting
+from ._dispatch import BadArgument, autocast, checked_sinks, dispatch, is_autocasting
 from ._operators import build_lists_as_operator, must_be_operator
 
 # PyTorch's stand-in for no lists at all is a single block of this size.
@@ -85,12 +85,14 @@ def flex_attention(
     *,
     return_aux: AuxRequest | None = None,
     dropout_p: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Any:
     """As torch.nn.attention.flex_attention.flex_attention, but always one fused kernel.
 
     Gives out, or (out, lse) with `return_lse`, or (out, AuxOutput) with `return_aux`. With
     `kernel_options={"tune": True}`, each pass is tuned at its first call on a class of shape.
     `dropout_p` drops weights after the softmax, and so changes neither lse nor max_scores.
+    `sinks` has a score for each head, which joins every row's softmax and has no value.
     """
     _check_shapes(query, key, value, enable_gqa)
     if return_lse and return_aux is not None:
@@ -114,8 +116,10 @@ def flex_attention(
         batch_invariant=kernel_options is not None and _is_pinned(kernel_options),
         tune=kernel_options is not None and _wants_tuning(kernel_options),
         dropout=float(dropout_p),
+        named=() if sinks is None else ("sinks",),
     )
-    results = dispatch((query, key, value, *lists), mask_mod, score_mod, options)
+    named = () if sinks is None else (checked_sinks(sinks, query.shape[1]),)
+    results = dispatch((query, key, value, *lists, *named), mask_mod, score_mod, options)
 
     if return_aux is not None:
         return results[0], AuxOutput(

@@ -19,11 +19,6 @@ def up_to_diagonal(diagonal: int) -> Mod:
     return lambda b, h, q_idx, kv_idx: kv_idx - q_idx <= at_launch(b, diagonal)
 
 
-def from_diagonal(diagonal: int) -> Mod:
-    """Keeps what `torch.triu` keeps. One kernel serves every diagonal."""
-    return lambda b, h, q_idx, kv_idx: kv_idx - q_idx >= at_launch(b, diagonal)
-
-
 def both(first: Mod | None, second: Mod | None) -> Mod | None:
     """The mask mod that keeps what both keep."""
     if first is None or second is None:

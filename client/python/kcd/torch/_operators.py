@@ -39,7 +39,7 @@ def _options(frozen: str) -> Options:
 
 def _kernels(inputs: list[Tensor], integers: list[int], frozen: str) -> Kernels:
     options = _options(frozen)
-    captured = inputs[3 + options.lists : -1 if options.dropout else None]
+    captured = inputs[options.first_captured : -1 if options.dropout else None]
     return Kernels(_thaw(captured, integers, frozen), options)
 
 
@@ -48,14 +48,19 @@ def _empty_in_order_of(like: Tensor, features: int) -> Tensor:
     strides = like.stride()
     order = sorted(range(3), key=lambda dim: (bool(strides[dim] != 0), -strides[dim]))
     shape = (*like.shape[:3], features)
-    return torch.empty_permuted(shape, (*order, 3), dtype=like.dtype, device=like.device)
+    dtype = torch.bfloat16 if like.dtype is torch.float8_e4m3fn else like.dtype
+    return torch.empty_permuted(shape, (*order, 3), dtype=dtype, device=like.device)
+
+
+def _row_outputs(options: Options) -> list[str]:
+    rows = {"lse": options.lse or options.learned is not None, "max_scores": options.max_scores}
+    return [name for name in rows if rows[name]]
 
 
 def _forward_outputs(inputs: list[Tensor], frozen: str) -> dict[str, Tensor]:
-    options, query = _options(frozen), inputs[0]
-    rows = {"lse": options.lse or options.learned is not None, "max_scores": options.max_scores}
+    query, rows = inputs[0], _row_outputs(_options(frozen))
     return {"out": _empty_in_order_of(query, inputs[2].shape[3])} | {
-        name: query.new_empty(query.shape[:3], dtype=torch.float32) for name in rows if rows[name]
+        name: query.new_empty(query.shape[:3], dtype=torch.float32) for name in rows
     }
 
 
@@ -74,6 +79,22 @@ def _(inputs: list[Tensor], integers: list[int], frozen: str) -> list[Tensor]:
     return [*_forward_outputs(inputs, frozen).values()]
 
 
+@torch.library.custom_op("kcd::attention_appending", mutates_args=("key", "value", "outputs"))
+def _forward_appending(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rest: list[Tensor],
+    outputs: list[Tensor],
+    integers: list[int],
+    frozen: str,
+) -> None:
+    """The compilers take no operator that both changes its inputs and returns a list."""
+    inputs = [query, key, value, *rest]
+    names = ("out", *_row_outputs(_options(frozen)))
+    _kernels(inputs, integers, frozen).forward(inputs, **dict(zip(names, outputs, strict=True)))
+
+
 @torch.library.custom_op("kcd::attention_backward", mutates_args=())
 def _backward(
     inputs: list[Tensor], results: list[Tensor], integers: list[int], frozen: str
@@ -86,8 +107,7 @@ def _backward(
 def _(
     inputs: list[Tensor], results: list[Tensor], integers: list[int], frozen: str
 ) -> list[Tensor]:
-    options = _options(frozen)
-    learned = [inputs[3 + options.lists + slot] for slot in options.learned or ()]
+    learned = [inputs[position] for position in _options(frozen).differentiated()[3:]]
     sums = [each.new_empty(each.shape, dtype=torch.float32) for each in learned]
     return [*_input_gradients(inputs).values(), *sums]
 
@@ -115,7 +135,11 @@ class Operators:
         self._rest = _freeze(traced, **options._asdict())
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
-        return _forward([*inputs], *self._rest)
+        if "new_key" not in self.options.named:
+            return _forward([*inputs], *self._rest)
+        outputs = [*_forward_outputs([*inputs], self._rest[1]).values()]
+        _forward_appending(*inputs[:3], [*inputs[3:]], outputs, *self._rest)
+        return outputs
 
     def backward(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Any:
         return _backward([*inputs], [*results], *self._rest)
