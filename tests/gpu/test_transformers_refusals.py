@@ -65,17 +65,30 @@ def test_a_keyword_that_kcd_lacks_is_refused_at_load(package):
 
 
 def test_a_wide_head_is_refused_at_load_and_at_a_call(package, attention):
-    message = "head dim of 512, and kcd's largest is 256"
+    message = "head dim of 520, and kcd's largest is 512"
     with pytest.raises(package.Error, match=message), torch.device("meta"):
-        config = transformers.Gemma4TextConfig()
+        config = transformers.LlamaConfig(head_dim=520)
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation="kcd")
     with pytest.raises(package.Error, match=message):
-        attention(None, *randn(3, 1, 1, 4, 512), None)
+        attention(None, *randn(3, 1, 1, 4, 520), None)
+
+
+def test_gemma_4_trains_at_its_head_dim_of_512(requests):
+    with torch.device("meta"):
+        config = transformers.Gemma4TextConfig()
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="kcd")
+    models, batch = (
+        support.pair("gemma4_text", global_head_dim=512),
+        {"input_ids": support.tokens()},
+    )
+    with support.exact_floats():
+        support.assert_same(*(support.results(model, batch) for model in models))
+    assert any(each["tensors"][0]["shape"][3] == 512 for each in requests if "attention" in each)
 
 
 def test_the_advice_for_one_part_of_a_model_works(package):
     config = small_models.small_config("llava")
-    config.vision_config.hidden_size, config.vision_config.num_attention_heads = 264, 1
+    config.vision_config.hidden_size, config.vision_config.num_attention_heads = 520, 1
     with pytest.raises(package.Error, match=r'give only that part \{"vision_config": "eager"\}'):
         small_models.build(config, "kcd")
     chosen = {"": "kcd", "text_config": "kcd", "vision_config": "eager"}
@@ -145,14 +158,6 @@ def test_a_callers_keyword_is_dropped_only_where_eager_drops_it(package, attenti
 def test_a_mask_with_an_unknown_option_is_refused(package):
     with pytest.raises(package.Error, match="builds its mask with `dilation`"):
         transformers.AttentionMaskInterface()["kcd"](1, 4, 4, device=DEVICE, dilation=2)
-
-
-def test_continuous_batching_is_refused(package):
-    model = build("llama")
-    # Later versions of transformers refuse it before kcd is asked.
-    with pytest.raises((package.Error, ValueError), match=r"for continuous batching.*sdpa"):
-        model.generate_batch([[20, 21, 22]], transformers.GenerationConfig(max_new_tokens=2))
-    assert model.config._attn_implementation == "kcd"
 
 
 def test_asking_for_attention_weights_warns():

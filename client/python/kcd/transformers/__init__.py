@@ -3,6 +3,7 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ._attention import attention
+from ._batching import batch_continuously
 from ._loading import check_models_at_load
 from ._mask import NAME, make_mask
 from ._packing import find_documents_despite_a_cache
@@ -12,4 +13,5 @@ __all__: list[str] = []
 AttentionInterface.register(NAME, attention)
 AttentionMaskInterface.register(NAME, make_mask)
 check_models_at_load()
+batch_continuously()
 find_documents_despite_a_cache()

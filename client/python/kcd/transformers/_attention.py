@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ._mask import pattern_of
 from ._moving import move_blocks
 from ._packing import keep_documents_apart
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 USE_EAGER = 'load the model with attn_implementation="eager"'
 
 _HARMLESS = frozenset(
@@ -45,6 +46,12 @@ def _is_callers_own(layer: type, name: str) -> bool:
     own = read_layer(layer)
     # `cache` is the paged cache of continuous batching, which the attention function must fill.
     return own is not None and name not in own.passed | own.taken and name != "cache"
+
+
+def refuse_unknown(layer: type, keywords: Mapping[str, Any]) -> None:
+    for name, given in keywords.items():
+        if given is not None and name not in _HARMLESS and not _is_callers_own(layer, name):
+            raise Error(f"{unknown_keyword(layer, name)}; {USE_EAGER}")
 
 
 def _selection(indices: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -102,9 +109,7 @@ def attention(
     `sliding_window` counts only where there is no mask, since a mask has the window in it.
     """
     layer = type(module)
-    for name, given in rest.items():
-        if given is not None and name not in _HARMLESS and not _is_callers_own(layer, name):
-            raise Error(f"{unknown_keyword(layer, name)}; {USE_EAGER}")
+    refuse_unknown(layer, rest)
     if output_attentions and not torch.compiler.is_compiling():
         warn_user(f"kcd forms no attention weights for output_attentions=True; {USE_EAGER}")
     if (width := max(query.shape[3], value.shape[3])) > MAX_HEAD_DIM:
@@ -154,9 +159,6 @@ def attention(
             score = torch.where(entry, score, float("-inf")) if is_mask else score + entry
         return score
 
-    if s_aux is not None:
-        per_head = s_aux.view(-1, 1, 1)
-        sinks = per_head if sinks is None else torch.logaddexp(sinks, per_head)
     out = flex_attention(
         query,
         key,
@@ -169,6 +171,7 @@ def attention(
         kernel_options=kernel_options,
         # Eager attention drops nothing outside training, whatever the layer passes.
         dropout_p=dropout if getattr(module, "training", True) else 0.0,
+        sinks=None if s_aux is None else s_aux.flatten().expand(shape[1]),
     )
     if sinks is not None:
         out, lse = out

@@ -109,12 +109,12 @@ def _check(model: Any, wants_kcd: Callable[[Any], bool]) -> None:
         raise _refusal(model, place, cause)
 
 
-def _takes_lengths(module: Module) -> bool:
+def takes_lengths(module: Module) -> bool:
     """Whether cu_seq_lens can get from the module's caller to some attention layer."""
     layer: type = type(module)
     if not hands_on_keywords(layer):
         return False
-    return calls_interface(layer) or any(map(_takes_lengths, module.children()))
+    return calls_interface(layer) or any(map(takes_lengths, module.children()))
 
 
 def _refuse_lengths(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -133,7 +133,7 @@ def _prepare(module: Module, owner: Any = None) -> None:
         owner = module
         takes_text = "input_ids" in inspect.signature(module.forward).parameters
         is_guarded = _refuse_lengths in module._forward_pre_hooks.values()
-        if takes_text and not is_guarded and not _takes_lengths(module):
+        if takes_text and not is_guarded and not takes_lengths(module):
             module.register_forward_pre_hook(_refuse_lengths, with_kwargs=True)
     # In those of transformers' models that have only eager, nothing reads `is_causal`, and some
     # layers have it wrong. Anyone else's layer may have been written for kcd.
@@ -186,10 +186,7 @@ def get_correct_attn_implementation(
 ) -> Any:
     """transformers calls this before the model has layers."""
     if requested_attention == f"paged|{NAME}":
-        raise Error(
-            "kcd has no paged cache for continuous batching; use generate(), or call "
-            'set_attn_implementation("sdpa") before generate_batch()'
-        )
+        raise Error(f'ask for "{NAME}" without "paged|"; generate_batch() works with that')
     if any(map(has_kcd, _config_tree(model.config).values())):
         _extend_class_tables(model)
     return original(model, requested_attention, *args, **kwargs)
