@@ -145,10 +145,14 @@ def _in_float32(formula: Operation) -> Operation:
     return lambda *args: formula(*(widened(x) if type(x) is Value else x for x in args))
 
 
-# These gradients are from results. Those from arguments are the language's own, below.
+# The language's `grad` gives none of these, which start from a result or leave a sum undone.
 _STEPS: dict[str, Operation] = {
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
+    "_prelu_kernel_backward": lambda grad, x, weight: (
+        where(x > 0, grad, weight * grad),
+        where(x > 0, 0, x * grad),
+    ),
     "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
 }
 ROWS |= {name: _in_float32(formula) for name, formula in _STEPS.items()}

@@ -26,6 +26,8 @@ from .writer import Writer
 _MOST_OPERANDS = 1024
 _MOST_RESULTS = 96
 _MOST_LINES = 2000
+# So many fit a trace, whatever they are.
+_MOST_NODES = 500
 
 
 class _Launch(NamedTuple):
@@ -146,6 +148,8 @@ class _Pass:
         """The steps of the pass. A region that the daemon cannot take whole is sent in halves."""
 
         def launches(region: Region) -> list[_Launch]:
+            if len(region.nodes) > _MOST_NODES and (halves := schedule.halves(region)):
+                return [each for half in halves for each in launches(half)]
             trace = self.lowering.trace(device_of(region.nodes[0]), self.lowering.views)
             trace.add(region.nodes)
             plan = plan_of(trace, region.outputs, deterministic)

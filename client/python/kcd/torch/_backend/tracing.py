@@ -93,8 +93,13 @@ class RegionTrace(WholeTrace):
         kind = _kind_of(node.meta["val"])
         if not is_view(node):
             value = cast(value, kind.dtype)
-        self._kinds[value.name] = kind
+        self._note_kind(value.name, kind)
         return value
+
+    def _note_kind(self, name: str, kind: Kind) -> None:
+        self._kinds[name] = kind
+        for dim, size in enumerate(kind.shape):
+            self._measured.setdefault(size, f"size({name}, {dim})")
 
     def _operand(self, node: Node) -> Any:
         if node not in self._values:
@@ -117,9 +122,8 @@ class RegionTrace(WholeTrace):
             self.from_cpu.add(value.name)
             return value
         name = f"t{len(self.inputs)}"
-        self.inputs[name], self._kinds[name] = node, _kind_of(example)
-        for dim, size in enumerate(self._kinds[name].shape):
-            self._measured.setdefault(size, f"size({name}, {dim})")
+        self.inputs[name] = node
+        self._note_kind(name, _kind_of(example))
         return Value(self, name)
 
     def emit(self, text: str, origin: Any) -> Value:
