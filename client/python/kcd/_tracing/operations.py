@@ -33,7 +33,7 @@ _CASTS = """
 """
 _REDUCTIONS = "sum mean amax amin prod any all argmax argmin"
 # Autocast never changes what these do, so they are spared the check, which every mod would pay for.
-_NEVER_CAST = """
+_NEVER_CAST_NAMES = """
     to type type_as _to_copy clone contiguous cuda unsqueeze index __getitem__ full_like zeros_like
     ones_like new_full new_zeros new_ones new_tensor masked_fill __add__ __radd__ __sub__ __rsub__
     __mul__ __rmul__ __truediv__ __floordiv__ __mod__ __and__ __or__ __eq__ __ne__ __lt__ __le__
@@ -41,6 +41,8 @@ _NEVER_CAST = """
     t swapaxes swapdims movedim moveaxis expand expand_as broadcast_to select narrow chunk split
     unbind unfold detach gather index_select embedding
 """
+
+_NEVER_CAST = frozenset(_NEVER_CAST_NAMES.split())
 
 # PyTorch's other functions of these names have other parameters.
 _FUNCTIONAL_ALONE = """
@@ -152,7 +154,7 @@ _where_method = honouring_autocast(torch.Tensor.where, _where)
 def _as_called(name: str, function: Any) -> Operation:
     """The operation, where it stands for this spelling of it in PyTorch."""
     operation = _TABLE[name]
-    if name not in _NEVER_CAST.split():
+    if name not in _NEVER_CAST:
         return honouring_autocast(function, operation)
     if isinstance(operation, functools.partial):
         # Only a plain function binds as a method.

@@ -12,12 +12,12 @@ from torch._C._functorch import is_legacy_batchedtensor
 
 from .._library import Error
 from . import devices
+from .casts import NARROW
 from .fusion import STATISTIC_IN_USE, Fusion
 from .program import program_of
 from .sources import Sources
-from .trace import Traced
+from .trace import Traced, dtype_name
 
-_NARROWING = re.compile(r"^(v\d+ = cast\([tv]\d+, b?float16)\)$")
 # The operands of a line that can get a gradient through it.
 _DIFFERENTIATED = re.compile(r"(?<!size\()(?<!item\()(?<!detach\()\b[tv]\d+\b")
 _TENSOR = re.compile(r"\bt(\d+)\b")
@@ -208,10 +208,12 @@ def plan_of(trace: Fusion, count: int) -> Plan:
 
     results = [line.partition(" = ")[2] for line in lines[-count:]]
     for result in results:
-        if result[0] == "v":
+        origin = trace.origin(result) if result[0] == "v" else None
+        if type(origin) is tuple and origin[0] is Tensor.to and origin[1][1] in NARROW:
             # The store rounds it, which leaves a kernel free to use its quicker forms.
-            at = int(result[1:])
-            lines[at] = _NARROWING.sub(r"\1, rounding='late')", lines[at])
+            source, dtype = origin[1]
+            text = f"cast({source.name}, {dtype_name(dtype)}, rounding='late')"
+            lines[int(result[1:])] = f"{result} = {text}"
     traced = Traced((), trace.tensors, trace.numbers, lambda: sources, are_mods=False)
     updates = {int(name[1:]): value.name for name, value in trace.updates.items()}
     for slot in updates:
