@@ -6,11 +6,11 @@ from functools import partial
 import kcd.torch
 import pytest
 import torch
-from kcd.torch._backend import launch, program
+from kcd.torch._backend import decompositions, launch, program
 from torch import nn
 from torch.nn import functional as F
 
-from tests.gpu.backend_support import assert_same, check, compiled, kernels, left
+from tests.gpu.backend_support import assert_same, check, compiled, kernels, left, with_gradients
 from tests.gpu.torch_support import DEVICE, randn
 
 pytest_plugins = ["tests.gpu.backend_support"]
@@ -38,7 +38,9 @@ LAYERS = {
     "pairs": lambda x, w: torch.stack([x[:, ::2] * x[:, 1::2], x[:, 1::2]], 2).sin(),
     "windows": lambda x, w: x.sin().unfold(1, 3, 2).exp(),
     "max pool": lambda x, w: F.max_pool2d(x.relu(), 3, 2, 1),
-    "average pool": lambda x, w: F.avg_pool2d(x.sin(), 3, 2, 1, count_include_pad=False),
+    "average pool": lambda x, w: F.avg_pool2d(
+        x.sin().contiguous(), 3, 2, 1, count_include_pad=False
+    ),
     "cumsum": lambda x, w: F.logsigmoid(x).cumsum(-1).exp(),
     "log probabilities": lambda x, w: x.log_softmax(1).gather(1, x.argmin(1, True)),
     "pixel losses": lambda x, w: F.cross_entropy(
@@ -92,6 +94,29 @@ def test_running_statistics_move_as_in_eager(norm):
     assert left(kcd.torch.explain(fast, x)) <= {"aten.copy_.default"}
 
 
+def test_a_padded_average_pool_of_channels_last_images_has_the_cpus_gradient():
+    """Eager's kernel for that layout on a GPU is no reference, since it ignores the padding."""
+
+    def function(x):
+        return F.avg_pool2d(x.sin(), 3, 2, 1, count_include_pad=False)
+
+    x = images(2, 6, 5, 7)
+    actual, expected = with_gradients(compiled(function), x), with_gradients(function, x.cpu())
+    torch.testing.assert_close(actual, expected, check_device=False)
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_a_convolutions_bias_joins_the_programs_beside_it(convolve, learns, monkeypatch):
+    monkeypatch.setattr(decompositions, "_BIAS_APART", (DEVICE,))
+    x, weight = (images(n, 4, 3, 3, dtype=torch.float64).requires_grad_(learns) for n in (2, 4))
+    bias = randn(4, dtype=torch.float64, grad=True)
+    explanation = check(lambda *args: convolve(*args, padding=1).sin(), x, weight, bias)
+    (forward,), (backward,) = (kernels(explanation, each) for each in ("forward", "backward"))
+    assert "aten.add.Tensor" in forward["operators"]
+    assert "aten.sum.dim_IntList" in backward["operators"]
+
+
 def bytes_kept(function, *args):
     """For the backward pass, beside the inputs."""
     kept = {}
@@ -124,6 +149,30 @@ def test_a_max_pool_keeps_one_byte_for_each_result():
 def test_a_relu_keeps_one_byte_for_each_element():
     x = randn(40, 40, grad=True)
     assert bytes_kept(lambda x: (x @ x).relu().sum(0), x) == x.numel()
+
+
+def test_a_dropouts_result_is_computed_again_from_what_is_kept_anyway():
+    def function(x):
+        return F.dropout(x.softmax(1), 0.3).t().sin()
+
+    x = randn(40, 40, grad=True)
+    # The mask, and the softmax.
+    assert bytes_kept(function, x) <= x.numel() + x.nbytes
+    torch.manual_seed(1)
+    actual = with_gradients(compiled(function), x)
+    torch.manual_seed(1)
+    assert_same(actual, with_gradients(function, x))
+
+
+def test_a_result_that_frees_more_than_it_takes_is_not_put_off():
+    def function(x):
+        y = x @ x
+        for _ in range(12):
+            x = (x @ x).tanh()
+        return x, y.half()
+
+    found = kernels(check(function, randn(8, 8), tolerance=1e-2))
+    assert "aten._to_copy.default" in found[0]["operators"]
 
 
 def test_a_cheap_value_is_computed_again_and_a_costly_one_is_kept():

@@ -27,6 +27,8 @@ from .sizes import layout_of
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+# A CPU's convolutions add their bias before they round, at no cost.
+_BIAS_APART = ("cuda",)
 
 Decomposition = Callable[..., Any]
 
@@ -85,6 +87,28 @@ def _nll_loss_backward(
     return torch.where(chosen, -grad if weight is None else -grad * weight.view(shape), 0)
 
 
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Any:
+    """Eager adds the bias in a kernel of its own, where a program can add it on the way."""
+    if (
+        bias is None
+        or not _is_plain(x)
+        or x.device.type not in _BIAS_APART
+        or bias.dtype != x.dtype
+    ):
+        return NotImplemented
+    return aten.convolution(x, weight, None, *args) + bias.view(-1, *[1] * (x.ndim - 2))
+
+
+def _convolution_backward(grad: Tensor, *args: Any) -> Any:
+    *others, wanted = args
+    if not wanted[2] or not _is_plain(grad) or grad.device.type not in _BIAS_APART:
+        return NotImplemented
+    # Before the others, so that it can join the program that computes `grad`.
+    of_bias, mask = grad.sum([0, *range(2, grad.ndim)]), [*wanted[:2], False]
+    found = aten.convolution_backward(grad, *others, mask) if any(mask) else (None, None)
+    return found[0], found[1], of_bias
+
+
 def _log_sigmoid_backward(grad: Tensor, x: Tensor, _: Tensor) -> Any:
     """Whole, it would have a buffer kept that only a CPU's kernel of PyTorch's wants."""
     return (widened(grad) * widened(x).neg().sigmoid()).to(x.dtype)
@@ -129,6 +153,8 @@ def decompositions(is_training: bool) -> dict[Any, Decomposition]:
         # Autograd detaches each result that it saves, and the partitioner never recomputes that.
         aten.detach.default: aten.alias.default,
         aten.pow.Tensor_Scalar: _power,
+        aten.convolution.default: _convolution,
+        aten.convolution_backward.default: _convolution_backward,
         aten.log_sigmoid_backward.default: _log_sigmoid_backward,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,

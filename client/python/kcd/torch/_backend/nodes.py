@@ -54,7 +54,8 @@ def is_cheap(node: Any) -> bool:
 
 def may_write(node: Node) -> bool:
     """Whether it could change a tensor that exists already. No work is moved past such a node."""
-    if node.op != "call_function":
+    # An aligned product writes only to room of its own.
+    if node.op != "call_function" or PADDED in node.meta:
         return False
     if isinstance(node.target, OpOverload):
         is_known = node.target.namespace in ("aten", "prims", "kcd", OWN)

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..._tracing.aten import operation_for
 from .nodes import base_of, is_cheap, is_view, name_of
 from .own import compare_for_scatter, keep_offsets, sum_from_the_end
-from .saving import copy_parts, forget_unread_statistics, shrink_relu_gradients
+from .saving import copy_parts, forget_unread_statistics, repeat_dropouts, shrink_relu_gradients
 
 aten = torch.ops.aten
 
@@ -43,6 +43,7 @@ def partition(
     """
     shrink_relu_gradients(joint.graph)
     forget_unread_statistics(joint.graph)
+    repeat_dropouts(joint.graph)
     keep_offsets(joint.graph)
     sum_from_the_end(joint.graph)
     compare_for_scatter(joint.graph)

@@ -55,6 +55,7 @@ class Schedule:
         needs = {node: self._bases(node.all_input_nodes, in_pytorch=True) for node in eager}
         # The results that must reach memory, and have not yet.
         self._due = {x for each in needs.values() for x in each if x in self._computed}
+        self._last_needed = {x: self._places[node] for node, each in needs.items() for x in each}
         self._sources: dict[Node, list[Node]] = {}
         self._users: dict[Node, list[Node]] = collections.defaultdict(list)
         for node in reversed(nodes):
@@ -181,17 +182,30 @@ class Schedule:
                 return
 
     def _add_strangers(self, work: set[Node], horizon: float) -> None:
-        """Adds the results that are overdue or soon due, unless work on them is yet to come."""
+        """Adds the results that are overdue, soon due or free memory, unless more work follows."""
         room = _MOST_EARLY_BYTES
-        for node in self._in_order(x for x in self._due if self._places[x] < horizon):
-            is_early = self._places[node] > self._now
-            if node in work or not self._is_ready(node) or (is_early and self._bytes[node] > room):
-                continue
-            more = self._work_for([node], work)
+        for node in self._in_order(filter(self._is_ready, self._due - work)):
+            more, place = self._work_for([node], work), self._places[node]
             users = (user for x in more for user in self._users[x] if user in self._pending)
-            if all(map(self._is_ready, users)):
+            if not all(map(self._is_ready, users)):
+                continue
+            if place < self._now or self._freed_by(more, work) > self._bytes[node]:
                 work |= more
-                room -= is_early * self._bytes[node]
+            elif place < horizon and self._bytes[node] <= room:
+                work |= more
+                room -= self._bytes[node]
+
+    def _freed_by(self, more: set[Node], work: set[Node]) -> int:
+        """The bytes of the earlier results that are kept for its sake alone."""
+        sources = {x for node in more for x in self._sources[node]} - self._pending
+        return sum(
+            self._bytes[x]
+            for x in sources
+            if x.op != "placeholder" and self._last_needed.get(x, 0) <= self._now
+            if all(
+                user in more or user in work or user not in self._pending for user in self._users[x]
+            )
+        )
 
     def _cut(self, nodes: list[Node]) -> tuple[set[Node], set[Node]]:
         """Gives those to store, and those that later regions had better compute again."""

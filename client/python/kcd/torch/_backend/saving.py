@@ -26,6 +26,49 @@ def forget_unread_statistics(graph: Graph) -> None:
                 node.update_arg(at, None)
 
 
+def repeat_dropouts(graph: Graph) -> None:
+    """A dropout's result need not be kept beside its mask, if its argument is kept anyway."""
+    dropouts: Any = graph.find_nodes(op="call_function", target=aten.native_dropout.default)
+    for node in dropouts:
+        (x, p, trains), results = node.args, {user.args[1]: user for user in node.users}
+        if len(results) < 2 or type(p) is not float or not 0 < p < 1 or trains is False:
+            continue
+        uses = _uses_in_gradients(results[0])
+        if not (
+            uses and all(is_cheap(user) for user, _ in uses) and _uses_in_gradients(base_of(x))
+        ):
+            continue
+        with graph.inserting_before(min(user for user, _ in uses)):
+            again = graph.call_function(
+                aten.native_dropout_backward.default, (x, results[1], 1 / (1 - p))
+            )
+        again.meta = uses[0][0].meta | {"val": results[0].meta["val"]}
+        for user, view in uses:
+            with graph.inserting_before(user):
+                user.replace_input_with(view, _same_view(view, again))
+
+
+def _uses_in_gradients(node: Node) -> list[tuple[Node, Node]]:
+    """Each is an operator of the backward pass, and the node or the view of it that it takes."""
+    found = []
+    for user in node.users:
+        if is_view(user):
+            found += _uses_in_gradients(user)
+        elif "backward" in user.meta.get("partitioner_tag", ""):
+            found.append((user, node))
+    return found
+
+
+def _same_view(view: Any, base: Node) -> Node:
+    """Of `base`, which is laid out as that which `view` shows."""
+    if not is_view(view):
+        return base
+    source = _same_view(view.args[0], base)
+    copy = base.graph.call_function(view.target, (source, *view.args[1:]), view.kwargs)
+    copy.meta = base.meta | {"val": view.meta["val"]}
+    return copy
+
+
 def copy_parts(graph: Graph) -> None:
     """In a backward pass. A gradient that is a slice would have the whole tensor written."""
     output = graph.output_node()
