@@ -32,6 +32,7 @@ add_library(kcd_kernels STATIC
   gpu/runs.cc
   gpu/sweep.cc
   gpu/team.cc
+  gpu/tiles.cc
   host/accumulator.cc
   host/host.cc
   host/loops.cc

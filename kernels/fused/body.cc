@@ -66,13 +66,16 @@ void Body::OrderFolds() {
     folds.insert(folds.begin(), fold);
     roots.push_back(fold.input);
   }
-  for (Folded& fold : folds) {
-    fold.pass = 0;
-    for (const size_t i : SourcesOf({&fold.input, 1}).folds) {
-      const bool waits = !folds[i].IsScan() || scans_need_totals;
-      fold.pass = std::max(fold.pass, folds[i].pass + waits);
-    }
+  for (Folded& fold : folds) fold.pass = FirstPassOf(fold.input);
+}
+
+int Body::FirstPassOf(NodeId node) const {
+  int pass = 0;
+  for (const size_t i : SourcesOf({&node, 1}).folds) {
+    const bool waits = !folds[i].IsScan() || scans_need_totals;
+    pass = std::max(pass, folds[i].pass + waits);
   }
+  return pass;
 }
 
 std::vector<NodeId> Body::Roots() const {

@@ -58,7 +58,7 @@ struct Stream {
 
   // ScheduleBuilder fills in the rest.
 
-  // Along dimension 1 if `transposed`, and else along dimension 0.
+  // Along Schedule::tile_dim if `transposed`, and else along dimension 0.
   Access access = Access::kStrided;
   bool transposed = false;
   // An input that is the same all along a row.
@@ -147,6 +147,8 @@ struct Body {
 
   // Those that fold.
   int Passes() const;
+  // The earliest in which the node can be computed.
+  int FirstPassOf(NodeId node) const;
   // The folds whose states that pass works out.
   std::vector<size_t> FoldsOfPass(int pass) const;
   // The pass that writes the outputs that have every element. It is the last that folds if they do

@@ -1,5 +1,6 @@
 #include "kernels/fused/problem.h"
 
+#include <algorithm>
 #include <ranges>
 #include <utility>
 
@@ -16,6 +17,24 @@ bool Problem::RowsAreAdjacent() const {
     if (sizes[dim].example() != 1) return is_reduced[dim];
   }
   return false;
+}
+
+int Problem::DimensionAcrossRows() const {
+  int across = -1;
+  bool along = false;
+  for (const Stream& stream : body.streams) {
+    if (!stream.tensor || stream.cached || stream.shift >= 0 ||
+        !(stream.IsInput() || stream.role == Stream::Role::kOutput)) {
+      continue;
+    }
+    for (const int dim : order) {
+      if (stream.strides[dim].example() != 1 || sizes[dim].example() < kLeastTiledSize) continue;
+      const auto is_in_row = [&](int other) { return stream.strides[other].example() != 0; };
+      along |= is_reduced[dim];
+      if (!is_reduced[dim] && std::ranges::any_of(Reduced(), is_in_row)) across = dim;
+    }
+  }
+  return along ? across : -1;
 }
 
 SymInt Problem::CountOf(std::span<const int> dims) const {

@@ -15,6 +15,9 @@ inline constexpr size_t kMaxFolds = 64;
 // A GPU's block can keep a row of this length in its registers, whatever the code.
 inline constexpr int64_t kLongestResidentRow = 8192;
 
+// A narrower matrix would leave most of a tile idle.
+inline constexpr int kLeastTiledSize = 16;
+
 struct Problem {
   // Of all the inputs broadcast together.
   std::vector<SymInt> sizes;
@@ -38,6 +41,9 @@ struct Problem {
   std::vector<int> InOrder(bool reduced) const;
   // Whether the innermost dimension of all is reduced.
   bool RowsAreAdjacent() const;
+  // If some large operands lie along the rows and others across them, the kept dimension along
+  // which those are contiguous. Otherwise -1. It goes by the example.
+  int DimensionAcrossRows() const;
   SymInt CountOf(std::span<const int> dims) const;
   // Those of Body::position.
   std::vector<SymInt> PositionStrides() const;

@@ -9,8 +9,6 @@
 namespace kcd::fused {
 namespace {
 
-// A narrower matrix would leave most of a tile idle.
-constexpr int kLeastTiledSize = 16;
 constexpr int kSharedBytes = 48 << 10;
 constexpr int kMostInterleaved = 8;
 // In a row of fewer runs than this, strays would be too large a share of the work.
@@ -95,21 +93,23 @@ void ScheduleBuilder::FindInputsOfRows(size_t first, size_t end) {
   }
 }
 
-// Brings the dimension along which a transposed input is contiguous to position 1.
-void ScheduleBuilder::ChooseTiles(size_t rank) {
+// Brings the dimension along which a transposed stream is contiguous to position `first`.
+void ScheduleBuilder::ChooseTiles(size_t first, size_t end, bool of_outputs) {
+  s_.tile_dim = first;
   int shared_bytes = 0;
   for (Stream& stream : streams_) {
     const int bytes = kTile * (kTile * stream.ElementBytes() + std::max(stream.ElementBytes(), 4));
-    if (!stream.tensor || !stream.IsInput() || stream.shift >= 0 || stream.per_row ||
+    const bool may_turn = stream.IsInput() || (of_outputs && stream.role == Stream::Role::kOutput);
+    if (!stream.tensor || !may_turn || stream.shift >= 0 || stream.per_row ||
         shared_bytes + bytes > kSharedBytes) {
       continue;
     }
-    for (size_t dim = 1; dim < (s_.tiled ? 2 : rank) && !stream.transposed; ++dim) {
+    for (size_t dim = first; dim < (s_.tiled ? first + 1 : end) && !stream.transposed; ++dim) {
       const SymBool large = Min(s_.sizes[0], s_.sizes[dim]) >= kLeastTiledSize;
       const SymBool scattered = stream.strides[0] > 1;
       if (!Holds(stream.strides[dim] == 1 && scattered && large)) continue;
-      std::swap(s_.sizes[1], s_.sizes[dim]);
-      for (Stream& each : streams_) std::swap(each.strides[1], each.strides[dim]);
+      std::swap(s_.sizes[first], s_.sizes[dim]);
+      for (Stream& each : streams_) std::swap(each.strides[first], each.strides[dim]);
       s_.tiled = stream.transposed = true;
       shared_bytes += bytes;
     }
@@ -159,7 +159,7 @@ bool ScheduleBuilder::ShiftVaries(const Stream& stream) {
 std::vector<size_t> ScheduleBuilder::Deciders() {
   std::vector<size_t> deciders = problem_.body.Outputs(/*for_rows=*/false);
   std::erase_if(deciders, [&](size_t i) {
-    return streams_[i].interleaved[0] != i || streams_[i].Scatters();
+    return streams_[i].interleaved[0] != i || streams_[i].Scatters() || streams_[i].transposed;
   });
   return deciders;
 }
@@ -207,7 +207,8 @@ bool ScheduleBuilder::TryStrays(std::span<const size_t> deciders) {
   if (leader == streams_.size() || (!is_one_row && Interleaving(streams_[leader]) > 1))
     return false;
   s_.aligned_to = leader;
-  const SymBool is_long = is_one_row ? true : s_.sizes[0] >= kLeastRunsBesideStrays * s_.width;
+  const SymBool is_long =
+      is_one_row ? true : s_.sizes[0] >= int64_t{kLeastRunsBesideStrays} * s_.width;
   if (Holds(is_long && AreVectors(deciders.empty() ? std::span(&leader, 1) : deciders)))
     return true;
   s_.aligned_to.reset();
@@ -255,7 +256,8 @@ void ScheduleBuilder::ChooseWidth(int most_elements, Ragged ragged) {
   const std::vector<size_t> deciders = Deciders();
   const auto is_whole = [&](int width) {
     s_.width = width;
-    const SymBool whole = s_.sizes[0] % width == 0 && (s_.tiled ? s_.sizes[1] % width == 0 : true);
+    const SymBool whole =
+        s_.sizes[0] % width == 0 && (s_.tiled ? s_.sizes[s_.tile_dim] % width == 0 : true);
     return width == 1 || Holds(whole && AreVectors(deciders));
   };
   const auto fits_ragged = [&](int width) {
@@ -280,7 +282,8 @@ void ScheduleBuilder::ChooseWidth(int most_elements, Ragged ragged) {
       if (access == Access::kStrided) {
         stream.interleaved = {member};
       } else {
-        stream.strides[stream.transposed] = access == Access::kBroadcast ? 0 : Interleaving(stream);
+        stream.strides[stream.transposed ? s_.tile_dim : 0] =
+            access == Access::kBroadcast ? 0 : Interleaving(stream);
       }
     }
   }
@@ -288,7 +291,7 @@ void ScheduleBuilder::ChooseWidth(int most_elements, Ragged ragged) {
 
 Access ScheduleBuilder::ChooseAccess(const Stream& stream) {
   if (!stream.unflattened.empty() || ShiftVaries(stream)) return Access::kStrided;
-  const size_t dim = stream.transposed ? 1 : 0;
+  const size_t dim = stream.transposed ? s_.tile_dim : 0;
   if (stream.strides[dim].Is(0) || !Holds(IsAdjacent(stream, dim))) {
     const bool is_broadcast = stream.IsInput() && Holds(stream.strides[dim] == 0);
     return is_broadcast ? Access::kBroadcast : Access::kStrided;

@@ -13,7 +13,7 @@
 namespace kcd::fused {
 
 inline constexpr int kVectorBytes = 16;
-// The side of the square in which a transposed input is turned.
+// The side of the square in which a transposed operand is turned.
 inline constexpr int kTile = 64;
 
 // Counts and offsets below this fit an int32, with room for a block to overshoot.
@@ -27,8 +27,9 @@ struct Schedule {
   std::vector<SymInt> sizes;
   // Whether counts and offsets are 32 bits.
   bool small = false;
-  // Whether some input is transposed.
+  // Whether some stream is transposed: contiguous along `tile_dim`, and not along dimension 0.
   bool tiled = false;
+  size_t tile_dim = 1;
 
   // A run is this many neighbours along dimension 0. It has all of them, or none.
   int width = 1;
@@ -58,8 +59,8 @@ class ScheduleBuilder {
   void Merge(std::span<const int> order);
   // The reduced dimensions are those from `first` up to `end`.
   void FindInputsOfRows(size_t first, size_t end);
-  // Among the first `rank` dimensions.
-  void ChooseTiles(size_t rank);
+  // Among the dimensions from `first` up to `end`, and of outputs too if `of_outputs`.
+  void ChooseTiles(size_t first, size_t end, bool of_outputs);
   // Also chooses each stream's access.
   void ChooseWidth(int most_elements, Ragged ragged);
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <limits>
 
-#include "kernels/gpu/runs.h"
+#include "kernels/gpu/tiles.h"
 
 namespace kcd::gpu {
 namespace {
@@ -46,7 +46,7 @@ PointwiseSchedule ChooseSchedule(fused::Problem& problem, PlanBuilder& plan) {
   PointwiseSchedule s;
   fused::ScheduleBuilder builder(s, problem, plan);
   builder.Merge(problem.order);
-  if (most_elements == kTileElements) builder.ChooseTiles(s.sizes.size());
+  if (most_elements == kTileElements) builder.ChooseTiles(1, s.sizes.size(), /*of_outputs=*/true);
   builder.ChooseWidth(most_elements, fused::Ragged::kStraysOrFlatten);
   s.slots = s.tiled ? kTileElements / s.width : ChooseSlots(s, problem.body, most_elements, plan);
 
@@ -96,8 +96,10 @@ class PointwiseKernel {
     Runs runs = TileRuns(b_, s_, square);
     // Direct loads come first, to be in flight while the others are turned.
     runs.Load(inputs_);
-    Transposer(b_, s_).Load(inputs_, square, runs);
-    Compute(std::move(runs));
+    const Transposer transposer(b_, s_);
+    transposer.Load(inputs_, square, runs);
+    runs.Load(inputs_);
+    transposer.Write(b_.body().Outputs(false), square, runs);
   }
 
   // Neighbouring threads have neighbouring runs, in the order of memory.

@@ -50,7 +50,7 @@ class ReductionKernel {
         team_(WithGrid(b_), g_.team, g_.form == Form::kRow ? 1 : g_.Teams()) {}
 
   ir::Kernel Build() && {
-    if (g_.form == Form::kTiled) transposer_.emplace(b_, s_);
+    if (g_.HasSquares()) transposer_.emplace(b_, s_);
     if (s_.cluster > 1) OpenMailboxes();
     if (s_.Crosses()) {
       CrossRows();
@@ -260,6 +260,7 @@ class ReductionKernel {
     std::vector<size_t> last_uses;
     // The sum so far of each scan that it needs.
     std::vector<States> carries;
+    std::vector<States> column_sums;
   };
 
   bool IsReadAfter(size_t stream, int pass) const {
@@ -271,10 +272,17 @@ class ReductionKernel {
   }
 
   void Sweep(int number, std::span<const States> folds) {
-    const std::vector<NodeId> roots = body_.RootsOfPass(number);
+    std::vector<NodeId> roots = body_.RootsOfPass(number);
     if (roots.empty()) return;
-    const fused::Sources sources = body_.SourcesOf(roots);
     Pass pass{number, folds};
+    // A column sum takes its terms as early as it can, so that they need not stay in registers.
+    for (const States& sums : column_sums_) {
+      const NodeId term = sums.folding().fold().input;
+      if (body_.FirstPassOf(term) != number) continue;
+      pass.column_sums.push_back(sums);
+      roots.push_back(term);
+    }
+    const fused::Sources sources = body_.SourcesOf(roots);
     for (const size_t i : sources.streams) {
       const Stream& stream = b_.stream(i);
       if (!stream.per_row) pass.streams.push_back(i);
@@ -353,8 +361,9 @@ class ReductionKernel {
     if (pass.number == body_.OutputPass()) outputs = body_.Outputs(false);
     std::erase_if(outputs, [&](size_t i) { return b_.stream(i).role == Stream::Role::kColumnSum; });
     FoldRuns(b_, *walk_, runs, pass.folds, /*skips=*/!s_.resident && outputs.empty());
-    if (pass.number == body_.OutputPass()) SumColumns(b_, runs, column_sums_);
-    if (!outputs.empty()) runs.Write(outputs, body_.faults);
+    SumColumns(runs, pass.column_sums);
+    if (!outputs.empty() && transposer_) transposer_->Write(outputs, walk_->Square(step), runs);
+    if (!outputs.empty() && !transposer_) runs.Write(outputs, body_.faults);
     if (transposer_) b_.Call(Intrinsic::kBarrier);
   }
 
@@ -431,8 +440,10 @@ absl::Status PlanReduction(fused::Problem& problem, PlanBuilder& plan) {
   }
   ir::LaunchInTurn("reduction", kernels, plan);
 
-  static const std::map<Form, std::string> kForms = {
-      {Form::kRow, "row"}, {Form::kColumn, "column"}, {Form::kTiled, "tiled"}};
+  static const std::map<Form, std::string> kForms = {{Form::kRow, "row"},
+                                                     {Form::kColumn, "column"},
+                                                     {Form::kTiled, "tiled"},
+                                                     {Form::kMixed, "mixed"}};
   const bool stashes = !s.stashed.empty();
   plan.Setting("form", kForms.at(s.geometry.form));
   plan.Setting("passes", std::to_string(problem.body.Passes()));

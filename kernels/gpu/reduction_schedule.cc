@@ -16,6 +16,8 @@ constexpr int kLargestTeam = 512;
 constexpr int kSmallestTeam = 8;
 constexpr int kMostElements = 32;
 constexpr int kMostSlots = 16;
+// In instructions. Two runs of such elements would take most of a thread's registers.
+constexpr size_t kLongElement = 96;
 constexpr int kBytesInFlight = 64;
 // The registers that the states of all folds may take, were each state one.
 constexpr int kMostStates = 64;
@@ -24,12 +26,15 @@ constexpr int kMostStates = 64;
 // the GPUs of one target.
 constexpr int kSms = 132;
 constexpr int kRegistersOfSm = 64 << 10;
-constexpr int kLeastStepsOfPart = 4;
+constexpr int kBusyBlocks = 12;
+constexpr int kLeastSplitSteps = 8;
+// Of each row. With fewer elements, a part's states would be too large a share of the traffic.
+constexpr int kLeastOfPart = 32;
 // Each part of a column form's scan merges the totals of all those before it.
 constexpr int kMostPartsOfColumnScan = 32;
 // Columns of at most this many elements are shared among many threads, if they are too few to fill
 // the GPU, which saves the launch that a split would add.
-constexpr int kShortColumn = 2048;
+constexpr int kShortColumn = 1152;
 
 constexpr int kFirstWithClusters = 90;
 constexpr int kLargestCluster = 8;
@@ -43,7 +48,11 @@ bool IsColumnSum(const Stream& stream) { return stream.role == Stream::Role::kCo
 class Chooser {
  public:
   Chooser(fused::Problem& problem, PlanBuilder& plan)
-      : problem_(problem), body_(problem.body), plan_(plan), builder_(s_, problem, plan) {}
+      : problem_(problem),
+        body_(problem.body),
+        plan_(plan),
+        across_(problem.DimensionAcrossRows()),
+        builder_(s_, problem, plan) {}
 
   ReductionSchedule Run(const std::vector<int>& crossed) && {
     const auto has = [&](fused::Folded::Form form) {
@@ -52,6 +61,13 @@ class Chooser {
     // A scan from each end needs the whole row at once, as a column sum's states do.
     must_be_resident_ = !crossed.empty() ||
                         (has(fused::Folded::Form::kPrefix) && has(fused::Folded::Form::kSuffix));
+    const bool may_tile = !must_be_resident_ && !body_.HasScans() &&
+                          body_.Instructions() * kTileElements <= 4 * fused::kMostInstructions;
+    const int across = may_tile ? across_ : -1;
+    if (across >= 0) {
+      std::erase(problem_.order, across);
+      problem_.order.push_back(across);
+    }
     const bool by_row = must_be_resident_ || problem_.RowsAreAdjacent();
     std::vector<int> kept = problem_.Kept();
     std::erase_if(kept, [&](int dim) { return std::ranges::count(crossed, dim) != 0; });
@@ -64,12 +80,16 @@ class Chooser {
       if (IsColumnSum(stream)) stream.strides[s_.crossed.first] = ColumnCount();
     }
 
-    ChooseWidth(by_row);
-    g_.form = by_row ? Form::kRow : s_.tiled ? Form::kTiled : Form::kColumn;
+    ChooseWidth(by_row, /*is_mixed=*/across >= 0);
+    g_.form = by_row        ? Form::kRow
+              : !s_.tiled   ? Form::kColumn
+              : across >= 0 ? Form::kMixed
+                            : Form::kTiled;
     g_.width = s_.width;
     depth_ = Product(s_.reduced.Of(s_.Steps(g_)));
     if (s_.tiled) {
       g_.slots = kTileElements / s_.width;
+      if (g_.form == Form::kMixed) g_.team = fused::kTile / g_.slots;
     } else {
       ChooseTeam();
     }
@@ -102,15 +122,18 @@ class Chooser {
     return capacity;
   }
 
-  void ChooseWidth(bool by_row) {
+  void ChooseWidth(bool by_row, bool is_mixed) {
     const size_t by_code = 2 * fused::kMostInstructions / body_.InstructionsOfElement();
     most_elements_ =
         static_cast<int>(std::bit_floor(std::clamp<size_t>(by_code, 1, kMostElements)));
     const int most_states =
         static_cast<int>(std::bit_floor(kMostStates / std::max<size_t>(body_.folds.size(), 1)));
     const int most_width = by_row ? most_elements_ : std::min(most_elements_, most_states);
-    if (!by_row && most_width >= kTileElements && !body_.HasScans())
-      builder_.ChooseTiles(s_.kept.end);
+    if (is_mixed) {
+      builder_.ChooseTiles(s_.reduced.first, s_.reduced.end, /*of_outputs=*/true);
+    } else if (!by_row && most_width >= kTileElements && !body_.HasScans()) {
+      builder_.ChooseTiles(1, s_.kept.end, /*of_outputs=*/true);
+    }
     const bool may_stray = by_row && s_.reduced.end == 1 && !s_.Crosses() && !body_.HasScans();
     builder_.ChooseWidth(most_width, may_stray ? fused::Ragged::kStrays : fused::Ragged::kNarrow);
   }
@@ -122,30 +145,42 @@ class Chooser {
       if (!stream.IsInput() || stream.per_row || stream.access == fused::Access::kBroadcast)
         continue;
       const int own = s_.width * stream.ElementBytes();
-      bytes = of_all ? bytes + own : std::max<int>(bytes, own * std::ssize(stream.interleaved));
+      bytes =
+          of_all ? bytes + own : std::max(bytes, own * static_cast<int>(stream.interleaved.size()));
     }
     return bytes;
+  }
+
+  // Whether an element takes long enough that many threads matter more than many loads in each.
+  bool IsBusy() const {
+    constexpr size_t kManyInstructions = 48;
+    return body_.InstructionsOfElement() > kManyInstructions;
   }
 
   int MostSlots() {
     const int wanted = std::clamp(kBytesInFlight / std::max(InputBytes(false), 1), 1, kMostSlots);
     const int most = std::min(kMostSlots, most_elements_ / s_.width);
     int usual = static_cast<int>(std::bit_floor<unsigned>(std::min(wanted, most)));
-    // A column sum's states take as many registers again.
-    if (s_.Crosses()) usual = std::min(usual, std::max(kMostElements / 2 / s_.width, 1));
-    // So does each scan's run of sums.
-    const auto scans = std::ranges::count_if(body_.folds, &fused::Folded::IsScan);
-    usual = std::max(usual >> std::min<int64_t>(scans, 2), 1);
-    // Where even one run for each thread does not fill the GPU, only the time to the last load
-    // counts.
-    if (g_.form == Form::kRow && !s_.Crosses()) {
+    const int for_half = std::max(kMostElements / 2 / s_.width, 1);
+    const int for_quarter = std::max(for_half / 2, 1);
+    if (g_.form != Form::kRow) {
+      if (IsBusy()) usual = std::min(usual, for_quarter);
+    } else if (s_.Crosses()) {
+      // A column sum's states take as many registers again.
+      usual = std::min(usual, for_half);
+    } else if (builder_.Holds(depth_ > kWarp && depth_ <= int64_t{kLargestTeam} * for_half)) {
+      // Such rows wait at barriers, so their threads are many, and start all their loads at once.
+      // Where one run for each does not fill the GPU, only the time to the last load counts.
       const SymInt runs = depth_ * Product(s_.kept.Of(s_.sizes));
-      s_.loads_all_ahead = builder_.Holds(depth_ > kWarp && depth_ <= int64_t{2} * kLargestTeam &&
-                                          runs <= int64_t{kSms} * kLargestTeam);
-      if (s_.loads_all_ahead)
-        usual = std::min(usual, builder_.Holds(depth_ <= kLargestTeam) ? 1 : 2);
-      if (plan_.Choose("ahead", {0, 1})) s_.loads_all_ahead = true;
+      const bool is_tiny =
+          builder_.Holds(depth_ <= kLargestTeam && runs <= int64_t{kSms} * kLargestTeam);
+      const bool is_long = body_.InstructionsOfElement() > kLongElement && !body_.HasScans() &&
+                           builder_.Holds(depth_ <= int64_t{kLargestTeam} * for_quarter);
+      usual = std::min(usual, is_tiny ? 1 : is_long ? for_quarter : for_half);
     }
+    // Each scan keeps a sum for every element.
+    const auto scans = std::ranges::count_if(body_.folds, &fused::Folded::IsScan);
+    usual = std::min(usual, std::max((2 * for_half) >> std::min<int64_t>(scans, 2), 1));
     return plan_.Choose(
         "most_runs_per_thread",
         {usual, std::max(usual / 2, 1), std::max(usual / 4, 1), std::min(usual * 2, most)});
@@ -155,14 +190,17 @@ class Chooser {
   // them.
   int RunsAcross() {
     const SymInt breadth = Product(s_.kept.Of(s_.Steps(g_)));
-    const bool is_small = builder_.Holds(depth_ <= kShortColumn && depth_ > kWarp &&
-                                         breadth <= int64_t{kSms} * kWarp / 2);
-    // Fewer would not fill a sector.
+    // Fewer would not fill two sectors.
     const int fewest = std::clamp(2 * kWarp / std::max(InputBytes(false), 1), 4, kWarp);
-    // With few columns, narrower blocks are more, and so need fewer parts.
-    const int usual = is_small                                        ? fewest
-                      : builder_.Holds(breadth <= int64_t{4} * kWarp) ? std::max(fewest, kWarp / 4)
-                                                                      : kWarp;
+    const int longest = IsBusy() ? kShortColumn / 8 : kShortColumn;
+    int usual = kWarp;
+    if (builder_.Holds(depth_ <= longest && depth_ > kWarp &&
+                       breadth <= int64_t{kSms} * kWarp / 2)) {
+      usual = fewest;
+    } else if (builder_.Holds(breadth <= int64_t{4} * kWarp)) {
+      // Narrower blocks are more, and so need fewer parts.
+      usual = std::max(fewest, kWarp / 4);
+    }
     return Capacity(breadth, plan_.Choose("runs_across", {usual, kWarp, kWarp / 2, kWarp / 4}));
   }
 
@@ -170,7 +208,8 @@ class Chooser {
     const bool by_row = g_.form == Form::kRow;
     const int most_slots = MostSlots();
     const int largest = by_row ? kLargestTeam : kThreads / RunsAcross();
-    const int room = must_be_resident_ ? fused::kLongestResidentRow : largest * most_slots;
+    const int room =
+        must_be_resident_ ? static_cast<int>(fused::kLongestResidentRow) : largest * most_slots;
     const int capacity = Capacity(depth_, 2 * room);
     s_.resident = capacity <= room;
     if (!s_.resident) {
@@ -178,12 +217,16 @@ class Chooser {
       g_.slots = most_slots;
       return;
     }
-    const int smallest = by_row ? std::min(capacity, kSmallestTeam) : 1;
+    const int smallest =
+        !by_row
+            ? 1
+            : std::min(capacity, s_.width > 1 && !s_.Crosses() ? 2 * kSmallestTeam : kSmallestTeam);
     g_.team = std::clamp(capacity / most_slots, smallest, largest);
-    const bool three_quarters = capacity >= 4 && builder_.Holds(depth_ <= capacity / 4 * 3);
-    // Three runs for each of half as many threads leave none idle.
-    if (three_quarters && capacity / g_.team == 2 && g_.team > smallest &&
-        most_elements_ >= 3 * s_.width) {
+    const bool three_quarters =
+        capacity >= 4 && builder_.Holds(depth_ <= int64_t{capacity} / 4 * 3);
+    // Three runs for each of half as many threads leave none idle, if they fit.
+    const bool has_room = most_elements_ >= 3 * s_.width && (!s_.Crosses() || body_.Passes() == 1);
+    if (three_quarters && capacity / g_.team == 2 && g_.team > smallest && has_room) {
       g_.team /= 2;
     }
     g_.slots = capacity / g_.team;
@@ -193,6 +236,8 @@ class Chooser {
     if (g_.slots >= 6 && builder_.Holds(depth_ <= int64_t{g_.slots - unit} * g_.team))
       g_.slots -= unit;
     g_.threads = std::max(g_.team, kThreads);
+    s_.loads_all_ahead = by_row && g_.team > kWarp && !s_.Crosses() &&
+                         g_.slots * InputBytes(true) <= 2 * kBytesInFlight;
   }
 
   // How many blocks share a multiprocessor, if each thread needs about this many registers.
@@ -274,15 +319,24 @@ class Chooser {
         registers += g_.RowsOfThread() * SizeOf(dtype) / 4;
       }
     }
-    const int resident = s_.tiled ? 3 : std::max(ResidentBlocks(registers, 4), 2);
+    // How many busy blocks fit is hard to foresee, so there are enough for several turns.
+    const int resident = IsBusy()   ? kBusyBlocks
+                         : s_.tiled ? 3
+                                    : std::max(ResidentBlocks(registers, 4), 2);
     const SymInt blocks = s_.Blocks(g_);
     // Where rows alone fill the GPU, no value would change the kernel.
     const bool few_rows = blocks.example() <= int64_t{kSms} * resident;
     const int blocks_per_sm =
         few_rows ? plan_.Choose("blocks_per_sm", {resident, resident / 2, resident * 2}) : resident;
-    SymInt parts = Min(int64_t{kSms} * blocks_per_sm / blocks, s_.row_steps / kLeastStepsOfPart);
+    const int elements_of_step =
+        g_.form == Form::kRow ? kLeastOfPart : g_.team * (g_.form == Form::kTiled ? 1 : g_.slots);
+    SymInt parts = Min(int64_t{kSms} * blocks_per_sm / blocks,
+                       s_.row_steps / ((kLeastOfPart + elements_of_step - 1) / elements_of_step));
     if (g_.form != Form::kRow && body_.HasScans()) parts = Min(parts, kMostPartsOfColumnScan);
-    s_.split = !builder_.Holds(parts <= 1);
+    // A further launch takes as long as several steps, and gains little where blocks are not few.
+    s_.split = builder_.Holds(
+        parts > 1 && s_.row_steps >= (IsBusy() ? kLeastSplitSteps / 2 : kLeastSplitSteps) &&
+        blocks <= int64_t{kSms} * std::min(blocks_per_sm, 4) / 2);
     if (!s_.split) return;
     s_.part_steps = CeilDiv(s_.row_steps, parts);
     s_.parts = CeilDiv(s_.row_steps, s_.part_steps);
@@ -304,6 +358,7 @@ class Chooser {
   fused::Problem& problem_;
   fused::Body& body_;
   PlanBuilder& plan_;
+  int across_;
   ReductionSchedule s_;
   Geometry& g_ = s_.geometry;
   fused::ScheduleBuilder builder_;
@@ -318,16 +373,14 @@ class Chooser {
 
 std::vector<SymInt> ReductionSchedule::Steps(const Geometry& of) const {
   std::vector<SymInt> steps = sizes;
-  if (of.form != Form::kTiled) steps[0] = sizes[0] / of.width;
-  for (size_t dim = 0; dim < 2 && of.form == Form::kTiled; ++dim) {
-    steps[dim] = CeilDiv(sizes[dim], fused::kTile);
-  }
+  steps[0] = of.HasSquares() ? CeilDiv(sizes[0], fused::kTile) : sizes[0] / of.width;
+  if (of.HasSquares()) steps[tile_dim] = CeilDiv(sizes[tile_dim], fused::kTile);
   return steps;
 }
 
 SymInt ReductionSchedule::Blocks(const Geometry& of) const {
   const std::vector<SymInt> steps = Steps(of);
-  return CeilDiv(Product(kept.Of(steps)), of.form == Form::kTiled || Crosses() ? 1 : of.Teams());
+  return CeilDiv(Product(kept.Of(steps)), of.HasSquares() || Crosses() ? 1 : of.Teams());
 }
 
 int ReductionSchedule::StashBytesPerStep(const fused::Body& body) const {

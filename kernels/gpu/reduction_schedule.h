@@ -18,6 +18,8 @@ enum class Form : uint8_t {
   kColumn,
   // As a pointwise tile, for inputs that lie across the rows in two ways. No thread shares a row.
   kTiled,
+  // A column form whose steps are squares, for operands of which some lie along the rows.
+  kMixed,
 };
 
 // How a block's threads are laid over the rows.
@@ -29,10 +31,11 @@ struct Geometry {
   // The threads that share a row.
   int team = 1;
 
+  bool HasSquares() const { return form == Form::kTiled || form == Form::kMixed; }
   int Teams() const { return threads / team; }
   // The rows that a thread works on at once.
   int RowsOfThread() const {
-    return form == Form::kRow ? 1 : form == Form::kColumn ? width : kTileElements;
+    return form == Form::kRow ? 1 : form == Form::kTiled ? kTileElements : width;
   }
 };
 

@@ -13,8 +13,8 @@ RowWalk::RowWalk(fused::KernelBuilder& builder, const ReductionSchedule& schedul
       steps_(schedule.Steps(geometry)),
       row_(schedule.sizes.size(), builder.Index(0)),
       row_exists_(builder.True()) {
-  if (g_.form == Form::kTiled || s_.Crosses()) Place(row_, s_.kept, b_.BlockIndex());
-  if (g_.form == Form::kTiled) return;
+  if (g_.HasSquares() || s_.Crosses()) Place(row_, s_.kept, b_.BlockIndex());
+  if (g_.HasSquares()) return;
   // Blocks take turns at the crossed rows, so that they move through memory together.
   const Value batch = s_.Crosses() ? trip * b_.Index(s_.parts) + b_.Part() : b_.BlockIndex();
   const Dimensions dims = s_.Crosses() ? s_.crossed : s_.kept;
@@ -30,8 +30,12 @@ void RowWalk::Place(Values& at, Dimensions dims, Value number) const {
 
 Runs RowWalk::Heads(Value condition) const {
   const auto locate = [this, condition](Value slot) {
-    Spot spot =
-        g_.form == Form::kTiled ? TileRuns(b_, s_, row_).Locate(slot) : Spot{row_, row_exists_};
+    Spot spot{row_, row_exists_};
+    if (g_.form == Form::kTiled) spot = TileRuns(b_, s_, row_).Locate(slot);
+    if (g_.form == Form::kMixed) {
+      spot.at[0] = row_[0] * fused::kTile + team_.Number() * g_.width;
+      spot.exists = spot.at[0] < b_.Index(s_.sizes[0]);
+    }
     spot.exists = spot.exists & condition;
     return spot;
   };
@@ -41,7 +45,7 @@ Runs RowWalk::Heads(Value condition) const {
 
 Value RowWalk::RowOf(Value slot, Value lane) const {
   if (g_.form == Form::kRow) return b_.Int(0);
-  return g_.form == Form::kColumn ? lane : slot * g_.width + lane;
+  return g_.form == Form::kTiled ? slot * g_.width + lane : lane;
 }
 
 Value RowWalk::RowNumber(const Spot& head, Value lane) const {
@@ -74,7 +78,7 @@ Spot RowWalk::InRow(Value step, Value slot) const {
 }
 
 Runs RowWalk::Step(Value step) const {
-  if (g_.form == Form::kTiled) return TileRuns(b_, s_, Square(step));
+  if (g_.HasSquares()) return TileRuns(b_, s_, Square(step));
   const auto locate = [this, step](Value slot) {
     Spot spot = InRow(step, slot);
     spot.exists = spot.exists & row_exists_;

@@ -9,6 +9,7 @@
 
 #include "kernels/gpu/reduction_schedule.h"
 #include "kernels/gpu/team.h"
+#include "kernels/gpu/tiles.h"
 
 namespace kcd::gpu {
 
@@ -26,7 +27,7 @@ class RowWalk {
   Value RowNumber(const Spot& head, Value lane) const;
 
   Runs Step(Value step) const;
-  // The square of a tiled form's step.
+  // The square of a step, in a form that has them.
   Values Square(Value step) const;
   // The first part takes those of a schedule that has them.
   Runs Strays() const;

@@ -7,7 +7,6 @@ namespace kcd::gpu {
 namespace {
 
 using fused::Access;
-using fused::kTile;
 using fused::Stream;
 using Kind = ir::Move::Kind;
 
@@ -15,15 +14,6 @@ bool RowsStartAligned(const Stream& stream) {
   return std::ranges::all_of(std::span(stream.strides).subspan(1),
                              [](SymInt stride) { return stride.Is(0); });
 }
-
-// Where in a square a run starts: along the runs, and across them.
-Value Along(ir::Builder& b, int width) { return b.Thread() * width % kTile; }
-Value Across(ir::Builder& b, int width, Value slot) {
-  return b.Thread() * width / kTile + slot * (kThreads * width / kTile);
-}
-
-// The padding puts the elements of a column in different banks.
-int TilePitch(const Stream& stream) { return kTile + std::max(4 / stream.ElementBytes(), 1); }
 
 }  // namespace
 
@@ -143,7 +133,7 @@ void Runs::Load(std::span<const size_t> streams, std::span<const size_t> last_us
   for (std::vector<size_t> ready; true; ready.clear()) {
     for (const size_t i : streams) {
       const Stream& stream = b_.stream(i);
-      if (!stream.tensor || Has(stream.node) || stream.transposed != (dim_ == 1)) continue;
+      if (!stream.tensor || Has(stream.node) || stream.transposed != (dim_ != 0)) continue;
       const size_t first = IsVector(i) ? stream.interleaved[0] : i;
       if (std::ranges::count(ready, first) == 0 && (stream.shift < 0 || CanCompute(stream.shift))) {
         ready.push_back(first);
@@ -276,45 +266,6 @@ void Runs::Write(std::span<const size_t> outputs, NodeId faults) const {
       }
     });
   });
-}
-
-Runs TileRuns(fused::KernelBuilder& builder, const fused::Schedule& schedule, const Values& square,
-              size_t dim) {
-  const int width = schedule.width;
-  const auto locate = [&b = builder, &s = schedule, square, dim, width](Value slot) {
-    Values at = square;
-    at[dim] = at[dim] * kTile + Along(b, width);
-    at[1 - dim] = at[1 - dim] * kTile + Across(b, width, slot);
-    return Spot{at, (at[0] < b.Index(s.sizes[0])) & (at[1] < b.Index(s.sizes[1]))};
-  };
-  return {builder, schedule, width, kTileElements / width, locate, dim};
-}
-
-Transposer::Transposer(fused::KernelBuilder& builder, const fused::Schedule& schedule)
-    : b_(builder), s_(schedule) {
-  for (size_t i = 0; i < b_.body().streams.size(); ++i) {
-    if (!b_.stream(i).transposed) continue;
-    tiles_[i] = b_.Shared(b_.StorageType(i), kTile * TilePitch(b_.stream(i)));
-  }
-}
-
-void Transposer::Load(std::span<const size_t> streams, const Values& square, Runs& runs) const {
-  Runs crosswise = TileRuns(b_, s_, square, 1);
-  crosswise.Load(streams);
-  const int width = s_.width;
-  for (const size_t i : streams) {
-    if (!tiles_.contains(i)) continue;
-    const ir::Array tile = tiles_.at(i);
-    const int pitch = TilePitch(b_.stream(i));
-    crosswise.ForEach([&](Value slot, Value lane) {
-      b_.Write(tile[Across(b_, width, slot) * pitch + Along(b_, width) + lane],
-               crosswise.Compute(b_.stream(i).node, slot, lane));
-    });
-    runs.Bind(b_.stream(i).node, [&b = b_, tile, pitch, width](Value slot, Value lane) {
-      return b.Read(tile[(Along(b, width) + lane) * pitch + Across(b, width, slot)]);
-    });
-  }
-  b_.Call(ir::Intrinsic::kBarrier);
 }
 
 }  // namespace kcd::gpu

@@ -105,24 +105,4 @@ class Runs {
   std::map<size_t, ir::Array> registers_;
 };
 
-// The runs of a block that takes a square of dimensions 0 and 1. `square` has the square's numbers
-// in those, and the coordinates in the others.
-Runs TileRuns(fused::KernelBuilder& builder, const fused::Schedule& schedule, const Values& square,
-              size_t dim = 0);
-
-// Turns transposed inputs in shared memory.
-class Transposer {
- public:
-  Transposer(fused::KernelBuilder& builder, const fused::Schedule& schedule);
-
-  // Loads those of `streams` that are transposed, for the runs that TileRuns gives for `square`.
-  // The block must synchronise before it loads again.
-  void Load(std::span<const size_t> streams, const Values& square, Runs& runs) const;
-
- private:
-  fused::KernelBuilder& b_;
-  const fused::Schedule& s_;
-  std::map<size_t, ir::Array> tiles_;
-};
-
 }  // namespace kcd::gpu

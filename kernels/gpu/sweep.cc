@@ -105,18 +105,17 @@ void ScanRuns(fused::KernelBuilder& builder, const RowWalk& walk, Team& team, Ru
   });
 }
 
-void SumColumns(fused::KernelBuilder& builder, const Runs& runs, std::span<const States> all) {
+void SumColumns(const Runs& runs, std::span<const States> all) {
   if (all.empty()) return;
   std::vector<NodeId> roots;
   for (const States& states : all) roots.push_back(states.folding().fold().input);
-  builder.Unrolled(runs.slots(), [&](Value slot) {
-    builder.If(runs.Locate(slot).exists, [&] {
-      builder.Unrolled(runs.width(), [&](Value lane) {
-        const Values elements = runs.Compute(roots, slot, lane);
-        for (size_t i = 0; i < all.size(); ++i)
-          all[i].Merge(runs.Number(slot, lane), {elements[i]});
-      });
-    });
+  runs.ForEach([&](Value slot, Value lane) {
+    const Values elements = runs.Compute(roots, slot, lane);
+    for (size_t i = 0; i < all.size(); ++i) {
+      const Value sum = all[i].Read(runs.Number(slot, lane))[0];
+      all[i].Write(runs.Number(slot, lane),
+                   {Select(runs.Locate(slot).exists, sum + elements[i], sum)});
+    }
   });
 }
 

@@ -17,7 +17,6 @@ void ScanRuns(fused::KernelBuilder& builder, const RowWalk& walk, Team& team, Ru
               const fused::States& carries);
 
 // Adds each element to a state of its own.
-void SumColumns(fused::KernelBuilder& builder, const Runs& runs,
-                std::span<const fused::States> all);
+void SumColumns(const Runs& runs, std::span<const fused::States> all);
 
 }  // namespace kcd::gpu

@@ -98,7 +98,7 @@ HostSchedule ChooseSchedule(fused::Problem& problem, PlanBuilder& plan) {
   if (!reduced.empty()) {
     builder.FindInputsOfRows(s.by_row ? 0 : s.inner_rank, s.by_row ? s.inner_rank : s.sizes.size());
   }
-  if (!body.HasScans()) builder.ChooseTiles(s.inner_rank);
+  if (!body.HasScans()) builder.ChooseTiles(1, s.inner_rank, /*of_outputs=*/false);
   s.vectorised = body.Instructions() <= kMostVectorisedInstructions;
   s.width = s.run = ChooseRun(body, plan);
   if (s.tiled) {

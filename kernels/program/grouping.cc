@@ -178,6 +178,7 @@ class Grouper {
     }
     std::ranges::sort(ranked, std::greater());
     std::vector<size_t> candidates;
+    candidates.reserve(ranked.size());
     for (const auto& [is_used, shared, at] : ranked) candidates.push_back(at);
     return candidates;
   }
@@ -233,6 +234,9 @@ class Grouper {
       if (!joined || joined->frames.size() != 1 || joined->streams > kComfortableStreams) continue;
       if (const auto homes = HomesOf(joined->reads); homes.contains(at) || homes.contains(other))
         continue;
+      Lowering lowering(graph_, buffers_, joined->work, captures_);
+      lowering.Add(joined->frames[0]);
+      if (lowering.Finish().DimensionAcrossRows() >= 0) continue;
       groups_[other] = std::move(*joined);
       sums.adds_parts = true;
       leaves_parts_[at] = other;
@@ -375,7 +379,7 @@ class Grouper {
       if (group.adds_parts) group.reads = ReadsOfParts(group);
       read.insert(group.reads.begin(), group.reads.end());
     }
-    std::ranges::stable_sort(order, {}, [&](size_t at) { return groups_[at].level; });
+    std::ranges::sort(order, {}, [&](size_t at) { return std::pair(groups_[at].level, at); });
     std::vector<Group> ordered;
     for (const size_t at : order) {
       Work& work = ordered.emplace_back(std::move(groups_[at])).work;

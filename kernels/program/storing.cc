@@ -23,7 +23,7 @@ constexpr size_t kMostFoldsBehindInLine = 4;
 
 // A value that takes a long operation is stored if an operation on at least kManyUses
 // elements uses each of its own kManyRepeats times: the sines of a rotary embedding, say.
-constexpr int64_t kManyUses = 1 << 22;
+constexpr int64_t kManyUses = 1 << 20;
 constexpr int64_t kManyRepeats = 4;
 
 class Storer {

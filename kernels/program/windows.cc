@@ -144,7 +144,7 @@ class Pool {
   absl::Status Add(Axis axis, bool ceil_mode, const Shape* windows) {
     const auto [least, most] = std::minmax({axis.places, axis.stride, axis.dilation});
     if (least < 1 || most > kMostPlaces || axis.Extent() > kMostPlaces ||
-        (places_ *= axis.places) > kMostPlaces) {
+        places_ * axis.places > kMostPlaces) {
       return InvalidArgument(
           "needs a positive size, stride and dilation, and a window of at most 2^24");
     }
@@ -162,6 +162,7 @@ class Pool {
     }
     result_[axis.dim] = axis.windows = Known(axis.windows);
     if (IndexType(axis.size + 4 * kMostPlaces) == DType::kInt64) index_type_ = DType::kInt64;
+    places_ *= axis.places;
     axes_.push_back(axis);
     return absl::OkStatus();
   }

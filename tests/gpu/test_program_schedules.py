@@ -42,21 +42,37 @@ CASES = {
     "odd rows in the cache": (LOSS, smoothed, {"x": (7, 25003), "t": (7,)}),
     "odd rows in a cluster": (LOSS, smoothed, {"x": (3, 100003), "t": (3,)}),
     "odd rows that are split": (LOSS, smoothed, {"x": (2, 300001), "t": (2,)}),
+    "operands along the rows and across them": (
+        "contiguous(layer_norm(transpose(x, 0, 1) + w, size(x, 0)))",
+        lambda f, x, w: f.layer_norm(x.T + w, x.shape[:1]),
+        {"x": (904, 200), "w": (200, 904)},
+    ),
     "strays": ("x * w", lambda f, x, w: x * w, {"x": (37, 1001), "w": (37, 1)}),
     "flattened rows": ("x * w", lambda f, x, w: x * w, {"x": (9, 33, 7, 7), "w": (33, 1, 1)}),
-    "rows of three": ("softmax(x * w, 1)", lambda f, x, w: (x * w).softmax(1), {"x": (1001, 3), "w": (3,)}),
+    "rows of three": (
+        "softmax(x * w, 1)",
+        lambda f, x, w: (x * w).softmax(1),
+        {"x": (1001, 3), "w": (3,)},
+    ),
     "gathered rows": ("x[t] * 2", lambda f, x, t: x[t] * 2, {"x": (70, 136), "t": (9, 33)}),
     "scattered elements": (
         "scatter_add(x, 1, t, w)",
         lambda f, x, t, w: x.scatter_add(1, t, w[:4, :333]),
         {"x": (5, 90), "t": (4, 333), "w": (5, 340)},
     ),
-    "scans from both ends": ("sin(cumsum(x / 32, 1))", lambda f, x: (x / 32).cumsum(1).sin(), {"x": (37, 2050)}),
+    "scans from both ends": (
+        "sin(cumsum(x / 32, 1))",
+        lambda f, x: (x / 32).cumsum(1).sin(),
+        {"x": (37, 2050)},
+    ),
     "a split scan": ("cumsum(x, 0)", lambda f, x: x.cumsum(0), {"x": (300001,)}),
     "scans of columns": ("cumsum(x, 0)", lambda f, x: x.cumsum(0), {"x": (5003, 24)}),
     "maxima with ties": (
         "max_pool(round(x) + x * 0, [3, 3], [2, 2], [1, 1], ceil_mode=True) + max_pool(x, [3, 3], [2, 2], [1, 1], ceil_mode=True)",
-        lambda f, x: f.max_pool2d(x.round(), 3, 2, 1, ceil_mode=True) + f.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        lambda f, x: (
+            f.max_pool2d(x.round(), 3, 2, 1, ceil_mode=True)
+            + f.max_pool2d(x, 3, 2, 1, ceil_mode=True)
+        ),
         {"x": (2, 3, 14, 17)},
     ),
     "large, dilated windows": (

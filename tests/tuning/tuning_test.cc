@@ -104,10 +104,10 @@ TEST_CASE(
   const std::string chosen = plan("most_runs_per_thread=2 stash_kib=0");
   CHECK(chosen != plan(""));
   CHECK(chosen == plan(" stash_kib = 0,\r\n\tmost_runs_per_thread=2; "));
-  CHECK(plan("stash_kib=32") == plan(""));
+  CHECK(plan("stash_kib=64") == plan(""));
   for (const auto& [configuration, words] : std::vector<std::pair<std::string, std::string>>{
            {"stash_kb=0", "no knob `stash_kb`; did you mean `stash_kib`?"},
-           {"stash_kib=33", "`stash_kib` cannot be 33 in this kernel; choose from 32, 16, 64, 0"},
+           {"stash_kib=33", "`stash_kib` cannot be 33 in this kernel; choose from 64, 32, 16, 0"},
            {"stash_kib=0 stash_kib=0", "`stash_kib` is set twice"},
            {"stash_kib", "is not NAME=INTEGER"},
            {"stash_kib=1.5", "is not NAME=INTEGER"},

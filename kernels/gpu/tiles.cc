@@ -1,0 +1,94 @@
+#include "kernels/gpu/tiles.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kcd::gpu {
+namespace {
+
+using fused::kTile;
+
+// Where in a square a run starts: along the runs, and across them.
+Value Along(ir::Builder& b, int width) { return b.Thread() * width % kTile; }
+Value Across(ir::Builder& b, int width, Value slot) {
+  return b.Thread() * width / kTile + slot * (kThreads * width / kTile);
+}
+
+// The padding puts the elements of a column in different banks.
+int Pitch(const fused::Stream& stream) { return kTile + std::max(4 / stream.ElementBytes(), 1); }
+
+Runs RunsAlong(size_t dim, fused::KernelBuilder& b, const fused::Schedule& s,
+               const Values& square) {
+  const auto locate = [&b, &s, square, dim, other = s.tile_dim - dim](Value slot) {
+    Values at = square;
+    at[dim] = at[dim] * kTile + Along(b, s.width);
+    at[other] = at[other] * kTile + Across(b, s.width, slot);
+    return Spot{at, (at[dim] < b.Index(s.sizes[dim])) & (at[other] < b.Index(s.sizes[other]))};
+  };
+  return {b, s, s.width, kTileElements / s.width, locate, dim};
+}
+
+}  // namespace
+
+Runs TileRuns(fused::KernelBuilder& builder, const fused::Schedule& schedule,
+              const Values& square) {
+  return RunsAlong(0, builder, schedule, square);
+}
+
+Transposer::Transposer(fused::KernelBuilder& builder, const fused::Schedule& schedule)
+    : b_(builder), s_(schedule) {
+  for (size_t i = 0; i < b_.body().streams.size(); ++i) {
+    if (b_.stream(i).transposed)
+      tiles_[i] = b_.Shared(b_.StorageType(i), kTile * Pitch(b_.stream(i)));
+  }
+}
+
+ir::Place Transposer::PlaceOf(size_t stream, bool crosswise, Value slot, Value lane) const {
+  Value line = Along(b_, s_.width) + lane;
+  Value place = Across(b_, s_.width, slot);
+  if (crosswise) std::swap(line, place);
+  return tiles_.at(stream)[line * Pitch(b_.stream(stream)) + place];
+}
+
+void Transposer::Load(std::span<const size_t> streams, const Values& square, Runs& runs) const {
+  if (std::ranges::none_of(streams, [&](size_t i) { return tiles_.contains(i); })) return;
+  Runs crosswise = RunsAlong(s_.tile_dim, b_, s_, square);
+  crosswise.Load(streams);
+  for (const size_t i : streams) {
+    if (!tiles_.contains(i)) continue;
+    crosswise.ForEach([&](Value slot, Value lane) {
+      b_.Write(PlaceOf(i, true, slot, lane), crosswise.Compute(b_.stream(i).node, slot, lane));
+    });
+    runs.Bind(b_.stream(i).node,
+              [this, i](Value slot, Value lane) { return b_.Read(PlaceOf(i, false, slot, lane)); });
+  }
+  b_.Call(ir::Intrinsic::kBarrier);
+}
+
+void Transposer::Write(std::vector<size_t> outputs, const Values& square, const Runs& runs) const {
+  std::vector<size_t> turned;
+  std::vector<NodeId> roots;
+  for (const size_t i : outputs) {
+    if (!tiles_.contains(i)) continue;
+    turned.push_back(i);
+    roots.push_back(b_.stream(i).node);
+  }
+  std::erase_if(outputs, [&](size_t i) { return tiles_.contains(i); });
+  if (!turned.empty()) {
+    runs.ForEach([&](Value slot, Value lane) {
+      const Values values = runs.Compute(roots, slot, lane);
+      for (size_t n = 0; n < turned.size(); ++n)
+        b_.Write(PlaceOf(turned[n], false, slot, lane), values[n]);
+    });
+  }
+  runs.Write(outputs, b_.body().faults);
+  if (!turned.empty()) b_.Call(ir::Intrinsic::kBarrier);
+  for (const size_t i : turned) {
+    Runs crosswise = RunsAlong(s_.tile_dim, b_, s_, square);
+    crosswise.Bind(b_.stream(i).node,
+                   [&](Value slot, Value lane) { return b_.Read(PlaceOf(i, true, slot, lane)); });
+    crosswise.Write({&i, 1}, -1);
+  }
+}
+
+}  // namespace kcd::gpu
