@@ -22,6 +22,7 @@ from tests.bench import (
     masks,
     models,
     scale,
+    sequences,
     targets,
     tuning,
     turns,
@@ -32,7 +33,7 @@ from tests.bench.measure import Report
 SOLITARY = (tuning, latency, masks, scale)
 SUITES = {
     name: suite
-    for suite in (attention, decode, dropout, fused, calls, layers, models, *SOLITARY)
+    for suite in (attention, decode, sequences, dropout, fused, calls, layers, models, *SOLITARY)
     for name in suite.WORKLOADS
 }
 # Or else max-autotune's tables would bury the figures.

@@ -20,7 +20,7 @@ from .attention_fallback import Mod, Passes, within_lists
 from .report import Report
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 512
 
 
 def redirect_attention(module: GraphModule, report: Report) -> None:
