@@ -333,10 +333,12 @@ class Chooser {
     SymInt parts = Min(int64_t{kSms} * blocks_per_sm / blocks,
                        s_.row_steps / ((kLeastOfPart + elements_of_step - 1) / elements_of_step));
     if (g_.form != Form::kRow && body_.HasScans()) parts = Min(parts, kMostPartsOfColumnScan);
-    // A further launch takes as long as several steps, and gains little where blocks are not few.
+    // A further launch takes as long as several steps. Where blocks nearly fill the GPU, it gains
+    // only if each would run for long.
+    const int least_steps = IsBusy() ? kLeastSplitSteps / 2 : kLeastSplitSteps;
     s_.split = builder_.Holds(
-        parts > 1 && s_.row_steps >= (IsBusy() ? kLeastSplitSteps / 2 : kLeastSplitSteps) &&
-        blocks <= int64_t{kSms} * std::min(blocks_per_sm, 4) / 2);
+        parts > 1 && s_.row_steps >= least_steps &&
+        (blocks <= int64_t{2} * kSms || s_.row_steps >= int64_t{4} * kLeastSplitSteps));
     if (!s_.split) return;
     s_.part_steps = CeilDiv(s_.row_steps, parts);
     s_.parts = CeilDiv(s_.row_steps, s_.part_steps);

@@ -209,15 +209,43 @@ Shape ChannelShape(const Shape& shape) {
   return placed;
 }
 
-// Standardises over `dims` of the input viewed as `grouped`, and scales each channel.
-Result ChannelNorm(Call& c, const Shape& grouped, const Dims& dims) {
+// `norm * weight + bias`, where those two do not vary along `shared`, which are some of the norm's
+// dimensions. All the gradients then come of two sums over these, and so of one pass.
+Array Scaled(const Standardiser& norm, const Array& weight, const Array& bias, const Dims& shared) {
+  const Rule rule = [=](const Array& g, const Array&, size_t i) {
+    const Array y = norm.Value();
+    const Array total = Sum(g, shared);
+    const Array moment = Sum(g * y, shared);
+    if (i >= 2) return i == 2 ? SumTo(moment, weight.shape) : SumTo(total, bias.shape);
+    const Array r = norm.Scale();
+    const Array weighted_moment = Sum(moment * weight, norm.dims);
+    if (i == 1) return SumTo(weighted_moment * r * r * y.Constant(-0.5), {});
+    const Array count = Count(norm.x, norm.dims);
+    return r *
+           (g * weight - Sum(total * weight, norm.dims) / count - y * (weighted_moment / count));
+  };
+  return WithGradient(norm.Value() * weight + bias, {norm.x, norm.eps, weight, bias}, rule);
+}
+
+// Standardises over `dims` of the input viewed as `grouped`, and scales each channel. The channels
+// are that shape's dimensions from 1 up to `end`.
+Result ChannelNorm(Call& c, const Shape& grouped, const Dims& dims, int end) {
   KCD_ASSIGN_OR_RETURN(Layer layer, Layer::Of(c));
   const Shape& shape = layer.x().shape;
   KCD_ASSIGN_OR_RETURN(const Array eps, layer.Number("eps", 1e-5));
   layer.Mix(grouped, dims);
-  const Array y = Reshape(Standardiser{Reshape(layer.x(), grouped), dims, eps}.Value(), shape);
-  KCD_ASSIGN_OR_RETURN(const Array result, layer.Affine(y, {shape[1]}, ChannelShape(shape)));
-  return layer.Finish(result);
+  Shape placed(grouped.begin() + 1, grouped.begin() + end);
+  placed.resize(grouped.size() - 1, 1);
+  const auto of_channels = [&](std::string_view name, double otherwise) -> absl::StatusOr<Array> {
+    KCD_ASSIGN_OR_RETURN(const auto given, layer.Tensor(name, {shape[1]}, ChannelShape(shape)));
+    return given ? Reshape(*given, placed) : layer.x().Constant(otherwise);
+  };
+  KCD_ASSIGN_OR_RETURN(const Array weight, of_channels("weight", 1));
+  KCD_ASSIGN_OR_RETURN(const Array bias, of_channels("bias", -0.0));
+  Dims shared = dims;
+  std::erase_if(shared, [&](int dim) { return dim >= 1 && dim < end; });
+  const Array y = Scaled({Reshape(layer.x(), grouped), dims, eps}, weight, bias, shared);
+  return layer.Finish(Reshape(y, shape));
 }
 
 Result GroupNormCall(Call& c) {
@@ -231,7 +259,7 @@ Result GroupNormCall(Call& c) {
   shape.insert(shape.begin() + 1, Known(groups));
   Dims dims = AllDimensions(shape.size());
   dims.erase(dims.begin(), dims.begin() + 2);
-  return ChannelNorm(c, shape, dims);
+  return ChannelNorm(c, shape, dims, 3);
 }
 
 Result BatchNormCall(Call& c) {
@@ -239,7 +267,7 @@ Result BatchNormCall(Call& c) {
   if (shape.size() < 2) return InvalidArgument("needs a batch and channels, not {}", Text(shape));
   Dims dims = AllDimensions(shape.size());
   dims.erase(dims.begin() + 1);
-  return ChannelNorm(c, shape, dims);
+  return ChannelNorm(c, shape, dims, 2);
 }
 
 // The losses of classification. Arrays here keep the dimension of the classes.

@@ -34,7 +34,15 @@ Result ReshapeCall(Call& c) {
     *open = 1;
     KCD_RETURN_IF_ERROR(CheckShape(shape));
     if (Product(shape) == 0) return InvalidArgument("cannot tell what -1 is beside a size of 0");
-    *open = Product(from) / Product(shape);
+    // Sizes that both shapes have cancel, so that equal views of one tensor are seen to be equal.
+    Shape rest = from;
+    SymInt divisor = 1;
+    for (const SymInt size : shape) {
+      const auto same = std::ranges::find_if(rest, [&](SymInt own) { return own.Is(size); });
+      if (same == rest.end()) divisor = divisor * size;
+      if (same != rest.end()) rest.erase(same);
+    }
+    *open = Product(rest) / divisor;
   }
   KCD_ASSIGN_OR_RETURN(shape, Checked(shape));
   if (!Same(Product(shape), Product(from))) {

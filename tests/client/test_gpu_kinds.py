@@ -43,22 +43,22 @@ def grids(kernel, length):
 def on_a_slice():
     cuda = driver()
     cuda.StandInSetLargestCluster(4)
-    kernel = softmax(60_000)
-    assert grids(kernel, 60_000) == ["grid=3,8,1"] * 2
-    assert grids(kernel, 30_000) == ["grid=3,4,1 cluster=1,4,1"]
+    kernel = softmax(120_000)
+    assert grids(kernel, 120_000) == ["grid=3,8,1"] * 2
+    assert grids(kernel, 60_000) == ["grid=3,4,1 cluster=1,4,1"]
     queries = cuda.StandInClusterQueries()
-    assert grids(kernel, 60_000) == ["grid=3,8,1"] * 2
-    assert grids(kernel, 30_000) == ["grid=3,4,1 cluster=1,4,1"]
+    assert grids(kernel, 120_000) == ["grid=3,8,1"] * 2
+    assert grids(kernel, 60_000) == ["grid=3,4,1 cluster=1,4,1"]
     assert cuda.StandInClusterQueries() == queries > 0
 
-    assert grids(kcd.load("whole.kcd"), 60_000) == ["grid=3,8,1"] * 2
-    assert grids(softmax(30_000, configuration="stash_kib=16"), 30_000) == ["grid=3,8,1"] * 2
+    assert grids(kcd.load("whole.kcd"), 120_000) == ["grid=3,8,1"] * 2
+    assert grids(softmax(60_000, configuration="stash_kib=32"), 60_000) == ["grid=3,8,1"] * 2
 
 
 def on_a_whole_gpu():
     driver()
-    kernel = softmax(60_000)
-    assert grids(kernel, 60_000) == ["grid=3,8,1 cluster=1,8,1"]
+    kernel = softmax(120_000)
+    assert grids(kernel, 120_000) == ["grid=3,8,1 cluster=1,8,1"]
     Path("whole.kcd").write_bytes(kernel.artifact)
 
 
@@ -69,7 +69,7 @@ def test_as_many_blocks_share_a_row_where_their_cluster_does_not_fit(run):
 
 def tuning_on_a_slice():
     driver().StandInSetLargestCluster(1)
-    softmax(60_000, tune=True)(x=CuPyArray.of(np.zeros((3, 60_000), np.float32)))
+    softmax(120_000, tune=True)(x=CuPyArray.of(np.zeros((3, 120_000), np.float32)))
     tried = launches()
     assert len(set(tried)) > 3 and not any("cluster" in line for line in tried)
 

@@ -15,7 +15,7 @@ from tests.client.user import User, finish
 # What the compiler does to the generated source, as sed's commands.
 FAULTS = (
     r"s/bulk::Erf(/bulk::Tanh(/",
-    r"s/bulk::Sinh(/__builtin_trap(); &/",
+    r"s/host::bulk::Sinh(/__builtin_trap(); &/",
     r"s/bulk::Cosh(/bulk::Coshh(/",
     r"s/op::Floor(/[](float v) { return v > 500 ? v : op::Floor(v); }(/",
     r's/op::Ceil(/[](float v) { return v > 500 ? __builtin_nanf("") : op::Ceil(v); }(/',
