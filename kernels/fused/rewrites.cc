@@ -145,6 +145,13 @@ bool FoldOneOnline(Body& body) {
     const auto waits = [&](size_t i) { return body.folds[i].pass + 1 == fold.pass; };
     if (fold.pass == 0 || std::ranges::any_of(body.SourcesOf({&x, 1}).folds, waits)) continue;
 
+    // About any other centre than the mean, the mean's own rounding would count at first order.
+    const auto sums_x = [&](size_t i) {
+      return body.folds[i].kind == expr::Fold::kSum && body.folds[i].input == x;
+    };
+    if (is_square && std::ranges::none_of(body.SourcesOf({&difference.arg[1], 1}).folds, sums_x))
+      continue;
+
     const NodeId total = fold.results[0];
     const Value first(graph, body.NewVariable(term.dtype));
     const Value second(graph, body.NewVariable(term.dtype));
@@ -156,10 +163,7 @@ bool FoldOneOnline(Body& body) {
       const Value count = Value(graph, body.count).As(term.dtype);
       body.Substitute({{total, (second + (first - centre) * (first - centre) * count).id()}});
     } else {
-      // With no term but zeros, the factor must not be infinite unless the terms' own is NaN.
-      const Value factor =
-          Apply(Op::kExp, Select(second == 0, first, FiniteOrZero(first)) - centre);
-      body.Substitute({{total, (second * factor).id()}});
+      body.Substitute({{total, (second * Apply(Op::kExp, first - centre)).id()}});
       const auto greatest = std::ranges::find_if(body.folds, [&](const Folded& other) {
         return other.kind == expr::Fold::kMax && other.input == x;
       });

@@ -13,8 +13,8 @@ void UnrollShortDimension(Problem& problem);
 
 // The rest need Stream::per_row.
 
-// Sums of exp(x - c) and of (x - c)², where c waits for an earlier pass, are worked out from folds
-// that do not need c. A softmax's or a norm's statistics then take one pass over memory.
+// Sums of exp(x - c), where c waits for an earlier pass, and of (x - mean)², are worked out from
+// folds that do not need c. A softmax's or a norm's statistics then take one pass over memory.
 void FoldOnline(Body& body);
 
 // Divides once a row, not once an element, wherever the quotient is about to be rounded to 16 bits.

@@ -168,6 +168,9 @@ class Chooser {
     } else if (s_.Crosses()) {
       // A column sum's states take as many registers again.
       usual = std::min(usual, for_half);
+    } else if (s_.width > 1 && builder_.Holds(depth_ <= kWarp / 2)) {
+      // Each load of a warp then takes whole rows.
+      usual = 1;
     } else if (builder_.Holds(depth_ > kWarp && depth_ <= int64_t{kLargestTeam} * for_half)) {
       // Such rows wait at barriers, so their threads are many, and start all their loads at once.
       // Where one run for each does not fill the GPU, only the time to the last load counts.
@@ -217,10 +220,9 @@ class Chooser {
       g_.slots = most_slots;
       return;
     }
-    const int smallest =
-        !by_row
-            ? 1
-            : std::min(capacity, s_.width > 1 && !s_.Crosses() ? 2 * kSmallestTeam : kSmallestTeam);
+    int smallest = by_row ? std::min(capacity, kSmallestTeam) : 1;
+    // A thread needs several single elements in flight, and L1 joins neighbouring rows' loads.
+    if (by_row && s_.width == 1) smallest = std::clamp(capacity / 4, 1, kSmallestTeam);
     g_.team = std::clamp(capacity / most_slots, smallest, largest);
     const bool three_quarters =
         capacity >= 4 && builder_.Holds(depth_ <= int64_t{capacity} / 4 * 3);

@@ -24,8 +24,6 @@ bool IsList(Takes takes) {
 std::optional<SymInt> Evaluate(const expr::Node& node, SymInt a, SymInt b) {
   const bool by_constant = b.IsConstant() && b.example() >= 0;
   switch (node.op) {
-    case Op::kCast:
-      return node.dtype == DType::kInt64 ? std::optional(a) : std::nullopt;
     case Op::kNeg:
       return 0 - a;
     case Op::kAdd:
@@ -69,11 +67,15 @@ std::optional<SymInt> Symbolic(TensorGraph& graph, NodeId root) {
       if (const Size* size = definition->As<Size>()) value = size->value;
     } else if (node.op == Op::kConstant) {
       value = node.value.i;
+    } else if (node.op == Op::kCast && IsInteger(node.dtype) &&
+               nodes[node.arg[0]].range.Within(expr::RangeOf(node.dtype))) {
+      // The graph narrows whatever is known to fit.
+      value = values[node.arg[0]];
     } else if (!node.args().empty()) {
       value = Evaluate(node, values[node.arg[0]], values[node.args().back()]);
     }
-    if (!value || IsFloat(node.dtype) || value->example() > kMaxElements ||
-        value->example() < -kMaxElements) {
+    if (!value || IsFloat(node.dtype) || !expr::RangeOf(node.dtype).Contains(value->example()) ||
+        value->example() > kMaxElements || value->example() < -kMaxElements) {
       return std::nullopt;
     }
     values[id] = *value;

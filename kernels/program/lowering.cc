@@ -441,7 +441,8 @@ void Lowering::Unravel(Index index, std::span<const int> dims, const Shape& shap
 // The buffer that the array is, but for casts. Null if there is none.
 const PlanTensor* Lowering::MemoryOf(const Array& array) const {
   NodeId node = array.node;
-  while (graph_.nodes()[node].op == Op::kCast) node = graph_.nodes()[node].arg[0];
+  while (!buffers_.contains(node) && graph_.nodes()[node].op == Op::kCast)
+    node = graph_.nodes()[node].arg[0];
   const auto found = buffers_.find(node);
   if (found == buffers_.end() || std::ranges::count(work_.folds, node) != 0) return nullptr;
   return Same(graph_.ShapeOf(node), array.shape) ? &found->second : nullptr;

@@ -175,7 +175,7 @@ def test_the_fragments_of_fused_code(package):
 
 @needs_gpu
 def test_an_attention_request_and_a_score_mod(package):
-    request = json.loads(manual.example("attention.md", '"attention"'))
+    request = json.loads(manual.example("attention.md", '"return_lse"'))
     q, k, v = randn(3, 1, 2, 300, 128, dtype=torch.bfloat16)
     slopes = randn(2).abs()
     operands = {"query": q, "key": k, "value": v, "slopes": slopes}

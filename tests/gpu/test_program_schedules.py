@@ -68,7 +68,8 @@ CASES = {
     "a split scan": ("cumsum(x, 0)", lambda f, x: x.cumsum(0), {"x": (300001,)}),
     "scans of columns": ("cumsum(x, 0)", lambda f, x: x.cumsum(0), {"x": (5003, 24)}),
     "maxima with ties": (
-        "max_pool(round(x) + x * 0, [3, 3], [2, 2], [1, 1], ceil_mode=True) + max_pool(x, [3, 3], [2, 2], [1, 1], ceil_mode=True)",
+        "max_pool(round(x) + x * 0, [3, 3], [2, 2], [1, 1], ceil_mode=True)"
+        " + max_pool(x, [3, 3], [2, 2], [1, 1], ceil_mode=True)",
         lambda f, x: (
             f.max_pool2d(x.round(), 3, 2, 1, ceil_mode=True)
             + f.max_pool2d(x, 3, 2, 1, ceil_mode=True)
@@ -140,6 +141,23 @@ def test_statistics_in_one_pass_keep_what_is_special_about_a_row(torch, runner, 
     torch.testing.assert_close((a, b), (x.logsumexp(1), x.log_softmax(1)), equal_nan=True)
     assert (m[1].item(), v[1].item()) == (x[1, 0].item(), 0)
     torch.testing.assert_close(v[:, 0], x.double().var(1, correction=0).float(), equal_nan=True)
+
+
+def test_sums_about_another_centre_than_the_mean_are_right_in_long_rows(torch, runner):
+    x = (torch.arange(3 * 70001).view(3, -1) % 61 + 1e7).to(runner.device)
+    x[1, 5], x[2, 5] = -math.inf, math.inf
+    code = "d = x - amax(x, 1, True); a = sum(d * d, 1); b = sum(exp(x - amin(x, 1, True)), 1)"
+    a, b = compiled(runner, code, ["a", "b"], {"x": x})(x=x)
+    d = x.double() - x.amax(1, True)
+    expected = (d * d).sum(1), (x.double() - x.amin(1, True)).exp().sum(1)
+    torch.testing.assert_close((a, b), [each.float() for each in expected], equal_nan=True)
+
+
+def test_a_known_value_is_read_with_its_own_layout(torch, runner):
+    x = torch.randn(5, 7, device=runner.device).bfloat16()
+    tensors = {"x": x, "s": x.float().T.contiguous().T}
+    code = "f = known(cast(x, float32), s); y = reshape(f, [-1])"
+    assert torch.equal(compiled(runner, code, ["y"], tensors)(**tensors), x.float().flatten())
 
 
 def test_a_deterministic_scatter_repeats_and_is_as_accurate(torch, runner):

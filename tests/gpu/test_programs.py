@@ -45,6 +45,10 @@ SIZED = {
         "h = size(x, 1) // 2; out = cat([slice(x, 1, h), slice(y, 1, 0, h)], 1)",
         lambda torch, x, y: torch.cat([x[:, x.shape[1] // 2 :], y[:, : x.shape[1] // 2]], 1),
     ),
+    "padding to a multiple": (
+        "out = pad(x + y, [0, 8 + -1 * (size(x, 1) % 8)])",
+        lambda torch, x, y: torch.nn.functional.pad(x + y, [0, 8 - x.shape[1] % 8]),
+    ),
     "fixed bounds": (
         "out = slice(cat([x, y * 2], 0), 0, 3, -2, 2)",
         lambda torch, x, y: torch.cat([x, y * 2])[3:-2:2],

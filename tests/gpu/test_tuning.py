@@ -230,7 +230,7 @@ def test_max_autotune_tunes_both_passes_once_for_all_processes(torch, apart):
         assert f"{kernel}: query float16[2, 4, 1024, 128]" in listed
 
 
-@pytest.mark.parametrize("length", [12001, 30000, 70000])
+@pytest.mark.parametrize("length", [33001, 70000, 130000])
 def test_a_row_has_the_same_bits_with_and_without_a_cluster(torch, kcd, length):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("this GPU has no clusters")

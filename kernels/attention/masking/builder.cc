@@ -34,7 +34,7 @@ absl::StatusOr<Extent> ReadExtent(const v1::BuildBlockMask& request, PlanBuilder
         fmt::format("the block mask's `{}` is {{}}; it must be from 0 to {}", name, kMaxLength),
         {sizes.at(dim)}));
   }
-  const Extent extent = {sizes[0], sizes[1], sizes[2], sizes[3]};
+  Extent extent = {sizes[0], sizes[1], sizes[2], sizes[3]};
   KCD_RETURN_IF_ERROR(RequireWithinLimits(extent, plan));
   return extent;
 }
