@@ -66,7 +66,12 @@ class Sample(NamedTuple):
                 return x
             return x.detach().double().requires_grad_(x.requires_grad)
 
-        return self.mapped(widened)
+        wide = self.mapped(widened)
+        # A `dtype` that only repeats the input's would narrow it again.
+        dtype = self.kwargs.get("dtype")
+        if dtype and dtype.is_floating_point and dtype in [x.dtype for x in self.tensors()[:1]]:
+            return wide._replace(kwargs=wide.kwargs | {"dtype": torch.float64})
+        return wide
 
     def __str__(self):
         _, args, kwargs = self.mapped(lambda x: f"{x.dtype}{list(x.shape)}")
@@ -110,7 +115,8 @@ def assert_agrees(actual, expected, precise, where):
     if expected.dtype in (torch.float16, torch.bfloat16):
         precise = precise.to(expected.dtype)
         is_nearer = (actual.double() - precise).abs() < (actual.double() - expected).abs()
-        expected = torch.where(is_nearer | (actual == precise), precise, expected)
+        is_same = (actual == precise) | (actual.isnan() & precise.isnan())
+        expected = torch.where(is_nearer | is_same, precise, expected)
     torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m: f"{where}: {m}")
 
 
