@@ -145,12 +145,15 @@ bool FoldOneOnline(Body& body) {
     const auto waits = [&](size_t i) { return body.folds[i].pass + 1 == fold.pass; };
     if (fold.pass == 0 || std::ranges::any_of(body.SourcesOf({&x, 1}).folds, waits)) continue;
 
-    // About any other centre than the mean, the mean's own rounding would count at first order.
-    const auto sums_x = [&](size_t i) {
-      return body.folds[i].kind == expr::Fold::kSum && body.folds[i].input == x;
+    // Squares suit a mean: about another centre, the mean's own rounding would count at first
+    // order. Exponentials suit a maximum: a lesser centre may be -inf, which makes a term NaN.
+    const auto suits = [&](size_t i) {
+      const Folded& source = body.folds[i];
+      if (source.kind == expr::Fold::kMax || source.form == Folded::Form::kExponentials)
+        return !is_square;
+      return is_square && source.kind == expr::Fold::kSum && source.input == x;
     };
-    if (is_square && std::ranges::none_of(body.SourcesOf({&difference.arg[1], 1}).folds, sums_x))
-      continue;
+    if (std::ranges::none_of(body.SourcesOf({&difference.arg[1], 1}).folds, suits)) continue;
 
     const NodeId total = fold.results[0];
     const Value first(graph, body.NewVariable(term.dtype));

@@ -13,7 +13,7 @@ void UnrollShortDimension(Problem& problem);
 
 // The rest need Stream::per_row.
 
-// Sums of exp(x - c), where c waits for an earlier pass, and of (x - mean)², are worked out from
+// Sums of exp(x - c), where c comes of a maximum, and of (x - mean)², are worked out from
 // folds that do not need c. A softmax's or a norm's statistics then take one pass over memory.
 void FoldOnline(Body& body);
 

@@ -5,7 +5,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <cstring>
 #include <iostream>
+#include <limits>
 #include <numeric>
 
 #include "kernels/expr/compiler.h"
@@ -257,6 +260,27 @@ TEST_CASE("A random reduction gives the interpreter's values over any dimensions
 
 TEST_CASE("A GPU's schedule for a random reduction gives the interpreter's values on the CPU") {
   CHECK(HoldsForRandomCases(Where::kSimulatedGpu, true, 20));
+}
+
+TEST_CASE("A GPU's schedule sums a long row's squares about its maximum, beside exponentials") {
+  constexpr int64_t kLength = 70001;
+  const HostTensors tensors = {{"x", HostTensor::Make(kFloat32, {2, kLength})}};
+  double expected = 0;
+  for (int i = 0; i < kLength; ++i) {
+    for (const int row : {0, 1}) tensors.at("x").Set({row, i}, 10'000'000 + i % 61);
+    expected += (i % 61 - 60) * (i % 61 - 60);
+  }
+  const float least = -std::numeric_limits<float>::infinity();
+  std::memcpy(tensors.at("x").At({0, 5}), &least, sizeof(least));
+  v1::CompileKernelRequest request = PointwiseRequest("", {}, tensors);
+  v1::Reduction& reduction = *request.mutable_reduction();
+  reduction.set_code("d = x - amax(x); a = sum(d * d); b = sum(exp(x - amin(x)))");
+  for (const char* name : {"a", "b"}) reduction.add_outputs(name);
+  reduction.add_dims(1);
+  const HostTensors results = Must(HostKernel(request).Run(tensors));
+  CHECK(std::abs(results.at("a").Get({1}).f / expected - 1) < 1e-6);
+  CHECK(std::isinf(results.at("a").Get({0}).f));
+  CHECK(std::isnan(results.at("b").Get({0}).f));
 }
 
 TEST_CASE("A random pointwise kernel gives the interpreter's values on a GPU", "[.][gpu]") {
