@@ -109,6 +109,9 @@ class Storer {
                          fold.dims != std::vector{terms.rank() - 1 - Innermost(terms)})) {
       return false;
     }
+    // Plain operations fix the length, and a batch's changes from call to call.
+    if (std::ranges::count(fold.dims, 0) > 0 && !terms.shape[0].Is(terms.shape[0].example()))
+      return false;
     SymInt count = 1;
     for (const int dim : fold.dims) count = count * terms.shape[dim];
     // A longer row's kernel is right for a short one too, so that needs no guard.

@@ -129,7 +129,7 @@ const std::vector<Layer> kLayers = {
     {"a group norm's gradients",
      "y = group_norm(x, 3, w, b); dx = grad(y, x, g); dw = grad(y, w, g); db = grad(y, b, g)",
      {"dx", "dw", "db"},
-     3,
+     4,
      {{"x", {2, 6, 5, 8}}, {"w", {6}}, {"b", {6}}, {"g", {2, 6, 5, 8}}}},
     {"a batch norm and its gradients",
      "y = batch_norm(x, w); dx = grad(y, x, g); dw = grad(y, w, g)",
