@@ -248,17 +248,6 @@ def test_attention_refuses_a_tangent(dual):
             flex_attention(q, k, v, lambda s, b, h, q, kv: s * gain + bias[kv])
 
 
-def test_attention_refuses_a_transform():
-    q, k, v = inputs(grad=False)
-
-    def attend(q):
-        return flex_attention(q, k, v).sum()
-
-    for transformed in (lambda q: torch.vmap(attend)(q[None]), torch.func.grad(attend)):
-        with pytest.raises(kcd.Error, match="attention cannot run under vmap, grad"):
-            transformed(q)
-
-
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_jit_traces_a_fused_function_and_is_refused_the_rest(fused, kernel):

@@ -16,17 +16,21 @@ from kcd.torch import (
 )
 
 from tests.gpu.attention_case import assert_as_accurate
-from tests.gpu.torch_support import DEVICE, compiled, needs_gpu, randn, reference, with_gradients
+from tests.gpu.torch_support import (
+    DEVICE,
+    compiled,
+    int32,
+    needs_gpu,
+    randn,
+    reference,
+    with_gradients,
+)
 from tests.support.daemon import SOURCE_DIR
 
 pytest_plugins = ["tests.gpu.torch_support"]
 pytestmark = pytest.mark.usefixtures("requests")
 
 QUERIES, KEYS = [70, 1, 20], [150, 90, 20]
-
-
-def int32(numbers):
-    return torch.tensor([*numbers], dtype=torch.int32, device=DEVICE)
 
 
 def starts(lengths):

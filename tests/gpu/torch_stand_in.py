@@ -6,6 +6,7 @@ So everything above the kernel is tested on any machine: tracing, autograd and t
 import math
 
 import torch
+from kcd._attachments import refuse_watchers, require_memory, unwatched
 from torch.nn.attention.flex_attention import create_block_mask
 
 from tests.gpu.dropout import factors
@@ -152,7 +153,7 @@ def attention_backward(fields, operands):
     with torch._C._ForceDispatchKeyGuard(*PLAIN_KEYS), torch.enable_grad():
         leaves = [operands[name].detach() for name in names]
         leaves = [x.requires_grad_() for x in (*leaves[:3], *(x.float() for x in leaves[3:]))]
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        with unwatched():
             loss = sum(
                 (x.nan_to_num(0, 0, 0) * seeds[name]).sum() for name, x in forward(*leaves).items()
             )
@@ -177,6 +178,11 @@ def block_lists(fields, operands):
 def kernel_for(request):
     def kernel(**operands):
         assert all(each["name"] in operands for each in request["tensors"] + request["scalars"])
+        # A real kernel makes these checks too.
+        refuse_watchers()
+        for name, operand in operands.items():
+            if isinstance(operand, torch.Tensor):
+                require_memory(name, operand)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if "build_block_mask" in request:
                 results = block_lists(request["build_block_mask"], operands)

@@ -3,14 +3,21 @@
 Tests import this before pytest loads it as a plugin, hence: PYTEST_DONT_REWRITE
 """
 
+import functools
+import io
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.gpu import torch_stand_in
 from tests.gpu.conftest import has_gpu
 from tests.gpu.dropout import factors
+from tests.support.daemon import SOURCE_DIR
 
 DEVICE = "cuda" if has_gpu() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="there is no GPU")
@@ -18,10 +25,9 @@ if DEVICE == "cpu":
     torch.set_num_threads(1)
 
 
-@pytest.fixture
-def requests(package, monkeypatch):
+def start_afresh(monkeypatch):
     """Readies kcd.torch as if newly imported, and lists what it asks to have compiled."""
-    from kcd._tracing import fused, program
+    from kcd._tracing import fused, fused_operator, program
     from kcd.torch import _dispatch
 
     asked, real = [], program.compiler_for
@@ -37,9 +43,14 @@ def requests(package, monkeypatch):
     monkeypatch.setattr(program, "compiler_for", compiler_for)
     monkeypatch.setattr(program, "_programs", {})
     monkeypatch.setattr(fused, "_plans", {})
+    monkeypatch.setattr(fused_operator, "_plans", {})
     torch.manual_seed(0)
+    return asked
 
-    yield asked
+
+@pytest.fixture
+def requests(package, monkeypatch):
+    yield start_afresh(monkeypatch)
     package.check()
 
 
@@ -64,6 +75,50 @@ def compiled(function, **options):
     # On a CPU, Inductor would spend most of a minute in the C++ compiler.
     backend = "inductor" if DEVICE == "cuda" else "aot_eager"
     return torch.compile(function, **{"fullgraph": True, "backend": backend} | options)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
+def exported(function, arguments, shapes=None, **options):
+    """The function, once it has been exported, saved and loaded again."""
+    shapes, file = shapes and (tuple(shapes),), io.BytesIO()
+    program = torch.export.export(
+        Calling(function), (*arguments,), dynamic_shapes=shapes, **options
+    )
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file).module()
+
+
+def saving(operators, function):
+    """The function, under a selective checkpoint that saves these operators' results."""
+    contexts = functools.partial(create_selective_checkpoint_contexts, operators)
+    return functools.partial(checkpoint, function, use_reentrant=False, context_fn=contexts)
+
+
+def profiled_names(function):
+    """Its result, and kcd's events in order."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = function()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    return result, [event.name for event in events if event.name.startswith("kcd::")]
+
+
+def run_python(*arguments, **variables):
+    """In a new process, which finds the package and the tests."""
+    paths = {"PYTHONPATH": f"{SOURCE_DIR / 'client/python'}{os.pathsep}{SOURCE_DIR}"}
+    subprocess.run([sys.executable, *arguments], env=os.environ | paths | variables, check=True)
+
+
+def int32(numbers):
+    return torch.tensor([*numbers], dtype=torch.int32, device=DEVICE)
 
 
 def randn(*shape, dtype=torch.float32, grad=False):

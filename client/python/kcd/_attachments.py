@@ -5,13 +5,15 @@ This module imports PyTorch, so the rest of the package imports it only once it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ._library import Error
 
@@ -23,7 +25,8 @@ _function_modes = torch._C._len_torch_function_stack
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _is_jit_tracing = torch._C._is_tracing
-_is_transforming = torch._C._are_functorch_transforms_active
+is_transforming = torch._C._are_functorch_transforms_active
+is_profiling = torch._C._autograd._profiler_enabled
 
 
 def under_dispatch_mode() -> bool:
@@ -37,7 +40,7 @@ def may_have_tangents() -> bool:
 
 def is_watched() -> bool:
     """Whether PyTorch may do more for an operator on ordinary tensors than run it."""
-    return may_have_tangents() or under_dispatch_mode() or _is_transforming() or _is_jit_tracing()
+    return may_have_tangents() or under_dispatch_mode() or is_transforming() or _is_jit_tracing()
 
 
 def under_function_mode() -> bool:
@@ -46,6 +49,25 @@ def under_function_mode() -> bool:
         isinstance(mode, DeviceContext)
         for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     )
+
+
+@contextlib.contextmanager
+def unwatched(*, keep_fake: bool = False) -> Iterator[None]:
+    """Hides a tracer's own work from the dispatch modes, and from the hooks on saved tensors.
+
+    A graph would keep it as dead nodes. Worse, a checkpoint pairs the operators and the saved
+    tensors of two runs by counting them, so work that only one run does would shift all the rest.
+    """
+    fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) if keep_fake else None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        if fake:
+            stack.enter_context(fake)
+        if torch._C._autograd._top_saved_tensors_default_hooks(False):
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+            )
+        yield
 
 
 def any_subclass(values: Iterable[Any]) -> bool:
@@ -74,20 +96,25 @@ def _redefines_functions(kind: Any) -> bool:
     return own is not _NO_FUNCTION and own is not vars(Tensor)["__torch_function__"].__func__
 
 
-def refuse_transforms(what: str) -> None:
-    """Those that no custom operator of kcd's can serve."""
-    if _is_transforming():
-        raise Error(
-            f"{what} cannot run under vmap, grad or another transform of torch.func; put the "
-            "mapped dimension in the batch, and take gradients with torch.autograd"
-        )
+def profiled(name: str, tensors: Iterable[Any]) -> Any:
+    """The context of an event like an operator's, for a call that passes the dispatcher by."""
+    shown = [each for each in tensors if isinstance(each, Tensor)]
+    return torch._C._profiler._RecordFunctionFast(name, shown)
+
+
+def refuse_jit_trace(what: str) -> None:
     if _is_jit_tracing():
         raise Error(f"torch.jit.trace cannot record {what}; use torch.compile")
 
 
 def refuse_watchers() -> None:
     """Before a launch."""
-    refuse_transforms("a kernel")
+    if is_transforming():
+        raise Error(
+            "a kernel cannot run under vmap, grad or another transform of torch.func; put the "
+            "mapped dimension in the batch, and take gradients with torch.autograd"
+        )
+    refuse_jit_trace("a kernel")
     if under_dispatch_mode():
         raise Error(
             "a dispatch mode is active, as under make_fx or FakeTensorMode, and would not see this "

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._C import _is_any_autocast_enabled
 
+from .._attachments import unwatched
 from .casts import NARROW, cast, symbolic, trace_of
 from .sources import refusal
 from .values import Value
@@ -84,6 +85,7 @@ def _verdict(
     return _verdicts[key]
 
 
+@unwatched()
 def _result(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], device: str
 ) -> torch.dtype | None:

@@ -17,6 +17,7 @@ import torch
 from torch.autograd import _get_sequence_nr  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
 
+from .._attachments import unwatched
 from .._library import Error
 from .values import Symbolic
 
@@ -54,7 +55,7 @@ def count_functions(trace_again: Callable[[], object], device: torch.device) -> 
             forwards.append(frame)
 
     gpus, debugger = [device] if device.type == "cuda" else [], sys.gettrace()
-    with torch.random.fork_rng(gpus), contextlib.suppress(Error):
+    with unwatched(keep_fake=True), torch.random.fork_rng(gpus), contextlib.suppress(Error):
         sys.settrace(watch)
         try:
             trace_again()

@@ -28,16 +28,22 @@ _MOST_STEADY_PLANS = 8
 _plans: dict[Hashable, Plan] = {}
 
 
-def _device_among(arguments: Sequence[Any]) -> torch.device | None:
-    """That of the first tensor with dimensions, since a 0-d one may be on the CPU."""
+def _first_device(arguments: Sequence[Any]) -> torch.device | None:
     device = None
     for each in arguments:
         if isinstance(each, Tensor):
             if each.ndim or not each.is_cpu:
                 return each.device
             device = each.device
-        elif type(each) in (list, tuple) and (inner := _device_among(each)):
+        elif type(each) in (list, tuple) and (inner := _first_device(each)):
             return inner
+    return device
+
+
+def device_among(arguments: Sequence[Any]) -> torch.device:
+    """That of the first tensor with dimensions, since a 0-d one may be on the CPU."""
+    if (device := _first_device(arguments)) is None:
+        raise refusal("a fused function needs a PyTorch tensor among its arguments")
     return device
 
 
@@ -80,7 +86,7 @@ class Fused:
     """A function is traced at every call, unless it is pure and has had such arguments before."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self.function = function
         self._code = getattr(function, "__code__", None)
         self._globals = globals_if_pure(function, _safe_attributes())
         self._replays: dict[Hashable, _Replay] = {}
@@ -89,7 +95,7 @@ class Fused:
         self._vetted: Plan | None = None
 
     def run(self, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        function = self._function
+        function = self.function
         given = (*args, *kwargs.values()) if kwargs else args
         key = None
         tensors: list[Tensor] = []
@@ -107,17 +113,12 @@ class Fused:
             return function(*args, **kwargs)
         return self._trace_and_run(args, kwargs, given, key, tensors)
 
-    def _trace_and_run(
-        self, args: Any, kwargs: Any, given: Sequence[Any], key: Hashable, tensors: list[Tensor]
-    ) -> Any:
-        """With a `key`, `tensors` are all those among the arguments."""
-        function = self._function
-        device = _device_among(given)
-        if device is None:
-            raise refusal("a fused function needs a PyTorch tensor among its arguments")
-        unsteady = len(self._first_plans) > _MOST_STEADY_PLANS
-        trace = Fusion(device, views_early=unsteady or key is None)
-        before = nodes_so_far()
+    def is_unsteady(self) -> bool:
+        return len(self._first_plans) > _MOST_STEADY_PLANS
+
+    def plan_for(self, args: Any, kwargs: Any, trace: Fusion) -> tuple[Plan, type | None] | None:
+        """As `_plan_for`, but None if only PyTorch can get the function's gradient right."""
+        function, device, before = self.function, trace.device, nodes_so_far()
 
         def may_have_function() -> bool:
             return torch.is_grad_enabled() and nodes_so_far() != before
@@ -126,17 +127,27 @@ class Fused:
             plan, holder = _plan_for(function, args, kwargs, trace)
         except Error:
             if may_have_function() and _applies_a_function(function, args, kwargs, device):
-                return function(*args, **kwargs)
+                return None
             raise
-        if not unsteady:
+        if not self.is_unsteady():
             self._first_plans.add(plan)
         if trace.needs_autograd and any(each.requires_grad for each in trace.tensors):
-            return function(*args, **kwargs)
+            return None
         if plan is not self._vetted and may_have_function():
             if _applies_a_function(function, args, kwargs, device):
-                return function(*args, **kwargs)
+                return None
             self._vetted = plan
+        return plan, holder
 
+    def _trace_and_run(
+        self, args: Any, kwargs: Any, given: Sequence[Any], key: Hashable, tensors: list[Tensor]
+    ) -> Any:
+        """With a `key`, `tensors` are all those among the arguments."""
+        device = device_among(given)
+        trace = Fusion(device, views_early=self.is_unsteady() or key is None)
+        if (found := self.plan_for(args, kwargs, trace)) is None:
+            return self.function(*args, **kwargs)
+        plan, holder = found
         on_cpu = device.type == "cpu"
         results = plan.run(trace.tensors, trace.numbers, on_cpu)
         # Not if PyTorch made a tensor for it, or it met one twice, or read a scalar from the CPU.

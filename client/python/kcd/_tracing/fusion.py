@@ -198,7 +198,7 @@ class Fusion(WholeTrace):
         return type(returned)([self._result(function, each) for each in returned])
 
     def _refuse_views_of_statistics(self, function: Any) -> None:
-        memory = {f"t{at}": x.untyped_storage().data_ptr() for at, x in enumerate(self.tensors)}
+        memory = {f"t{at}": x.untyped_storage()._cdata for at, x in enumerate(self.tensors)}
         if {memory.pop(name) for name in self.updates}.intersection(memory.values()):
             raise refusal(STATISTIC_IN_USE, function)
 

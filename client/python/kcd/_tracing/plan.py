@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
+from .._attachments import any_subclass, is_profiling, is_watched, profiled
 from .._library import Error
 from . import devices
 from .casts import NARROW
@@ -34,8 +35,8 @@ class Code(NamedTuple):
     reach: Reach
     # As in a WholeTrace.
     scatters: bool
-    # The next value of each running statistic, by its slot.
-    updates: Mapping[int, str]
+    # The slot of each running statistic, and its next value.
+    updates: Sequence[tuple[int, str]] = ()
     # What the forward pass also writes, if a gradient will want it.
     statistics: Sequence[str] = ()
 
@@ -43,9 +44,12 @@ class Code(NamedTuple):
 class Plan:
     """One text, for tensors of given dtypes and ranks on one kind of device."""
 
+    # Whether the forward pass ran as an operator, as the backward pass then must.
+    is_operator = False
+
     def __init__(self, code: Code, traced: Traced) -> None:
-        self._code, self._scatters = code, code.scatters
-        results = [*code.results, *code.updates.values()]
+        self.code, self._scatters = code, code.scatters
+        results = [*code.results, *(value for _, value in code.updates)]
         self._outputs = [f"out{number}" for number in range(len(results))]
         text = "\n".join([*code.lines, *map("{} = {}".format, self._outputs, results)])
         self._sources = traced.sources()
@@ -53,7 +57,7 @@ class Plan:
         # A launch runs where its tensors are, and so needs at least one.
         slots = sorted({*map(int, _TENSOR.findall(text))}) or [0]
         self._inputs = [(self._program.names[slot], slot) for slot in slots]
-        self._updated = [*code.updates]
+        self._updated = [slot for slot, _ in code.updates]
         self._differentiable = sorted(frozenset().union(*code.reach))
         self._gradients: dict[tuple[tuple[int, ...], ...], Plan] = {}
         self._recording = self
@@ -63,7 +67,7 @@ class Plan:
 
     def record(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
         """Gives the results, and the statistics that the gradient takes."""
-        found, count = self._recording.launch(tensors, numbers, on_cpu), len(self._code.results)
+        found, count = self._recording.launch(tensors, numbers, on_cpu), len(self.code.results)
         return found[:count], found[count:]
 
     def run(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
@@ -71,7 +75,7 @@ class Plan:
         if torch.is_grad_enabled():
             for slot in self._differentiable:
                 if tensors[slot].requires_grad:
-                    return _Recorded.apply(self, numbers, on_cpu, *tensors)  # type: ignore[no-untyped-call]
+                    return Recorded.apply(self, numbers, on_cpu, *tensors)  # type: ignore[no-untyped-call]
         return self.launch(tensors, numbers, on_cpu)
 
     def launch(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
@@ -100,7 +104,7 @@ class Plan:
 
     def reached_by(self, results: Sequence[int], wanted: Sequence[bool]) -> tuple[int, ...]:
         """The wanted slots that the gradients of these results reach."""
-        reached = frozenset().union(*(self._code.reach[at] for at in results))
+        reached = frozenset().union(*(self.code.reach[at] for at in results))
         return tuple(slot for slot in sorted(reached) if wanted[slot])
 
     def gradient(
@@ -113,7 +117,7 @@ class Plan:
         """Its `tensors` are this plan's, the statistics, and a gradient for each result."""
         if plan := self._gradients.get((results, slots)):
             return plan
-        code, seeds = self._code, range(len(tensors) - len(results), len(tensors))
+        code, seeds = self.code, range(len(tensors) - len(results), len(tensors))
         saved = enumerate(code.statistics, seeds.start - len(code.statistics))
         values, first = [*code.results, *(f"known({x}, t{at})" for at, x in saved)], len(code.lines)
         lines = [*code.lines, *(f"v{at} = {x}" for at, x in enumerate(values, first))]
@@ -125,7 +129,7 @@ class Plan:
         names = [*names, *[""] * len(code.statistics), *(f"grad_out{at}" for at in results)]
         sources = Sources(names, places)
         traced = Traced((), tensors, numbers, lambda: sources, are_mods=False)
-        plan = Plan(Code(lines, texts, [reach] * len(slots), code.scatters, {}), traced)
+        plan = Plan(Code(lines, texts, [reach] * len(slots), code.scatters), traced)
         self._gradients[results, slots] = plan
         return plan
 
@@ -159,7 +163,7 @@ def _in_memory(gradient: Tensor) -> Tensor:
     return gradient.to_dense().resolve_neg()
 
 
-class _Recorded(torch.autograd.Function):
+class Recorded(torch.autograd.Function):
     """It keeps the inputs and the statistics. The gradient computes again what else it needs."""
 
     @staticmethod
@@ -184,7 +188,17 @@ class _Recorded(torch.autograd.Function):
         if slots:
             tensors = [*ctx.saved_tensors, *map(_in_memory, given.values())]
             gradient = plan.gradient((*given,), slots, tensors, numbers)
-            for slot, each in zip(slots, gradient.run(tensors, numbers, on_cpu), strict=True):
+            if plan.is_operator or is_watched() or any_subclass(given.values()):
+                from .fused_operator import run_as_operator
+
+                learned = [tensors[slot] for slot in slots]
+                results = run_as_operator(gradient, tensors, numbers, learned, learned)
+            elif is_profiling():
+                with profiled("kcd::fused", tensors):
+                    results = gradient.run(tensors, numbers, on_cpu)
+            else:
+                results = gradient.run(tensors, numbers, on_cpu)
+            for slot, each in zip(slots, results, strict=True):
                 found[3 + slot] = each
         return tuple(found)
 
@@ -215,8 +229,8 @@ def plan_of(trace: Fusion, count: int) -> Plan:
             text = f"cast({source.name}, {dtype_name(dtype)}, rounding='late')"
             lines[int(result[1:])] = f"{result} = {text}"
     traced = Traced((), trace.tensors, trace.numbers, lambda: sources, are_mods=False)
-    updates = {int(name[1:]): value.name for name, value in trace.updates.items()}
-    for slot in updates:
+    updates = [(int(name[1:]), value.name) for name, value in trace.updates.items()]
+    for slot, _ in updates:
         readers = [at for at, line in enumerate(lines) if str(slot) in _TENSOR.findall(line)]
         if len(readers) > 1:
             raise Error(f"{sources.places[readers[-1]]}: {STATISTIC_IN_USE}")

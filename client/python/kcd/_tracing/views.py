@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .._attachments import under_dispatch_mode, unwatched
 from .casts import cast, symbolic, trace_of
 from .sources import refusal
 from .trace import Kind
@@ -30,6 +31,14 @@ MOST_DIMENSIONS = 8
 @functools.lru_cache(maxsize=1024)
 def _hollow(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty((), dtype=torch.bool, device="cpu").expand(shape)
+
+
+def _on_hollow(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Any:
+    """What `function` gives for tensors of these shapes."""
+    if not under_dispatch_mode():
+        return function(*map(_hollow, shapes))
+    with unwatched():
+        return function(*map(_hollow, shapes))
 
 
 def is_symbolic(size: Any) -> bool:
@@ -51,9 +60,10 @@ def text_of(value: Value, sizes: Any) -> str:
 
 
 def shape_after(name: str, value: Value, *args: Any, **kwargs: Any) -> torch.Size:
+    function, others = operator.methodcaller(name, *args, **kwargs), []
     if name.endswith("_as"):
-        args, kwargs = (*(_hollow(each.shape) for each in (*args, *kwargs.values())),), {}
-    return getattr(_hollow(value.shape), name)(*args, **kwargs).shape  # type: ignore[no-any-return]
+        function, others = getattr(torch.Tensor, name), [x.shape for x in (*args, *kwargs.values())]
+    return _on_hollow(function, value.shape, *others).shape  # type: ignore[no-any-return]
 
 
 def moved(value: Value, function: str, arguments: Any, shape: Sequence[int]) -> Value:
@@ -116,7 +126,7 @@ def contiguous(value: Any, memory_format: Any = torch.contiguous_format) -> Any:
 
 def permuted(value: Value, function: Callable[[torch.Tensor], torch.Tensor]) -> Value:
     # Each dimension's size is its number.
-    order = [*function(_hollow((*range(value.ndim),))).shape]
+    order = [*_on_hollow(function, (*range(value.ndim),)).shape]
     return moved(value, "permute", order, [value.shape[dim] for dim in order])
 
 
@@ -172,8 +182,8 @@ def _narrow(input: Value, dim: int, start: int, length: int) -> Any:
 
 def _parts(name: str, input: Value, sizes: Any, dim: int) -> tuple[Value, ...]:
     dim = dim_of(input, dim)
-    lengths = [part.shape[dim] for part in getattr(_hollow(input.shape), name)(sizes, dim)]
-    return parts(input, lengths, dim)
+    found = _on_hollow(operator.methodcaller(name, sizes, dim), input.shape)
+    return parts(input, [part.shape[dim] for part in found], dim)
 
 
 def parts(input: Value, lengths: Sequence[Any], dim: int) -> tuple[Value, ...]:

@@ -17,7 +17,9 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
-from . import _registry
+# An exported program finds its operators, and their rules, once these are imported.
+from .._tracing import fused_operator  # noqa: F401
+from . import _flops, _registry, _vmap  # noqa: F401
 from ._backend.report import explain
 from ._flash import flash_attn_func, flash_attn_varlen_func
 from ._flex import create_block_mask, flex_attention

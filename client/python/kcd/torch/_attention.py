@@ -21,6 +21,11 @@ _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
 _OUTSIDE_SEQUENCES = ("sinks", "key_scale", "value_scale")
 _BOUNDS = ("max_queries", "max_keys")
 
+# By the role of an input, the dimension that has its batch or its heads, if it has them.
+_BY_HEAD = ("query", "key", "value", "list", "key_scale", "value_scale", "new_key", "new_value")
+BATCH_DIMS = dict.fromkeys((*_BY_HEAD, "query_lengths", "key_lengths"), 0)
+HEAD_DIMS = dict.fromkeys(_BY_HEAD, 1) | {"sinks": 0}
+
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
@@ -48,6 +53,13 @@ class Options(NamedTuple):
     @property
     def first_captured(self) -> int:
         return 3 + self.lists + len(self.named)
+
+    def captured(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs[self.first_captured : -1 if self.dropout else None]
+
+    def roles(self) -> tuple[str, ...]:
+        """What each of the inputs is, up to the captured ones."""
+        return ("query", "key", "value", *["list"] * self.lists, *self.named)
 
     def differentiated(self) -> list[int]:
         """The inputs that the backward pass gives gradients for, in its order."""
@@ -239,7 +251,7 @@ def _in_memory(gradient: Tensor) -> Tensor:
     return gradient.clone() if gradient._is_zerotensor() or gradient.is_neg() else gradient
 
 
-class _Attend(torch.autograd.Function):
+class Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *inputs: Tensor) -> tuple[Tensor, ...]:
         out, lse, *max_scores = passes.forward(inputs)
@@ -249,7 +261,6 @@ class _Attend(torch.autograd.Function):
         return (out, lse, *max_scores) if passes.options.lse else (out, *max_scores)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         options = ctx.passes.options
         out, lse, *inputs = ctx.saved_tensors
@@ -265,8 +276,13 @@ def _slots_in(text: str) -> tuple[int, ...]:
     return tuple(sorted({int(slot) for slot in re.findall(r"\bt(\d+)", text)}))
 
 
+def learned_slots(traced: Traced) -> tuple[int, ...]:
+    """Those of the score mod's tensors that require a gradient."""
+    return (*[s for s in _slots_in(traced.texts[1]) if traced.tensors[s].requires_grad],)
+
+
 @functools.lru_cache(256)
-def _with_learned(options: Options, learned: tuple[int, ...]) -> Options:
+def with_learned(options: Options, learned: tuple[int, ...]) -> Options:
     """It is cached because `_replace` would add a microsecond to each call."""
     return options._replace(learned=learned)
 
@@ -302,26 +318,30 @@ def draw_seeds(device: torch.device, count: int = 1) -> Tensor:
     return torch.randint(1 << 62, (count,), dtype=torch.int64, device=device)
 
 
-def attend(
-    make_passes: Any, tensors: Sequence[Tensor], traced: Traced, options: Options
-) -> Sequence[Tensor]:
-    """`tensors` are the inputs up to the captured ones. Gives out, and any lse and max_scores."""
+def all_inputs(tensors: Sequence[Tensor], traced: Traced, options: Options) -> Sequence[Tensor]:
+    """What the passes take, from the inputs up to the captured ones. It draws any seed."""
     if options.lists and tensors[3].ndim == 3:
         batch, heads, _ = tensors[3].shape
         wanted = tensors[0].shape
         if (batch != 1 and batch != wanted[0]) or (heads != 1 and heads != wanted[1]):
             tensors = _with_fitted_lists(tensors, traced.texts[0])
     inputs = (*tensors, *traced.tensors)
+    return (*inputs, draw_seeds(tensors[0].device)) if options.dropout else inputs
+
+
+def attend(
+    make_passes: Any, tensors: Sequence[Tensor], traced: Traced, options: Options
+) -> Sequence[Tensor]:
+    """`tensors` are the inputs up to the captured ones. Gives out, and any lse and max_scores."""
+    inputs = all_inputs(tensors, traced, options)
     if may_have_tangents():
         for name, tensor in zip_longest(("query", "key", "value"), inputs):
             refuse_tangent(name or "a tensor that a mod captures", tensor)
-    if options.dropout:
-        inputs += (draw_seeds(tensors[0].device),)
     if torch.is_grad_enabled():
-        learned = [s for s in _slots_in(traced.texts[1]) if traced.tensors[s].requires_grad]
+        learned = learned_slots(traced)
         if learned or torch._C._any_requires_grad(*tensors):
-            passes = make_passes(traced, _with_learned(options, tuple(learned)))
-            return _Attend.apply(passes, *inputs)  # type: ignore[no-any-return,no-untyped-call]
+            passes = make_passes(traced, with_learned(options, learned))
+            return Attend.apply(passes, *inputs)  # type: ignore[no-any-return,no-untyped-call]
     return make_passes(traced, options).forward(inputs)  # type: ignore[no-any-return]
 
 

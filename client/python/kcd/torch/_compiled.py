@@ -18,8 +18,8 @@ from torch.nn.attention.flex_attention import noop_mask
 
 from .._tracing import operations
 from .._tracing.trace import at_launch, trace_mods
-from ._attention import Options, attend, options_from
-from ._operators import Operators, build_lists_as_operator
+from ._attention import Options, options_from
+from ._sharding import attend_as_operator, build_whole_lists
 
 # Where Dynamo puts `kernel_options` among the arguments of FlexAttention's operator, and of these.
 _KERNEL_OPTIONS = 6
@@ -54,7 +54,7 @@ class _Attention(HigherOrderOperator):
         scale, dropout = None if scale is None else float(scale), float(options["dropout"])
         chosen = options_from({**options, "scale": scale, "dropout": dropout})
         tensors = (query, key, value, *mask[:-1])
-        return tuple(attend(Operators, tensors, trace_mods(*mods, query.device), chosen))
+        return tuple(attend_as_operator(tensors, trace_mods(*mods, query.device), chosen))
 
 
 class _BlockLists(HigherOrderOperator):
@@ -75,7 +75,7 @@ class _BlockLists(HigherOrderOperator):
     ) -> Any:
         *shape, mask_mod = mask
         traced = trace_mods(_bound(mask_mod, mask_captures), None, anchor.device)
-        return tuple(build_lists_as_operator(traced, shape, options["block_size"], anchor))
+        return tuple(build_whole_lists(traced, shape, options["block_size"], anchor))
 
 
 _attention: Any = _Attention("kcd_attention")  # type: ignore[no-untyped-call]

@@ -8,12 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attachments import refuse_transforms
+from .._attachments import (
+    any_subclass,
+    is_profiling,
+    is_transforming,
+    profiled,
+    refuse_jit_trace,
+    under_dispatch_mode,
+    under_function_mode,
+)
 from .._library import Error
-from .._tracing.sources import device_words
-from .._tracing.trace import trace_mods
-from ._attention import Options, attend
-from ._operators import KernelsUntilWatched, Operators, must_be_operator
+from .._tracing.sources import Sources, device_words
+from .._tracing.trace import Traced, trace_mods
+from ._attention import Kernels, Options, attend
+from ._operators import Operators
+from ._sharding import attend_as_operator
 
 
 class BadArgument(Error, ValueError, RuntimeError):
@@ -57,6 +66,32 @@ def checked_sinks(sinks: Tensor, heads: int) -> Tensor:
     return sinks.float()
 
 
+def must_be_operator(tensors: Sequence[Tensor]) -> bool:
+    return (
+        under_dispatch_mode() or under_function_mode() or is_transforming() or any_subclass(tensors)
+    )
+
+
+class _KernelsUntilWatched(Kernels):
+    """For a forward pass that nothing has to see. Its backward pass may still be watched."""
+
+    def __init__(self, traced: Traced, options: Options) -> None:
+        super().__init__(traced, options)
+        self._texts, self._numbers = traced.texts, traced.numbers
+
+    def backward(
+        self, inputs: Sequence[Tensor], results: Sequence[Tensor], **outputs: Tensor
+    ) -> Any:
+        # With gradients on, autograd watches, and must learn that there is no second derivative.
+        if must_be_operator(results) or torch.is_grad_enabled():
+            traced = Traced(self._texts, (), self._numbers, lambda: Sources([], []))
+            return Operators(traced, self.options).backward(inputs, results)
+        if is_profiling():
+            with profiled("kcd::attention_backward", inputs):
+                return super().backward(inputs, results, **outputs)
+        return super().backward(inputs, results, **outputs)
+
+
 def dispatch(
     tensors: Sequence[Tensor], mask_mod: Any, score_mod: Any, options: Options
 ) -> Sequence[Tensor]:
@@ -66,11 +101,15 @@ def dispatch(
         raise BadArgument(f'query is on {device_words(query.device)}; move it with .to("cuda")')
     if options.dropout and not 0 < options.dropout <= 1:
         raise BadArgument(f"dropout_p is {options.dropout}; give a probability from 0 to 1")
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         from . import _compiled
 
         return _compiled.attend_in_graph(tensors, mask_mod, score_mod, options)  # type: ignore[no-any-return]
-    refuse_transforms("kcd's attention")
+    refuse_jit_trace("kcd's attention")
     traced = trace_mods(mask_mod, score_mod, query.device)
-    is_watched = must_be_operator((*tensors, *traced.tensors))
-    return attend(Operators if is_watched else KernelsUntilWatched, tensors, traced, options)
+    if must_be_operator((*tensors, *traced.tensors)):
+        return attend_as_operator(tensors, traced, options)
+    if is_profiling():
+        with profiled("kcd::attention", tensors):
+            return attend(_KernelsUntilWatched, tensors, traced, options)
+    return attend(_KernelsUntilWatched, tensors, traced, options)

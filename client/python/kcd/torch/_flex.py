@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
-from .._attachments import refuse_transforms
+from .._attachments import is_profiling, profiled, refuse_jit_trace
 from .._tracing.trace import trace_mods
 from . import _dispatch
 from ._attention import Options, build_lists
 from ._dispatch import BadArgument, autocast, checked_sinks, dispatch, is_autocasting
-from ._operators import build_lists_as_operator, must_be_operator
+from ._sharding import build_whole_lists
 
 # PyTorch's stand-in for no lists at all is a single block of this size.
 _WHOLE = 1 << 30
@@ -155,17 +155,20 @@ def create_block_mask(
     lists: Any
     if not _dispatch.runs_kernels(anchor):
         lists = pytorch.create_block_mask(mask_mod, *shape, device, block).as_tuple()[2:10]
-    elif torch.compiler.is_compiling():
+    elif torch.compiler.is_dynamo_compiling():
         from . import _compiled
 
         lists = _compiled.build_lists_in_graph(anchor, mask_mod, shape, block)
     elif mask_mod is None:
         raise BadArgument("mask_mod is None; pass noop_mask to mask nothing")
     else:
-        refuse_transforms("kcd's create_block_mask")
+        refuse_jit_trace("kcd's create_block_mask")
         traced = trace_mods(mask_mod, None, anchor.device)
-        if must_be_operator(traced.tensors):
-            lists = build_lists_as_operator(traced, shape, block, anchor)
+        if _dispatch.must_be_operator(traced.tensors):
+            lists = build_whole_lists(traced, shape, block, anchor)
+        elif is_profiling():
+            with profiled("kcd::block_lists", traced.tensors):
+                lists = build_lists(traced, shape, block, anchor.device)
         else:
             lists = build_lists(traced, shape, block, anchor.device)
     if not separate_full_blocks:

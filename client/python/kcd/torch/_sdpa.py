@@ -98,16 +98,16 @@ def _reader(mask: Tensor, batch: Sequence[int]) -> Mod:
         mask = mask.flatten(0, -4) if is_shared else _with_one_batch(mask, batch)
     has_batch = mask.ndim == 4
     batch_step = 1 if has_batch and mask.shape[0] != 1 else 0
-    # Both count from the end, so -1 is the keys.
-    read, dropped = [], []
+    # `read` counts from the end, so -1 is the keys.
+    read, kept = [], [*mask.shape[:-3]]
     for dim in range(-min(mask.ndim, 3), 0):
         if mask.shape[dim] > 1 and mask.stride(dim) == 0 and not mask.requires_grad:
             mask = mask.narrow(dim, 0, 1)
-        if mask.shape[dim] == 1:
-            dropped.append(dim)
-        else:
+        if mask.shape[dim] != 1:
             read.append(dim)
-    table = mask.squeeze(dropped) if dropped else mask
+            kept.append(mask.shape[dim])
+    # A DTensor cannot squeeze several dimensions at once.
+    table = mask if len(kept) == mask.ndim else mask.view(kept)
 
     def element(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         indices = [(h, q_idx, kv_idx)[dim] for dim in read]
