@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ._attachments import may_have_tangents, refuse_tangent
@@ -73,6 +74,12 @@ def register_autograd(operator: Any) -> Callable[[Callable[..., Any]], None]:
     return register
 
 
+@functools.cache
+def _single_level(function: Any) -> Any:
+    parts = {name: staticmethod(getattr(function, name)) for name in ("forward", "backward")}
+    return type(function.__name__, (_SingleLevelFunction,), parts)
+
+
 def add_node(function: Any, *args: Any) -> Any:
     """Applies an autograd.Function inside an operator, to the present level of torch.func alone.
 
@@ -80,7 +87,7 @@ def add_node(function: Any, *args: Any) -> Any:
     off, so an operator that it called would go unrecorded at the outer levels.
     """
     with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(*args)
+        return _single_level(function).apply(*args)
 
 
 def sample_by_sample(

@@ -160,7 +160,8 @@ def _in_memory(gradient: Tensor) -> Tensor:
         )
     if gradient._is_zerotensor():
         return torch.zeros_like(gradient)
-    return gradient.to_dense().resolve_neg()
+    is_plain = gradient.layout is torch.strided and not gradient.is_neg()
+    return gradient if is_plain else gradient.to_dense().resolve_neg()
 
 
 class Recorded(torch.autograd.Function):

@@ -166,16 +166,17 @@ class Kernels:
 
     def _describe(self, inputs: Sequence[Tensor], *, backward: bool) -> dict[str, Any]:
         """The fields of a _Request, which is slow to make. Their values are the kernel's key."""
-        dtype = inputs[0].dtype
+        dtype, head_dims = inputs[0].dtype, (inputs[0].shape[3], inputs[2].shape[3])
         return {
             "options": self.options,
             "dtype": dtype,
             "key_dtype": inputs[1].dtype,
-            "head_dims": (inputs[0].shape[3], inputs[2].shape[3]),
+            "head_dims": head_dims,
             "tf32": dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
             "deterministic": self.options.deterministic or _is_deterministic(),
             "backward": backward,
             "latent": not backward
+            and head_dims[1] < head_dims[0]
             and _is_start_of(inputs[2], inputs[1])
             and self._may_be_latent(inputs),
         }

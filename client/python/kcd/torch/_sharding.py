@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._library import Error
@@ -14,8 +14,8 @@ from .._tracing.trace import Traced, reads
 from ._attention import BATCH_DIMS, HEAD_DIMS, Options, all_inputs
 from ._operators import Operators, build_lists_as_operator
 
-# The step between two heads' streams in kernels/attention/mainloop/dropout.cuh.
-_STREAM_STEP = 0x9E3779B97F4A7C15
+# The step between two heads' streams in kernels/attention/mainloop/dropout.cuh, as an int64.
+_STREAM_STEP = 0x9E3779B97F4A7C15 - 2**64
 # The tables with which a sequence's rows may lie anywhere in the batch.
 _ACROSS_THE_BATCH = frozenset(("query_starts", "key_starts", "key_entries", "page_table"))
 
@@ -93,13 +93,13 @@ class _Shards:
                 sharded |= dict.fromkeys(split.mesh_dims, Shard(dim))
             else:
                 size = tensor.shape[dim]
-                narrowed.append((dim, split.start(size), math.ceil(size / split.parts)))
+                narrowed.append((dim, split.start(size), (size + split.parts - 1) // split.parts))
         placements = self._placements(sharded)
         is_there = _is_distributed(tensor) and [*tensor.placements] == placements
         if in_place and (narrowed or not is_there):
             raise Error(
                 f"the {role} cache is changed in place, so kcd cannot redistribute it; make it a "
-                f"DTensor with the query's placements, which must split only the batch or the "
+                "DTensor with the query's placements, which must split only the batch or the "
                 "heads, and those evenly"
             )
         if _is_distributed(tensor):
@@ -127,8 +127,8 @@ class _Shards:
             # Their generators may differ, so all take the first one's seed.
             seeds = DTensor.from_local(drawn, self._mesh, self._placements(replicas))
             drawn = seeds.full_tensor()[:1]
-        step = _STREAM_STEP * ((starts.get("b", 0) << 32) + starts.get("h", 0))
-        return drawn + ((step + 2**63) % 2**64 - 2**63)
+        first_head = torch.full_like(drawn, starts.get("b", 0) * 2**32 + starts.get("h", 0))
+        return drawn + first_head * _STREAM_STEP
 
 
 def _starting_at(traced: Traced, starts: dict[str, int]) -> Traced:
