@@ -4,6 +4,7 @@ Each rank holds every check's results against those of one device, and writes do
 """
 
 import functools
+import importlib
 import json
 import multiprocessing
 import sys
@@ -200,12 +201,12 @@ def a_tensor_parallel_layer_trains(mesh):
 
 
 def a_compiled_function_takes_shards(mesh):
-    def attend(q, k, v):
-        return flex_attention(q, k, v, lambda score, b, h, i, j: score + (b - h) * j / 40)
+    def attend(q, k, v, slopes):
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score + slopes[h] * b * j / 40)
 
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
     tensors = [learned(2, 2, 40, 32) for _ in range(3)]
-    compare(mesh, attend, tensors, [[BATCH, HEADS]] * 3, compiled)
+    compare(mesh, attend, [*tensors, learned(2)], [*[[BATCH, HEADS]] * 3, EVERYWHERE], compiled)
 
 
 CHECKS = [
@@ -242,7 +243,7 @@ def run_rank(rank, folder):
 
 if __name__ == "__main__":
     # Forked ranks share the imports, which take longer than the checks. CUDA cannot be forked.
-    torch.compile(lambda x: x + 1, backend="aot_eager")(randn(1))
+    importlib.import_module("torch._inductor.pattern_matcher")
     process = multiprocessing.get_context("fork" if DEVICE == "cpu" else "spawn").Process
     ranks = [process(target=run_rank, args=(at, Path(sys.argv[1]))) for at in range(RANKS)]
     for each in ranks:

@@ -158,6 +158,16 @@ def test_a_selective_checkpoint_saves_it_or_runs_it_again_fused(is_saved, launch
     assert len(calls) == launches
 
 
+def test_a_selective_checkpoint_takes_slices_that_keep_moving():
+    def function(x, table, start):
+        return x * table[start : start + 4]
+
+    mine, table = saving([], kcd.fuse(function)), randn(64, 16)
+    for start in range(0, 48, 4):
+        x = randn(4, 16, grad=True)
+        assert_close(*(with_gradients([run(x, table, start)], [x]) for run in (mine, function)))
+
+
 def test_a_selective_checkpoint_repeats_dropout_and_follows_autocast():
     def function(x):
         return functional.dropout(x.softmax(-1), 0.5).logsumexp(-1)

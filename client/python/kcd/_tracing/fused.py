@@ -113,9 +113,6 @@ class Fused:
             return function(*args, **kwargs)
         return self._trace_and_run(args, kwargs, given, key, tensors)
 
-    def is_unsteady(self) -> bool:
-        return len(self._first_plans) > _MOST_STEADY_PLANS
-
     def plan_for(self, args: Any, kwargs: Any, trace: Fusion) -> tuple[Plan, type | None] | None:
         """As `_plan_for`, but None if only PyTorch can get the function's gradient right."""
         function, device, before = self.function, trace.device, nodes_so_far()
@@ -129,8 +126,6 @@ class Fused:
             if may_have_function() and _applies_a_function(function, args, kwargs, device):
                 return None
             raise
-        if not self.is_unsteady():
-            self._first_plans.add(plan)
         if trace.needs_autograd and any(each.requires_grad for each in trace.tensors):
             return None
         if plan is not self._vetted and may_have_function():
@@ -144,10 +139,13 @@ class Fused:
     ) -> Any:
         """With a `key`, `tensors` are all those among the arguments."""
         device = device_among(given)
-        trace = Fusion(device, views_early=self.is_unsteady() or key is None)
+        unsteady = len(self._first_plans) > _MOST_STEADY_PLANS
+        trace = Fusion(device, views_early=unsteady or key is None)
         if (found := self.plan_for(args, kwargs, trace)) is None:
             return self.function(*args, **kwargs)
         plan, holder = found
+        if not unsteady:
+            self._first_plans.add(plan)
         on_cpu = device.type == "cpu"
         results = plan.run(trace.tensors, trace.numbers, on_cpu)
         # Not if PyTorch made a tensor for it, or it met one twice, or read a scalar from the CPU.

@@ -93,7 +93,8 @@ def run_watched(fused: Fused, args: Any, kwargs: Mapping[str, Any]) -> Any:
     if not _is_only_recorded() or not all(map(_is_plain, operands)) or _has_symbols(operands):
         return fused.function(*args, **kwargs)
     device = device_among((*args, *kwargs.values()))
-    trace = _WatchedFusion(device, views_early=fused.is_unsteady())
+    # A graph's slices are fixed, but those under a checkpoint may move at every step.
+    trace = _WatchedFusion(device, views_early=get_proxy_mode() is None)
     try:
         found = fused.plan_for(args, kwargs, trace)
     except Error:
