@@ -95,6 +95,12 @@ def test_an_exported_program_takes_other_sizes():
     assert_same(program, layer, layer_inputs(300))
 
 
+def test_a_program_exported_with_an_expanded_mask_reads_all_of_another():
+    example = *floats(40, grad=False), randn(40).expand(40, 40)
+    program = exported(scaled_dot_product_attention, example)
+    assert_same(program, scaled_dot_product_attention, (*floats(40), randn(40, 40, grad=True)))
+
+
 def test_an_exported_program_differentiates_lse_and_drops_anew(seeds):
     def attend(q, k, v):
         return flex_attention(q, k, v, return_lse=True, dropout_p=0.25)

@@ -101,7 +101,9 @@ def _reader(mask: Tensor, batch: Sequence[int]) -> Mod:
     # `read` counts from the end, so -1 is the keys.
     read, kept = [], [*mask.shape[:-3]]
     for dim in range(-min(mask.ndim, 3), 0):
-        if mask.shape[dim] > 1 and mask.stride(dim) == 0 and not mask.requires_grad:
+        is_expanded = mask.shape[dim] > 1 and mask.stride(dim) == 0
+        # An exported program does not check strides, and may be given a mask that is not expanded.
+        if is_expanded and not mask.requires_grad and not torch.compiler.is_exporting():
             mask = mask.narrow(dim, 0, 1)
         if mask.shape[dim] != 1:
             read.append(dim)
