@@ -56,10 +56,10 @@ need_build_packages() {
   local boost='libboost-dev libboost-filesystem-dev'
   if grep -qs -E 'bookworm' /etc/os-release; then boost=libboost1.81-dev; fi
   # shellcheck disable=SC2086
-  need_packages g++ cmake ninja-build pkg-config python3 python3-venv $boost libabsl-dev libcli11-dev \
-    libgrpc++-dev libhiredis-dev libprotobuf-dev libseccomp-dev libspdlog-dev libssl-dev libsystemd-dev \
-    liburiparser-dev libzstd-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler \
-    protobuf-compiler-grpc "$@"
+  need_packages g++ cmake ninja-build pkg-config python3 python3-dev python3-venv $boost libabsl-dev \
+    libcli11-dev libgrpc++-dev libhiredis-dev libprotobuf-dev libseccomp-dev libspdlog-dev \
+    libssl-dev libsystemd-dev liburiparser-dev libzstd-dev nlohmann-json3-dev prometheus-cpp-dev \
+    protobuf-compiler protobuf-compiler-grpc "$@"
 }
 
 # Installing a server's package would start it, and again at each boot. So one that is not there

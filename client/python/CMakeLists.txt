@@ -22,7 +22,8 @@ endif()
 
 install(PROGRAMS ${built}/bin/kcd ${built}/bin/kcd-worker ${built}/bin/kcdctl DESTINATION kcd/bin)
 install(PROGRAMS ${built}/lib/libkcd.so.1 DESTINATION kcd/lib)
-install(PROGRAMS ${built}/lib/kcd/libkcd-proto.so.1 DESTINATION kcd/lib/kcd)
+install(PROGRAMS ${built}/lib/kcd/libkcd-proto.so.1 ${built}/lib/kcd/python.so
+        DESTINATION kcd/lib/kcd)
 
 # For frontends in other languages: the headers, the schema and the CMake package.
 install(DIRECTORY ../cpp/include/kcd ../../proto/kcd DESTINATION kcd/include)

@@ -72,7 +72,7 @@ def test_pytorch_can_take_over_any_layer(name, monkeypatch):
     def refuse(*_):
         raise kcd.Error("no room for it", "RESOURCE_EXHAUSTED")
 
-    monkeypatch.setattr(launch.Call, "run", refuse)
+    monkeypatch.setattr(launch.Call, "launch", refuse)
     with pytest.warns(UserWarning, match="no room for it"):
         for _ in range(2):
             check(

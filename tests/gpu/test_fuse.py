@@ -7,7 +7,6 @@ import kcd
 import numpy as np
 import pytest
 import torch
-from kcd._tracing import fusion
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -193,39 +192,6 @@ def test_new_sizes_numbers_and_captures_stop_costing_compiles_and_are_never_stal
         state.update(bias=randn(16), step=step)
         check(shifted, randn(3 + step, 16), gain=0.5 + step)
     assert len(requests) == 2
-
-
-OFFSET = 1
-
-
-def test_a_pure_function_is_replayed_only_while_all_that_it_sees_is_the_same(monkeypatch):
-    gain, traces, call = 2.0, [], fusion.Fusion.call
-    monkeypatch.setattr(fusion.Fusion, "call", lambda *args: traces.append(1) or call(*args))
-
-    def pure(x, y, z=1.0):
-        return torch.copysign(x * gain + OFFSET, z) - y / x.shape[0]
-
-    def compare(*args, **kwargs):
-        for _ in range(2):
-            traces.clear()
-            torch.testing.assert_close(fused(*args, **kwargs), pure(*args, **kwargs))
-        return len(traces)
-
-    fused, x, y = kcd.fuse(pure), randn(4), randn(4)
-    assert compare(x, x) == 1
-    assert compare(x, y) == compare(y, x) == compare(x, x) == compare(y=x, x=y) == 0
-    assert compare(x[:2], y[:2]) == compare(x.long(), y) == compare(x, 3) == 0
-    assert compare(x, y, 0.0) == compare(x, y, -0.0) == 0
-    gain = 3.0
-    assert compare(x, y) == 0
-    monkeypatch.setitem(globals(), "OFFSET", 5)
-    assert compare(x, y) == 0
-    pure.__defaults__ = (-1.0,)
-    assert compare(x, y) == 0
-    for scalar in (2.0, 7.0):
-        compare(x, torch.tensor(scalar))
-    gain = randn(4)
-    assert compare(x, y) == 1
 
 
 def test_a_function_that_reads_pytorchs_state_is_traced_at_every_call():

@@ -5,7 +5,6 @@ import copy
 import kcd
 import pytest
 import torch
-from kcd._tracing import fusion
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -89,21 +88,6 @@ def test_deterministic_mode_reaches_the_gradient_of_a_look_up(requests):
     assert torch.equal(first, second) and requests[-1]["program"]["deterministic"]
     expected = torch.autograd.grad(functional.embedding(index, table).sin().sum(), table)[0]
     assert_close(first, expected, rtol=1e-4, atol=1e-4)
-
-
-def test_a_pure_function_of_lists_is_traced_once(monkeypatch):
-    traces, call = [], fusion.Fusion.call
-    monkeypatch.setattr(fusion.Fusion, "call", lambda *args: traces.append(1) or call(*args))
-
-    def function(xs, pair):
-        gain, y = pair
-        return [x * gain + y for x in reversed(xs)]
-
-    fused = kcd.fuse(function)
-    for count, gain in ((2, 2.0), (2, 2.0), (3, 2.0), (3, 3.0), (2, 2.0)):
-        args = [randn(4) for _ in range(count)], (gain, randn(4))
-        assert_close(fused(*args), function(*args))
-    assert len(traces) == 3
 
 
 def test_an_inner_function_with_an_effect_is_run_at_every_call():

@@ -6,6 +6,7 @@ So everything above the kernel is tested on any machine: tracing, autograd and t
 import math
 
 import torch
+from kcd import Kernel
 from kcd._attachments import refuse_watchers, require_memory, unwatched
 from torch.nn.attention.flex_attention import create_block_mask
 
@@ -175,8 +176,15 @@ def block_lists(fields, operands):
     return {name: getattr(mask, name) for name in LISTS}
 
 
-def kernel_for(request):
-    def kernel(**operands):
+class StandInKernel:
+    __call__ = Kernel.__call__
+
+    def __init__(self, request):
+        self._request = request
+
+    def _launch(self, names, given):
+        request, operands = self._request, dict(zip(names, given, strict=True))
+        assert len(operands) == len(names)
         assert all(each["name"] in operands for each in request["tensors"] + request["scalars"])
         # A real kernel makes these checks too.
         refuse_watchers()
@@ -189,9 +197,6 @@ def kernel_for(request):
             else:
                 run = attention_backward if request["attention"].get("backward") else attention
                 results = run(request["attention"], operands)
-            written = [
+            return tuple(
                 operands[name].copy_(x) if name in operands else x for name, x in results.items()
-            ]
-        return written[0] if len(written) == 1 else tuple(written)
-
-    return kernel
+            )

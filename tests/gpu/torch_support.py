@@ -27,7 +27,7 @@ if DEVICE == "cpu":
 
 def start_afresh(monkeypatch):
     """Readies kcd.torch as if newly imported, and lists what it asks to have compiled."""
-    from kcd._tracing import fused, fused_operator, program
+    from kcd._tracing import fused, fused_operator, mods, program
     from kcd.torch import _dispatch
 
     asked, real = [], program.compiler_for
@@ -36,13 +36,14 @@ def start_afresh(monkeypatch):
         asked.append(fields)
         if DEVICE == "cuda" or "target" in fields:
             return real(fields, warn)
-        return lambda: torch_stand_in.kernel_for(fields)
+        return lambda: torch_stand_in.StandInKernel(fields)
 
     if DEVICE == "cpu":
         monkeypatch.setattr(_dispatch, "runs_kernels", lambda tensor: True)
     monkeypatch.setattr(program, "compiler_for", compiler_for)
     monkeypatch.setattr(program, "_programs", {})
     monkeypatch.setattr(fused, "_plans", {})
+    monkeypatch.setattr(mods, "_replays", {})
     monkeypatch.setattr(fused_operator, "_plans", {})
     torch.manual_seed(0)
     return asked

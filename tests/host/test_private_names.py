@@ -5,8 +5,6 @@ import functools
 import pkgutil
 
 import pytest
-import torch
-from kcd import _torch_shortcuts
 
 from tests.support.daemon import SOURCE_DIR
 
@@ -55,17 +53,3 @@ def test_the_search_finds_imports_attributes_and_aliases():
 @pytest.mark.parametrize("name", private_names())
 def test_each_private_name_in_the_source_exists(name):
     pkgutil.resolve_name(name)
-
-
-def test_the_shortcuts_of_a_warm_call_are_still_there():
-    """Without them a call would be right, and slower."""
-    x = torch.ones(4, 4)
-    recognise = _torch_shortcuts.recogniser(torch, {"x": x, "a": 1.0})
-    assert recognise({"x": x, "a": 2.0}) == [x.data_ptr(), 2.0]
-    for other in (x.T, x[:2], x.double(), x._neg_view()):
-        assert recognise({"x": other, "a": 2.0}) is None
-
-    empty, _ = _torch_shortcuts.quick_empty(torch, x.device)
-    assert empty((2, 3), (1, 2), torch.int8).stride() == (1, 2)
-    assert _torch_shortcuts.quick_empty(torch, torch.device("cuda"))
-    assert callable(torch._C._cuda_getCurrentRawStream)

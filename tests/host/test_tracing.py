@@ -5,7 +5,7 @@ import re
 import kcd
 import pytest
 import torch
-from kcd._tracing.trace import trace_mods
+from kcd._tracing.mods import trace_mods
 from kcd.torch import create_block_mask, flex_attention
 from torch.nn import functional
 

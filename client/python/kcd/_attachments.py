@@ -6,12 +6,13 @@ This module imports PyTorch, so the rest of the package imports it only once it 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -29,6 +30,10 @@ is_transforming = torch._C._are_functorch_transforms_active
 is_profiling = torch._C._autograd._profiler_enabled
 
 
+class OwnMode(TorchFunctionMode):
+    """A mode of kcd's, which changes no result."""
+
+
 def under_dispatch_mode() -> bool:
     """Whether something, such as make_fx, must see each operator. It can see a custom one."""
     return bool(_dispatch_modes() or _is_included(_PRE_DISPATCH))
@@ -40,13 +45,20 @@ def may_have_tangents() -> bool:
 
 def is_watched() -> bool:
     """Whether PyTorch may do more for an operator on ordinary tensors than run it."""
-    return may_have_tangents() or under_dispatch_mode() or is_transforming() or _is_jit_tracing()
+    # Every call asks this, so it makes no calls in Python.
+    return bool(
+        forward_ad._current_level >= 0
+        or _dispatch_modes()
+        or _is_included(_PRE_DISPATCH)
+        or is_transforming()
+        or _is_jit_tracing()
+    )
 
 
 def under_function_mode() -> bool:
-    """But for `with torch.device(...)`, which only places new tensors."""
+    """But for `with torch.device(...)`, which only places new tensors, and kcd's own."""
     return _function_modes() > 0 and not all(
-        isinstance(mode, DeviceContext)
+        isinstance(mode, DeviceContext | OwnMode)
         for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     )
 
@@ -172,27 +184,3 @@ def require_memory(name: str, tensor: Tensor) -> None:
             f"tensor `{name}` needs {needed} bytes, but its storage was resized to {held}; pass "
             "one that holds its elements"
         )
-
-
-def guard(example: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], bool]:
-    """What says, quickly, whether operands of the example's types and layouts may be launched."""
-    reaches = [
-        (name, extent, each.element_size())
-        for name, each in example.items()
-        if isinstance(each, Tensor) and (extent := _extent(each))
-    ]
-
-    def admits(operands: Mapping[str, Any]) -> bool:
-        try:
-            for name, extent, size in reaches:
-                tensor = operands[name]
-                storage = tensor.untyped_storage()
-                if storage.nbytes() < (tensor.storage_offset() + extent) * size:
-                    return False
-                if not storage.data_ptr():
-                    return False
-        except RuntimeError:
-            return False
-        return not is_watched()
-
-    return admits

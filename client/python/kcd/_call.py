@@ -5,24 +5,22 @@ from __future__ import annotations
 import ctypes
 import logging
 import numbers
-import struct
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from . import _library
 from ._dlpack import View
-from ._frameworks import Allocator, Framework, Shape
+from ._frameworks import Framework, Shape
 from ._library import BIND_AGAIN, INTEGER, REAL, TENSOR, Error, Operand, library, must, take_error
+from ._native import Allocator, Bound, Calls, Slot, native
 
 Argument = View | int | float
 
 _log = logging.getLogger("kcd.tuning")
-
-
-class BindAgain(Exception):
-    """The call's binding does not serve these addresses or numbers."""
+_MOST_REMEMBERED = 1024
+_MEMBERS = {TENSOR: "address", INTEGER: "integer", REAL: "real"}
 
 
 def as_number(name: str, value: Any) -> int | float | None:
@@ -55,19 +53,26 @@ def _operand(name: str, argument: Argument) -> Operand:
     return operand
 
 
-def _bind(
-    kernel: ctypes.c_void_p, device: int, operands: Any, warn: Callable[[str], None]
-) -> ctypes.c_void_p:
-    kcd, binding = library(), ctypes.c_void_p()
-    try:
+class _Binding:
+    def __init__(
+        self, kernel: ctypes.c_void_p, device: int, operands: Any, warn: Callable[[str], None]
+    ) -> None:
+        kcd = library()
+        self._free, self.handle = kcd.kcd_binding_free, ctypes.c_void_p()
         with _library.hooks(warn) as hooks:
-            must(
-                kcd.kcd_bind(kernel, device, operands, len(operands), hooks, ctypes.byref(binding))
-            )
-    except BaseException:
-        kcd.kcd_binding_free(binding)
-        raise
-    return binding
+            given = kernel, device, operands, len(operands), hooks
+            must(kcd.kcd_bind(*given, ctypes.byref(self.handle)))
+
+    def __del__(self) -> None:
+        self._free(self.handle)
+
+    def operands(self) -> list[Operand]:
+        kcd = library()
+        count = kcd.kcd_binding_operand_count(self.handle)
+        operands = [Operand(ctypes.sizeof(Operand)) for _ in range(count)]
+        for index, operand in enumerate(operands):
+            must(kcd.kcd_binding_operand(self.handle, index, ctypes.byref(operand)))
+        return operands
 
 
 def _tune(kernel: ctypes.c_void_p, device: int, operands: Any, stream: int) -> Error | None:
@@ -87,107 +92,89 @@ def _tune(kernel: ctypes.c_void_p, device: int, operands: Any, stream: int) -> E
     return None
 
 
-class Call:
-    """Immutable once made, so threads may share it."""
+def _fail(error: int) -> None:
+    again = library().kcd_error_code(error) == BIND_AGAIN
+    failure = take_error(error)
+    if not again:
+        raise failure
 
-    _binding = None
+
+class Call:
+    """Immutable once made, so threads may share it.
+
+    It is bound to all the `arguments`. At each launch, those in `passed` are the caller's operands,
+    in that order. Those in `fresh` are allocated, as are outputs that are no arguments. The other
+    operands keep their values.
+    """
 
     def __init__(
         self,
         kernel: ctypes.c_void_p,
-        arguments: dict[str, Argument],
+        arguments: Mapping[str, Argument],
+        passed: Sequence[str],
+        fresh: Mapping[str, Allocator],
+        *,
         framework: Framework,
         device: int,
         warn: Callable[[str], None],
-        tune: bool = False,
+        tune: bool,
     ) -> None:
         kcd = library()
         operands = [_operand(name, argument) for name, argument in arguments.items()]
         array = (Operand * len(operands))(*operands)
-        self._stream = framework.stream_getter(device)
+        stream = framework.stream_getter(device)
         if framework.is_deterministic():
             kcd.kcd_kernel_ignore_tuning(kernel)
-        failure = _tune(kernel, device, array, self._stream()) if tune else None
+        failure = _tune(kernel, device, array, stream()) if tune else None
         # If the operands were at fault, this says so.
-        binding = _bind(kernel, device, array, warn)
-        self._free, self._binding = kcd.kcd_binding_free, binding
+        binding = _Binding(kernel, device, array, warn)
         if failure:
             _library.warn_user(f"kcd cannot tune this kernel, so it runs untuned: {failure}")
-        if configuration := kcd.kcd_binding_configuration(binding):
+        if configuration := kcd.kcd_binding_configuration(binding.handle):
             _log.info("kcd: runs a kernel as %s", configuration.decode())
 
-        self._launch = kcd.kcd_launch
-        self._framework = framework
-        size = kcd.kcd_binding_workspace_bytes(binding)
-        self._workspace = framework.workspace(size, device) if size else None
-
-        # What `run` takes for the arguments that were bound.
-        self.values: list[int | float] = [0] * len(arguments)
         # The outputs that the caller must pass, because the framework has no allocator.
         self.missing: list[tuple[str, str, Shape]] = []
-        # Each output's name, and its allocator unless it is passed.
-        self._outputs: list[tuple[str, Allocator | None]] = []
-        self._defaults: list[int | float] = []
-        # Where each operand is among: the arguments, the new outputs, and the default scalars.
-        self._order: list[int] = []
-        codes = "="
-        positions = {name: position for position, name in enumerate(arguments)}
-        for index in range(kcd.kcd_binding_operand_count(binding)):
-            operand = Operand(ctypes.sizeof(Operand))
-            must(kcd.kcd_binding_operand(binding, index, ctypes.byref(operand)))
-            name = operand.name.decode()
-            member, code = (("address", "Q"), ("integer", "q"), ("real", "d"))[operand.kind]
-            codes += code
-            if name in arguments:
-                self.values[positions[name]] = getattr(operand.value, member)
-            elif operand.kind != TENSOR:
-                self._defaults.append(getattr(operand.value, member))
-            self._order.append(positions.setdefault(name, len(positions)))
-            if operand.written:
-                self._add_output(name, operand, arguments.get(name), device)
-        self._pack = struct.Struct(codes).pack
+        positions = {name: position for position, name in enumerate(passed)}
 
-    def _add_output(
-        self, name: str, operand: Operand, passed: Argument | None, device: int
-    ) -> None:
-        allocator = None
-        if passed is None:
+        def slot_of(operand: Operand) -> Slot:
+            name = operand.name.decode()
+            slot, argument = Slot(operand.kind, bool(operand.written)), arguments.get(name)
+            if operand.written and isinstance(argument, View) and not argument.writable:
+                raise Error(f"output `{name}` is read-only; pass another tensor, or leave it out")
+            if name in positions:
+                return slot._replace(position=positions[name])
+            if name in fresh:
+                return slot._replace(allocator=fresh[name])
+            if not operand.written:
+                return slot._replace(constant=getattr(operand.value, _MEMBERS[operand.kind]))
             dtype = operand.dtype.decode()
-            sizes, strides = (
-                tuple(each[: operand.rank]) for each in (operand.sizes, operand.strides)
-            )
-            allocator = self._framework.allocator(dtype, sizes, strides, device)
+            sizes, strides = (tuple(x[: operand.rank]) for x in (operand.sizes, operand.strides))
+            allocator = framework.allocator(dtype, sizes, strides, device)
             if allocator is None:
                 self.missing.append((name, dtype, sizes))
-        elif isinstance(passed, View) and not passed.writable:
-            raise Error(f"output `{name}` is read-only; pass another tensor, or leave it out")
-        self._outputs.append((name, allocator))
+            return slot._replace(allocator=allocator)
 
-    def __del__(self) -> None:
-        if self._binding:
-            self._free(self._binding)
+        size = kcd.kcd_binding_workspace_bytes(binding.handle)
+        bound = Bound(
+            launch=ctypes.cast(kcd.kcd_launch, ctypes.c_void_p).value or 0,
+            binding=binding.handle.value or 0,
+            owner=binding,
+            slots=tuple(map(slot_of, binding.operands())),
+            workspace=framework.workspace(size, device) if size else None,
+            stream=stream,
+            mark_changed=framework.mark_changed,
+            fail=_fail,
+        )
+        self._prepared = native().prepare(bound)
 
-    def run(self, values: Sequence[int | float], operands: dict[str, Any]) -> Any:
-        """`values` are the operands' addresses and numbers. Every microsecond here shows."""
-        results = []
-        values = [*values]
-        for name, allocate in self._outputs:
-            if allocate:
-                tensor, address = allocate()
-                values.append(address)
-            else:
-                tensor = operands[name]
-                self._framework.mark_changed(tensor)
-            results.append(tensor)
-        values += self._defaults
-        try:
-            packed = self._pack(*map(values.__getitem__, self._order))
-        except struct.error:
-            raise BindAgain from None
-        # The allocator reuses the workspace only for work that comes later on this stream.
-        _keep, workspace = self._workspace() if self._workspace else (None, None)
-        if error := self._launch(self._binding, packed, workspace, self._stream()):
-            again = library().kcd_error_code(error) == BIND_AGAIN
-            failure = take_error(error)
-            raise BindAgain(str(failure)) if again else failure
-        return results[0] if len(results) == 1 else tuple(results)
+    def launch(self, operands: tuple[Any, ...], addresses: Sequence[int]) -> tuple[Any, ...] | None:
+        """Gives the outputs, or None if the binding does not serve these addresses or numbers."""
+        return native().launch(self._prepared, operands, tuple(addresses))
+
+    def remember(self, calls: Calls, operands: tuple[Any, ...]) -> None:
+        """So that `native().run` launches it for operands that are laid out as these."""
+        if (key := native().key_of(operands)) is not None:
+            if len(calls) >= _MOST_REMEMBERED:
+                calls.clear()
+            calls[key] = self._prepared

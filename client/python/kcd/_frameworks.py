@@ -7,27 +7,20 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from . import _dlpack, _torch_shortcuts
+from . import _dlpack
 from ._dlpack import View
 from ._library import Error
-from ._torch_shortcuts import Recogniser
+from ._native import Allocator, native
 
 Shape = tuple[int, ...]
-# Makes a tensor, and gives its address too.
-Allocator = Callable[[], tuple[Any, int]]
-# Says whether a remembered call may take these operands.
-Guard = Callable[[dict[str, Any]], bool]
-
-# For the types whose calls can be remembered: what gives an operand's address or number, and all
-# else about it that a binding depends on. Alignment counts, so that one odd view does not leave
-# aligned tensors on a slower variant.
-READERS: dict[type, Callable[[Any], tuple[Any, Hashable]]] = {
-    kind: lambda number: (number, type(number)) for kind in (bool, int, float)
-}
 
 
 class Framework:
     """Any library that speaks DLPack."""
+
+    # Says whether the library may now do more for an operator than run it, if it ever does. `view`
+    # then decides whether a launch can go ahead.
+    is_watched: Callable[[], bool] | None = None
 
     def owns(self, tensor: Any) -> bool:
         """Whether work on this framework's stream is in order with the tensor's other uses."""
@@ -57,14 +50,6 @@ class Framework:
         """Whether the library has been told that every run must give the same bits."""
         return False
 
-    def recogniser(self, example: dict[str, Any]) -> Recogniser | None:
-        """A quicker way than READERS to know operands like these again, if there is one."""
-        return None
-
-    def guard(self, example: dict[str, Any]) -> Guard:
-        """What `view` would refuse of operands like these, and their layouts do not show."""
-        return lambda operands: True
-
 
 def empty_beside(example: Any, name: str, dtype: str, sizes: Shape) -> Any:
     """An output from the example's library, through the array API."""
@@ -74,16 +59,9 @@ def empty_beside(example: Any, name: str, dtype: str, sizes: Shape) -> Any:
     return namespace.empty(sizes, dtype=getattr(namespace, dtype), device=example.device)
 
 
-def _read_torch(tensor: Any) -> tuple[int, Hashable]:
-    address = tensor.data_ptr()
-    return address, (
-        tensor.dtype,
-        tensor.shape,
-        tensor.stride(),
-        tensor.device,
-        tensor.is_neg(),
-        address & 15,
-    )
+def register_torch(torch: Any) -> None:
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        native().register(kind, torch.Tensor.__dlpack_c_exchange_api__)
 
 
 class Torch(Framework):
@@ -92,7 +70,8 @@ class Torch(Framework):
 
         self._torch = torch
         self._attachments = _attachments
-        READERS[torch.Tensor] = READERS[torch.nn.Parameter] = _read_torch
+        self.is_watched = _attachments.is_watched
+        register_torch(torch)
 
     def owns(self, tensor: Any) -> bool:
         return isinstance(tensor, self._torch.Tensor)
@@ -113,33 +92,22 @@ class Torch(Framework):
 
     def stream_getter(self, device: int) -> Callable[[], int]:
         # The public function makes a Stream object, which costs as much as a launch.
-        if raw := getattr(self._torch._C, "_cuda_getCurrentRawStream", None):
-            return functools.partial(raw, device)
-        return lambda: int(self._torch.cuda.current_stream(device).cuda_stream)
-
-    def _place(self, device: int) -> Any:
-        return self._torch.device("cuda", device)
+        return functools.partial(self._torch._C._cuda_getCurrentRawStream, device)
 
     def allocator(self, dtype: str, sizes: Shape, strides: Shape, device: int) -> Allocator:
-        empty = self._torch.empty_strided
-        element, place = getattr(self._torch, dtype), self._place(device)
-        quick, current = _torch_shortcuts.quick_empty(self._torch, place) or (None, int)
-        index = place.index
+        torch, element = self._torch, getattr(self._torch, dtype)
+        # PyTorch's own compiled code allocates so. It knows only the current device.
+        quick, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+        place = torch.device("cuda", device)
 
         def allocate() -> tuple[Any, int]:
-            if quick and current() == index:
+            if current() == device:
                 tensor = quick(sizes, strides, element)
             else:
-                tensor = empty(sizes, strides, dtype=element, device=place)
+                tensor = torch.empty_strided(sizes, strides, dtype=element, device=place)
             return tensor, tensor.data_ptr()
 
         return allocate
-
-    def recogniser(self, example: dict[str, Any]) -> Recogniser | None:
-        return _torch_shortcuts.recogniser(self._torch, example)
-
-    def guard(self, example: dict[str, Any]) -> Guard:
-        return self._attachments.guard(example)
 
     def is_deterministic(self) -> bool:
         return bool(self._torch.are_deterministic_algorithms_enabled())
@@ -158,13 +126,13 @@ def _strides_of(name: str, array: Any) -> Shape:
 
 def _read_cupy(array: Any) -> tuple[int, Hashable]:
     data = array.data
-    return data.ptr, (array.dtype, array.shape, array.strides, data.device_id, data.ptr & 15)
+    return data.ptr, (array.dtype, array.shape, array.strides, data.device_id)
 
 
 class CuPy(Framework):
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
-        READERS[cupy.ndarray] = _read_cupy
+        native().register(cupy.ndarray, _read_cupy)
 
     def owns(self, tensor: Any) -> bool:
         return isinstance(tensor, self._cupy.ndarray)
@@ -225,8 +193,15 @@ class TorchOnHost(Torch, OnHost):
     current_device = OnHost.current_device
     stream_getter = OnHost.stream_getter
 
-    def _place(self, device: int) -> Any:
-        return self._torch.device("cpu")
+    def allocator(self, dtype: str, sizes: Shape, strides: Shape, device: int) -> Allocator:
+        element = getattr(self._torch, dtype)
+        empty = self._torch._C._dynamo.guards._empty_strided_cpu
+
+        def allocate() -> tuple[Any, int]:
+            tensor = empty(sizes, strides, element)
+            return tensor, tensor.data_ptr()
+
+        return allocate
 
 
 def _read_numpy(array: Any) -> tuple[int, Hashable]:
@@ -237,7 +212,7 @@ def _read_numpy(array: Any) -> tuple[int, Hashable]:
 class NumPy(OnHost):
     def __init__(self, numpy: Any) -> None:
         self._numpy = numpy
-        READERS[numpy.ndarray] = _read_numpy
+        native().register(numpy.ndarray, _read_numpy)
 
     def owns(self, tensor: Any) -> bool:
         return isinstance(tensor, self._numpy.ndarray)

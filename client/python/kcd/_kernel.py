@@ -8,19 +8,19 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
 from . import _background, _library
-from ._call import Argument, BindAgain, Call, as_number
-from ._frameworks import READERS, Guard, common_device, empty_beside, framework_of
+from ._call import Argument, Call, as_number
+from ._dlpack import View
+from ._frameworks import common_device, empty_beside, framework_of
 from ._library import Error, library, must, warn_user
-from ._torch_shortcuts import Recogniser
+from ._native import Calls, native
 
 _ARTIFACT_MAGIC = b"\x89KCD"
-_MAX_REMEMBERED_CALLS = 1024
 
 
 class Kernel:
@@ -36,8 +36,10 @@ class Kernel:
         self._handle = handle
         self._free = library().kcd_kernel_free
         self._on_host = library().kcd_kernel_target(handle).startswith(b"host")
-        self._calls: dict[Hashable, tuple[Call, Recogniser | None, Guard]] = {}
-        self._last: tuple[Any, Recogniser | None, Any] = None, None, None
+        self._run = native().run
+        # By the operands' names.
+        self._calls: dict[tuple[str, ...], Calls] = {}
+        self._is_watched: Callable[[], bool] = bool
 
     def __del__(self) -> None:
         self._free(self._handle)
@@ -61,27 +63,20 @@ class Kernel:
         """
         if unnamed:
             raise Error("pass a kernel's operands by name, as in kernel(x=x)")
-        call, recognise, admits = self._last
-        values = recognise(operands) if recognise else None
-        if values is None:
-            values = []
-            layouts: list[Hashable] = [*operands]
-            try:
-                for operand in operands.values():
-                    value, layout = READERS[type(operand)](operand)
-                    values.append(value)
-                    layouts.append(layout)
-                call, _, admits = self._last = self._calls[tuple(layouts)]
-            except (KeyError, RuntimeError):
-                call = None
-        if call and admits(operands):
-            try:
-                return call.run(values, operands)
-            except BindAgain:
-                pass
-        return self._bind_and_run(operands)
+        if self._is_watched():
+            results = self._bind_and_launch(operands)
+        else:
+            results = self._launch((*operands,), (*operands.values(),))
+        return results[0] if len(results) == 1 else results
 
-    def _bind_and_run(self, operands: dict[str, Any]) -> Any:
+    def _launch(self, names: tuple[str, ...], operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The package's own way to call it, once it knows that PyTorch need not see the launch."""
+        calls = self._calls.get(names)
+        if calls and (results := self._run(calls, operands)) is not None:
+            return results
+        return self._bind_and_launch(dict(zip(names, operands, strict=True)))
+
+    def _bind_and_launch(self, operands: dict[str, Any]) -> tuple[Any, ...]:
         scalars = {name: as_number(name, operand) for name, operand in operands.items()}
         tensors = {name: operands[name] for name, number in scalars.items() if number is None}
         framework = framework_of(tensors, self._on_host)
@@ -91,27 +86,34 @@ class Kernel:
             name: framework.view(name, operands[name], stream) if number is None else number
             for name, number in scalars.items()
         }
-        call = Call(self._handle, arguments, framework, device, self._warn, self._tune)
+        names = (*operands,)
+        call = Call(
+            self._handle,
+            arguments,
+            names,
+            {},
+            framework=framework,
+            device=device,
+            warn=self._warn,
+            tune=self._tune,
+        )
         if call.missing:
             example = next(iter(tensors.values()), None)
             outputs = {each[0]: empty_beside(example, *each) for each in call.missing}
-            return self._bind_and_run(operands | outputs)
-        try:
-            result = call.run(call.values, operands)
-        except BindAgain as reason:
-            raise Error(f"the allocator's memory does not suit: {reason}", "INTERNAL") from None
+            return self._bind_and_launch(operands | outputs)
+        addresses = [each.address if isinstance(each, View) else 0 for each in arguments.values()]
+        results = call.launch((*(scalars | tensors).values(),), addresses)
+        if results is None:
+            raise Error("the allocator's memory is less aligned than the kernel needs", "INTERNAL")
 
         if not all(map(framework.owns, tensors.values())):
             # Another library could use or free its tensor on a stream that we do not know.
             if not self._on_host:
                 check()
-        elif tensors and all(type(operand) in READERS for operand in operands.values()):
-            if len(self._calls) >= _MAX_REMEMBERED_CALLS:
-                self._calls.clear()
-            layouts = (READERS[type(operand)](operand)[1] for operand in operands.values())
-            remembered = call, framework.recogniser(operands), framework.guard(operands)
-            self._last = self._calls[(*operands, *layouts)] = remembered
-        return result
+        elif tensors:
+            self._is_watched = framework.is_watched or self._is_watched
+            call.remember(self._calls.setdefault(names, {}), (*operands.values(),))
+        return results
 
 
 def _plain(value: Any, path: str) -> Any:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +10,10 @@ import torch
 from torch import Tensor
 
 from .._library import Error
-from . import operations
-from .autocast import autocast_state
 from .custom_gradients import count_functions, nodes_so_far
 from .fusion import Fusion
 from .plan import Plan, plan_of
-from .purity import globals_if_pure, key_of
+from .replays import Replays, Root, root_of
 from .sources import refusal
 from .values import Value
 
@@ -76,42 +72,31 @@ def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[Pla
 class _Replay(NamedTuple):
     plan: Plan
     holder: type | None
-    # Which of the arguments' tensors is in each slot.
-    positions: list[int]
     numbers: list[Any]
     on_cpu: bool
 
 
 class Fused:
-    """A function is traced at every call, unless it is pure and has had such arguments before."""
+    """A function is traced at every call, unless it would do what it has done before."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._code = getattr(function, "__code__", None)
-        self._globals = globals_if_pure(function, _safe_attributes())
-        self._replays: dict[Hashable, _Replay] = {}
+        self._replays: Replays[_Replay] = Replays(most_patience=1)
         self._first_plans: set[Plan] = set()
         # The last plan whose trace made nodes of autograd's, but applied no autograd.Function.
         self._vetted: Plan | None = None
 
     def run(self, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        function = self.function
-        given = (*args, *kwargs.values()) if kwargs else args
-        key = None
-        tensors: list[Tensor] = []
-        if self._globals is not None and function.__code__ is self._code:
-            parts = key_of(function, self._globals, given, tensors)
-            if parts is not None:
-                state = autocast_state(), torch.get_default_dtype(), torch.is_grad_enabled()
-                key = (*state, *kwargs, *parts)
-        if replay := self._replays.get(key):
-            plan, holder, positions, numbers, on_cpu = replay
-            results = plan.run([tensors[at] for at in positions], numbers, on_cpu)
+        root = root_of(self.function, args, kwargs or None)
+        if found := self._replays.find(root):
+            (plan, holder, numbers, on_cpu), tensors = found
+            results = plan.run(tensors, numbers, on_cpu)
             return holder(results) if holder else results[0]
+        given = (*args, *kwargs.values())
         if Value in map(type, given):
             # It is called from another function that is being traced.
-            return function(*args, **kwargs)
-        return self._trace_and_run(args, kwargs, given, key, tensors)
+            return self.function(*args, **kwargs)
+        return self._trace_and_run(args, kwargs, device_among(given), root)
 
     def plan_for(self, args: Any, kwargs: Any, trace: Fusion) -> tuple[Plan, type | None] | None:
         """As `_plan_for`, but None if only PyTorch can get the function's gradient right."""
@@ -134,32 +119,16 @@ class Fused:
             self._vetted = plan
         return plan, holder
 
-    def _trace_and_run(
-        self, args: Any, kwargs: Any, given: Sequence[Any], key: Hashable, tensors: list[Tensor]
-    ) -> Any:
-        """With a `key`, `tensors` are all those among the arguments."""
-        device = device_among(given)
+    def _trace_and_run(self, args: Any, kwargs: Any, device: torch.device, root: Root) -> Any:
         unsteady = len(self._first_plans) > _MOST_STEADY_PLANS
-        trace = Fusion(device, views_early=unsteady or key is None)
-        if (found := self.plan_for(args, kwargs, trace)) is None:
+        trace = Fusion(device, views_early=unsteady)
+        found, keep = self._replays.trace(root, lambda: self.plan_for(args, kwargs, trace))
+        if found is None:
             return self.function(*args, **kwargs)
         plan, holder = found
         if not unsteady:
             self._first_plans.add(plan)
         on_cpu = device.type == "cpu"
         results = plan.run(trace.tensors, trace.numbers, on_cpu)
-        # Not if PyTorch made a tensor for it, or it met one twice, or read a scalar from the CPU.
-        if key and sorted(map(id, trace.tensors)) == sorted(map(id, tensors)):
-            if len(self._replays) >= _MOST_REMEMBERED:
-                self._replays.clear()
-            where = {id(each): at for at, each in enumerate(tensors)}
-            positions = [where[id(each)] for each in trace.tensors]
-            self._replays[key] = _Replay(plan, holder, positions, trace.numbers, on_cpu)
+        keep(_Replay(plan, holder, trace.numbers, on_cpu), trace.tensors)
         return holder(results) if holder else results[0]
-
-
-@functools.cache
-def _safe_attributes() -> set[str]:
-    dtypes = (name for name, thing in vars(torch).items() if isinstance(thing, torch.dtype))
-    others = ("nn", "functional", "dtype", "shape", "ndim", "size", "dim", "numel", "T", "mT")
-    return {*operations.names(), *dtypes, *dir(math), *others}

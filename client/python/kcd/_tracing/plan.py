@@ -56,10 +56,12 @@ class Plan:
         self._program = program_of(traced._replace(texts=(text,)))
         # A launch runs where its tensors are, and so needs at least one.
         slots = sorted({*map(int, _TENSOR.findall(text))}) or [0]
-        self._inputs = [(self._program.names[slot], slot) for slot in slots]
+        self._slots = slots
+        self._names = (*(self._program.names[slot] for slot in slots),)
         self._updated = [slot for slot, _ in code.updates]
         self._differentiable = sorted(frozenset().union(*code.reach))
         self._gradients: dict[tuple[tuple[int, ...], ...], Plan] = {}
+        self._reached: dict[tuple[tuple[int, ...], tuple[bool, ...]], tuple[int, ...]] = {}
         self._recording = self
         if code.statistics:
             more = code._replace(results=[*code.results, *code.statistics], statistics=())
@@ -80,11 +82,17 @@ class Plan:
 
     def launch(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
         variant, scalars = self._program.variant(numbers)
-        operands = {name: tensors[slot] for name, slot in self._inputs}
         key = on_cpu, self._scatters and torch.are_deterministic_algorithms_enabled()
-        kernel = variant.kernels.get(key) or variant.compile(key, self._family(*key), operands)
+        kernel = variant.kernels.get(key)
+        if kernel is None:
+            kernel = variant.compile(key, self._family(*key), self._operands(tensors))
+        names = self._names
+        used = tensors if len(tensors) == len(names) else [tensors[at] for at in self._slots]
         try:
-            results = kernel(**operands, **scalars)
+            if scalars:
+                results = kernel._launch((*names, *scalars), (*used, *scalars.values()))
+            else:
+                results = kernel._launch(names, tuple(used))
         except Error as error:
             # Any other error may be an earlier kernel's fault, whose lines are not these.
             if error.code != "INVALID_ARGUMENT":
@@ -95,17 +103,22 @@ class Plan:
             statistics = [tensors[slot].data for slot in self._updated]
             torch._foreach_copy_(statistics, results[-len(statistics) :])
             return results[: -len(statistics)]
-        return results if type(results) is tuple else (results,)
+        return results
+
+    def _operands(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {name: tensors[slot] for name, slot in zip(self._names, self._slots, strict=True)}
 
     def _family(self, on_cpu: bool, deterministic: bool) -> Callable[..., dict[str, Any]]:
         target = {"target": "host"} if on_cpu else {}
         fields = {"outputs": self._outputs, **({"deterministic": True} if deterministic else {})}
         return lambda texts, _: target | {"program": {"code": texts[0]} | fields}
 
-    def reached_by(self, results: Sequence[int], wanted: Sequence[bool]) -> tuple[int, ...]:
+    def reached_by(self, results: tuple[int, ...], wanted: tuple[bool, ...]) -> tuple[int, ...]:
         """The wanted slots that the gradients of these results reach."""
-        reached = frozenset().union(*(self.code.reach[at] for at in results))
-        return tuple(slot for slot in sorted(reached) if wanted[slot])
+        if (slots := self._reached.get((results, wanted))) is None:
+            reached = frozenset().union(*(self.code.reach[at] for at in results))
+            slots = self._reached[results, wanted] = (*(x for x in sorted(reached) if wanted[x]),)
+        return slots
 
     def gradient(
         self,
@@ -136,7 +149,7 @@ class Plan:
     def prepare_gradient(
         self,
         results: dict[int, Tensor],
-        wanted: Sequence[bool],
+        wanted: tuple[bool, ...],
         tensors: Sequence[Tensor],
         numbers: Sequence[Any],
         on_cpu: bool,
@@ -145,10 +158,9 @@ class Plan:
         if self._gradients:
             return
         tensors = [*tensors, *results.values()]
-        plan = self.gradient((*results,), self.reached_by([*results], wanted), tensors, numbers)
-        operands = {name: tensors[slot] for name, slot in plan._inputs}
+        plan = self.gradient((*results,), self.reached_by((*results,), wanted), tensors, numbers)
         key = on_cpu, self._scatters and torch.are_deterministic_algorithms_enabled()
-        plan._program.variant(numbers)[0].start(key, plan._family(*key), operands)
+        plan._program.variant(numbers)[0].start(key, plan._family(*key), plan._operands(tensors))
 
 
 def _in_memory(gradient: Tensor) -> Tensor:
@@ -172,10 +184,11 @@ class Recorded(torch.autograd.Function):
         results, statistics = plan.record(tensors, numbers, on_cpu)
         tensors += statistics
         wanted = ctx.needs_input_grad[3:]
-        recorded = {at: x for at, x in enumerate(results) if plan.reached_by([at], wanted)}
-        ctx.mark_non_differentiable(*(x for at, x in enumerate(results) if at not in recorded))
+        recorded = {at: x for at, x in enumerate(results) if plan.reached_by((at,), wanted)}
+        if len(recorded) < len(results):
+            ctx.mark_non_differentiable(*(x for at, x in enumerate(results) if at not in recorded))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(x.clone() if x.is_inference() else x for x in tensors))
+        ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in tensors])
         ctx.call = plan, numbers, on_cpu
         plan.prepare_gradient(recorded, wanted, tensors, numbers, on_cpu)
         return results
@@ -184,7 +197,7 @@ class Recorded(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         plan, numbers, on_cpu = ctx.call
         given = {at: each for at, each in enumerate(gradients) if each is not None}
-        slots = plan.reached_by([*given], ctx.needs_input_grad[3:])
+        slots = plan.reached_by((*given,), ctx.needs_input_grad[3:])
         found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if slots:
             tensors = [*ctx.saved_tensors, *map(_in_memory, given.values())]

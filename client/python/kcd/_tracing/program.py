@@ -79,12 +79,16 @@ class Program:
         self._always_passed = [int(slot) for kind, slot in slots if kind == "n"]
         self._changing = self._always_passed
         self._variants: dict[Hashable, Variant] = {}
+        self._last: tuple[Sequence[Any] | None, tuple[Variant, dict[str, Any]]]
+        self._last = None, (self._first, {})
 
     def variant(self, numbers: Sequence[Any]) -> tuple[Variant, dict[str, Any]]:
         """The variant that serves these numbers, and those that it takes at launch."""
         first = self._first.numbers
         if numbers == first and not self._always_passed:
             return self._first, {}
+        if numbers == (last := self._last)[0]:
+            return last[1]
         self._changing = changing = [
             slot for slot in self._used if numbers[slot] != first[slot] or slot in self._changing
         ]
@@ -94,6 +98,7 @@ class Program:
         variant = self._variants.get(key) or self._variants.setdefault(
             key, Variant(self, first, dtypes)
         )
+        self._last = numbers, (variant, passed)
         return variant, passed
 
     def reworded(self, message: str) -> str:

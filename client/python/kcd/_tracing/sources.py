@@ -23,6 +23,10 @@ class Sources(NamedTuple):
     places: list[str]
 
 
+def no_sources() -> Sources:
+    return Sources([], [])
+
+
 def user_frame(skipped: int = 0) -> FrameType:
     """`skipped` frames above the caller's are known to be kcd's own."""
     frame = sys._getframe(2 + skipped)

@@ -1,9 +1,7 @@
 """Records, as text in the expression language, what a Python function does to its arguments.
 
-Every call is traced afresh, so nothing that a function captures can be stale. That costs about a
-microsecond for each operation. In the text, the tensor in slot 3 is `t3`, the number in slot 3 is
-`i3` or `f3`, or `n3` if it is never compiled in, and line 3 assigns `v3`. So functions with the
-same meaning give the same text.
+In the text, the tensor in slot 3 is `t3`, the number in slot 3 is `i3` or `f3`, or `n3` if it is
+never compiled in, and line 3 assigns `v3`. So functions with the same meaning give the same text.
 """
 
 from __future__ import annotations
@@ -20,7 +18,6 @@ import torch
 
 from .._attachments import is_watched
 from . import sources as _sources
-from .custom_gradients import count_functions, nodes_so_far
 from .sources import Sources, refusal
 from .values import Value, Vector, as_row, untraceable
 
@@ -28,12 +25,10 @@ _MAX_OPERATIONS = 10_000
 _AS_IS = contextlib.nullcontext()
 # True, but not a constant to the language.
 _ALWAYS = "b >= 0"
-_OWN_GRADIENT = (
+OWN_GRADIENT = (
     "kcd differentiates a mod itself, so it cannot honour torch.no_grad() or an autograd.Function "
     "here; use plain operations"
 )
-# The code and text of score mods that make nodes of autograd's, but apply no unknown Function.
-_vetted: set[tuple[Any, str]] = set()
 
 
 class Kind(NamedTuple):
@@ -54,6 +49,9 @@ class Traced(NamedTuple):
     # Slow, so it is called only for new texts.
     sources: Callable[[], Sources]
     are_mods: bool = True
+    # Shared by calls whose texts and numbers are the same, as are their tensors' layouts and need
+    # of gradients. Callers keep there what follows from those. None if no other call is known.
+    memo: dict[Any, Any] | None = None
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -112,13 +110,13 @@ class Trace:
             self.sources.places.append(_sources.place())
         value = Value(self, name)
         if self.differentiable and not torch.is_grad_enabled() and value.dtype.is_floating_point:
-            raise refusal(_OWN_GRADIENT)
+            raise refusal(OWN_GRADIENT)
         return value
 
     def copy(self, value: Value) -> Value:
         """Another tensor with the same elements, which needs no line."""
         if self.differentiable and not torch.is_grad_enabled() and value.dtype.is_floating_point:
-            raise refusal(_OWN_GRADIENT)
+            raise refusal(OWN_GRADIENT)
         return Value(self, value.name)
 
     def switched_gradients(self) -> bool:
@@ -300,47 +298,6 @@ def _outlived() -> Exception:
     return refusal("a traced value was kept from another call; compute it again in this one")
 
 
-def _indices(trace: Trace) -> tuple[Value, ...]:
-    """New ones for each mod, which may change them in place."""
-    return Value(trace, "b"), Value(trace, "h"), Value(trace, "q_idx"), Value(trace, "kv_idx")
-
-
-def _run_mods(trace: Trace, mask_mod: Any, score_mod: Any) -> tuple[str, str]:
-    try:
-        mask = "" if mask_mod is None else trace.run(mask_mod, "mask_mod", *_indices(trace))
-        if score_mod is None:
-            return mask, ""
-        trace.differentiable = torch.is_grad_enabled()
-        return mask, trace.run(score_mod, "score_mod", Value(trace, "score"), *_indices(trace))
-    finally:
-        trace.close()
-
-
 def reads(text: str, variable: str) -> bool:
     """Whether a mod's traced text depends on one of its parameters."""
     return re.search(rf"\b{variable}\b", text.replace(_ALWAYS, "")) is not None
-
-
-def _refuse_functions(first: Trace, score_mod: Any, text: str) -> None:
-    key = (getattr(score_mod, "__code__", type(score_mod)), text)
-    if key in _vetted:
-        return
-    found = count_functions(lambda: _run_mods(Trace(first.device), None, score_mod), first.device)
-    if found > first.known_functions:
-        raise refusal(_OWN_GRADIENT, score_mod)
-    _vetted.add(key)
-
-
-def trace_mods(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:
-    """The texts are the mask mod's and the score mod's. That of None is empty."""
-    trace, before = Trace(device), nodes_so_far()
-    texts = _run_mods(trace, mask_mod, score_mod)
-    if trace.differentiable and nodes_so_far() - before > trace.known_functions:
-        _refuse_functions(trace, score_mod, texts[1])
-
-    def sources() -> Sources:
-        found = Sources([], [])
-        same = _run_mods(Trace(device, found), mask_mod, score_mod) == texts
-        return found if same else Sources([], [])
-
-    return Traced(texts, trace.tensors, trace.numbers, sources)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attachments import may_have_tangents, refuse_tangent
+from .._kernel import Kernel
 from .._library import Error, warn_user
 from .._tracing.program import program_of, target_of
 from .._tracing.trace import Traced, reads
@@ -20,6 +21,10 @@ _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
 # The named tensors whose fields are Attention's own. The others' are those of its `sequences`.
 _OUTSIDE_SEQUENCES = ("sinks", "key_scale", "value_scale")
 _BOUNDS = ("max_queries", "max_keys")
+_MOST_PASSES = 64
+_RESULTS = ("out", "lse", "grad_out", "grad_lse")
+# A kernel's operands: their names, and the tensors and numbers.
+_Operands = tuple[tuple[str, ...], tuple[Any, ...]]
 
 # By the role of an input, the dimension that has its batch or its heads, if it has them.
 _BY_HEAD = ("query", "key", "value", "list", "key_scale", "value_scale", "new_key", "new_value")
@@ -95,6 +100,16 @@ def _unused(name: str, captured: Sequence[str]) -> str:
     return name
 
 
+@functools.lru_cache(256)
+def _operand_names(options: Options, *captured: str) -> tuple[str, ...]:
+    """Those of the inputs, but that the two numbers of "bounds" come last."""
+    names = ["query", "key", "value", *_LISTS[: options.lists]]
+    names += [_unused(field, captured) for field in options.named if field != "bounds"]
+    names += [*captured, "dropout_seed"] if options.dropout else captured
+    bounds = _BOUNDS if "bounds" in options.named else ()
+    return (*names, *(_unused(each, captured) for each in bounds))
+
+
 def _is_start_of(part: Tensor, whole: Tensor) -> bool:
     """Whether `part` is a view of the first columns of `whole`."""
     return (
@@ -156,83 +171,81 @@ class Kernels:
     def __init__(self, traced: Traced, options: Options) -> None:
         program = program_of(traced)
         self.options = options
-        self._variant, self._scalars = program.variant(traced.numbers)
-        self._names = ("query", "key", "value", *_LISTS[: options.lists])
-        for field in options.named:
-            self._names += (_unused(field, program.names),)
-        self._names += tuple(program.names)
-        if options.dropout:
-            self._names += ("dropout_seed",)
+        self._variant, scalars = program.variant(traced.numbers)
+        self._scalars = (*scalars.values(),)
+        self._bounds = options.roles().index("bounds") if "bounds" in options.named else None
+        self._names = (*_operand_names(options, *program.names), *scalars)
 
-    def _describe(self, inputs: Sequence[Tensor], *, backward: bool) -> dict[str, Any]:
-        """The fields of a _Request, which is slow to make. Their values are the kernel's key."""
-        dtype, head_dims = inputs[0].dtype, (inputs[0].shape[3], inputs[2].shape[3])
-        return {
-            "options": self.options,
-            "dtype": dtype,
-            "key_dtype": inputs[1].dtype,
-            "head_dims": head_dims,
-            "tf32": dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
-            "deterministic": self.options.deterministic or _is_deterministic(),
-            "backward": backward,
-            "latent": not backward
+    def _request(self, inputs: Sequence[Tensor], *, backward: bool) -> _Request:
+        query, key, value = inputs[:3]
+        options, dtype = self.options, query.dtype
+        head_dims = query.shape[3], value.shape[3]
+        tf32 = dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        deterministic = options.deterministic or _is_deterministic()
+        latent = (
+            not backward
             and head_dims[1] < head_dims[0]
-            and _is_start_of(inputs[2], inputs[1])
-            and self._may_be_latent(inputs),
-        }
+            and _is_start_of(value, key)
+            and self._may_be_latent(inputs)
+        )
+        return _Request(options, dtype, key.dtype, head_dims, tf32, deterministic, backward, latent)
 
     def _may_be_latent(self, inputs: Sequence[Tensor]) -> bool:
         named = dict(zip(self.options.named, inputs[3 + self.options.lists :], strict=False))
         appends_alike = "new_key" not in named or _is_start_of(named["new_value"], named["new_key"])
         return self.options.learned is None and appends_alike
 
-    def _operands(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
-        operands = dict(zip(self._names, inputs, strict=True), **self._scalars)
-        if "bounds" in self.options.named:
-            captured = self._variant.program.names
-            sizes = operands.pop(_unused("bounds", captured)).shape[1:]
-            operands.update(zip([_unused(each, captured) for each in _BOUNDS], sizes, strict=True))
-        return operands
+    def _operands(self, request: _Request, inputs: Sequence[Tensor]) -> _Operands:
+        if (at := self._bounds) is not None:
+            inputs = (*inputs[:at], *inputs[at + 1 :], *inputs[at].shape[1:])
+        names, operands = self._names, (*inputs, *self._scalars)
+        if not request.latent:
+            return names, operands
+        pairs = zip(names, operands, strict=True)
+        values = "value", _unused("new_value", self._variant.program.names)
+        kept = {name: each for name, each in pairs if name not in values}
+        return (*kept,), (*kept.values(),)
 
     def forward(self, inputs: Sequence[Tensor], **outputs: Tensor) -> Sequence[Tensor]:
-        described, operands = self._describe(inputs, backward=False), self._operands(inputs)
-        variant, key = self._variant, (*described.values(),)
-        if described["latent"]:
-            del operands["value"]
-            operands.pop(_unused("new_value", variant.program.names), None)
-        kernel = variant.kernels.get(key)
-        if kernel is None:
-            request = _Request(**described)
-            requests = [request]
-            if self.options.learned is not None:
-                ahead = self._describe(inputs, backward=True)
-                requests.append(_Request(**ahead))
-                variant.start((*ahead.values(),), requests[-1].fields, operands)
-            if self.options.tune and not request.deterministic:
-                for each in requests:
-                    variant.prepare_tuning(each.fields, operands)
-            kernel = variant.compile(key, request.fields, operands, tune=self.options.tune)
-        results = kernel(**operands, **outputs)
+        request = self._request(inputs, backward=False)
+        names, operands = self._operands(request, inputs)
+        kernel = self._variant.kernels.get(request) or self._compile_forward(request, inputs)
+        if outputs:
+            names, operands = (*names, *outputs), (*operands, *outputs.values())
+        results = kernel._launch(names, operands)
         if "new_key" in self.options.named:
-            return results[1 if described["latent"] else 2 :]  # type: ignore[no-any-return]
-        return results if type(results) is tuple else (results,)
+            return results[1 if request.latent else 2 :]
+        return results
+
+    def _compile_forward(self, request: _Request, inputs: Sequence[Tensor]) -> Kernel:
+        variant, requests = self._variant, [request]
+        operands = dict(zip(*self._operands(request, inputs), strict=True))
+        if self.options.learned is not None:
+            requests.append(ahead := self._request(inputs, backward=True))
+            variant.start(ahead, ahead.fields, operands)
+        if self.options.tune and not request.deterministic:
+            for each in requests:
+                variant.prepare_tuning(each.fields, operands)
+        return variant.compile(request, request.fields, operands, tune=self.options.tune)
 
     def backward(
         self, inputs: Sequence[Tensor], results: Sequence[Tensor], **outputs: Tensor
     ) -> Sequence[Tensor]:
-        described, operands = self._describe(inputs, backward=True), self._operands(inputs)
-        if described["deterministic"] and self.options.learned:
+        request = self._request(inputs, backward=True)
+        if request.deterministic and self.options.learned:
             self._refuse_determinism(self.options.learned[0])
-        variant, key = self._variant, (*described.values(),)
-        kernel = variant.kernels.get(key)
-        if kernel is None:
-            fields = _Request(**described).fields
-            kernel = variant.compile(key, fields, operands, tune=self.options.tune)
-        operands.update(zip(("out", "lse", "grad_out", "grad_lse"), results, strict=False))
+        names, operands = self._operands(request, inputs)
+        if (kernel := self._variant.kernels.get(request)) is None:
+            named = dict(zip(names, operands, strict=True))
+            kernel = self._variant.compile(request, request.fields, named, tune=self.options.tune)
+        out, lse, grad_out, *grad_lse = results
         # That of out.sum() is one number, expanded. The fastest kernels need real rows.
-        if operands["grad_out"].stride(3) != 1 or 0 in operands["grad_out"].stride():
-            operands["grad_out"] = operands["grad_out"].contiguous()
-        return kernel(**operands, **outputs)  # type: ignore[no-any-return]
+        if (strides := grad_out.stride())[3] != 1 or 0 in strides:
+            grad_out = grad_out.contiguous()
+        return kernel._launch(
+            (*names, *_RESULTS[: len(results)], *outputs),
+            (*operands, out, lse, grad_out, *grad_lse, *outputs.values()),
+        )
 
     def _refuse_determinism(self, slot: int) -> None:
         fault = (
@@ -330,6 +343,16 @@ def all_inputs(tensors: Sequence[Tensor], traced: Traced, options: Options) -> S
     return (*inputs, draw_seeds(tensors[0].device)) if options.dropout else inputs
 
 
+def _passes(make_passes: Any, traced: Traced, options: Options) -> Passes:
+    if (memo := traced.memo) is None:
+        return make_passes(traced, options)  # type: ignore[no-any-return]
+    if (passes := memo.get((make_passes, options))) is None:
+        if len(memo) >= _MOST_PASSES:
+            memo.clear()
+        passes = memo[make_passes, options] = make_passes(traced, options)
+    return passes  # type: ignore[no-any-return]
+
+
 def attend(
     make_passes: Any, tensors: Sequence[Tensor], traced: Traced, options: Options
 ) -> Sequence[Tensor]:
@@ -341,9 +364,9 @@ def attend(
     if torch.is_grad_enabled():
         learned = learned_slots(traced)
         if learned or torch._C._any_requires_grad(*tensors):
-            passes = make_passes(traced, with_learned(options, learned))
+            passes = _passes(make_passes, traced, with_learned(options, learned))
             return Attend.apply(passes, *inputs)  # type: ignore[no-any-return,no-untyped-call]
-    return make_passes(traced, options).forward(inputs)  # type: ignore[no-any-return]
+    return _passes(make_passes, traced, options).forward(inputs)
 
 
 def empty_lists(shape: Sequence[int], block: Sequence[int], device: torch.device) -> list[Tensor]:

@@ -17,7 +17,8 @@ from torch._ops import HigherOrderOperator
 from torch.nn.attention.flex_attention import noop_mask
 
 from .._tracing import operations
-from .._tracing.trace import at_launch, trace_mods
+from .._tracing.mods import trace_mods
+from .._tracing.trace import at_launch
 from ._attention import Options, options_from
 from ._sharding import attend_as_operator, build_whole_lists
 

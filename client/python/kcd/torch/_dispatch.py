@@ -18,8 +18,9 @@ from .._attachments import (
     under_function_mode,
 )
 from .._library import Error
+from .._tracing.mods import trace_mods
 from .._tracing.sources import Sources, device_words
-from .._tracing.trace import Traced, trace_mods
+from .._tracing.trace import Traced
 from ._attention import Kernels, Options, attend
 from ._operators import Operators
 from ._sharding import attend_as_operator

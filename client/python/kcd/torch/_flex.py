@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, noop_mask
 
 from .._attachments import is_profiling, profiled, refuse_jit_trace
-from .._tracing.trace import trace_mods
+from .._tracing.mods import trace_mods
 from . import _dispatch
 from ._attention import Options, build_lists
 from ._dispatch import BadArgument, autocast, checked_sinks, dispatch, is_autocasting

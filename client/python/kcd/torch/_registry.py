@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
-from .._tracing.trace import trace_mods
+from .._tracing.mods import trace_mods
 from ._attention import Kernels, draw_seeds
 from ._dispatch import BadArgument
 from ._flash import batched_call, packed_call

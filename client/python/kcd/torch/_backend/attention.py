@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..._library import Error
-from ..._tracing.trace import trace_mods
+from ..._tracing.mods import trace_mods
 from .. import _dispatch, _flex
 from .._attention import Options, attend
 from .attention_fallback import Mod, Passes, within_lists

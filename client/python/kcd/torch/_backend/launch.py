@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import clone_preserve_strides, compute_required_storage_length
+from torch._prims_common import clone_preserve_strides
 from torch.fx import Node
 
-from ... import _dlpack, _torch_shortcuts
+from ... import _dlpack
 from ..._attachments import require_memory
-from ..._call import BindAgain, Call
+from ..._call import Call
 from ..._frameworks import Torch, TorchOnHost
 from ..._kernel import Kernel
 from ..._library import Error
+from ..._native import Calls, native
 from ..._tracing.trace import dtype_name
 from .sizes import Size, Sizes, evaluate, layout_of, symbols_in
 from .tracing import RegionTrace
@@ -95,15 +95,6 @@ def plan_of(trace: RegionTrace, outputs: Sequence[Node], deterministic: bool) ->
     )
 
 
-class _OnGpu(Torch):
-    def mark_changed(self, tensor: Any) -> None:
-        """Every output is new."""
-
-
-class _OnHost(TorchOnHost):
-    mark_changed = _OnGpu.mark_changed
-
-
 class NotLaunched(Exception):
     """The launch's work is still to be done. The argument is the Error that says why."""
 
@@ -143,100 +134,82 @@ class Sized:
     """
 
     def __init__(self, plan: Plan, kernel: Kernel, symbols: Symbols) -> None:
-        self.plan, self._kernel = plan, kernel
-        self._layouts = [layout.at(symbols) for _, layout in plan.tensors()]
-        self.inputs = self._layouts[: len(plan.inputs)]
+        self._plan, self._kernel = plan, kernel
+        self._layouts = {name: layout.at(symbols) for name, layout in plan.tensors()}
         on_host = plan.device.type == "cpu"
-        self._framework = _OnHost(torch) if on_host else _OnGpu(torch)
+        self._framework = TorchOnHost(torch) if on_host else Torch(torch)
         self._device = -1 if on_host else plan.device.index
-        new = self._layouts[len(plan.inputs) :][: len(plan.outputs)]
-        self._allocators = [
-            self._framework.allocator(dtype_name(dtype), sizes, strides, self._device)
-            for dtype, sizes, strides in new + [Layout(torch.uint8, (1,), (1,))] * len(plan.rulers)
-        ]
-        self._sizes = [evaluate(size, symbols) for _, size in plan.sizes]
+        new = {name: self._layouts[name] for name, _ in plan.outputs}
+        new |= {name: Layout(torch.uint8, (1,), (1,)) for name, _ in plan.rulers}
+        self._allocators = {
+            name: self._framework.allocator(dtype_name(dtype), sizes, strides, self._device)
+            for name, (dtype, sizes, strides) in new.items()
+        }
+        self._sizes = {name: evaluate(size, symbols) for name, size in plan.sizes}
         self._types = [float if dtype is torch.float64 else int for _, dtype in plan.numbers]
-        self._written = dict.fromkeys(name for name, _ in plan.tensors())
-        # By the inputs' alignments, or by 0 if all are aligned.
-        self._calls: dict[Hashable, Call] = {}
+        self._run = native().run
+        self._calls: Calls = {}
         # Tuning runs the kernel, so it has to wait for real tensors.
+        self._aligned: Call | None = None
         if not kernel._tune:
             addresses = [(at + 1) * _SPACING for at in range(len(self._layouts))]
-            self._calls[0] = self._bind([*addresses, *(x(1) for x in self._types), *self._sizes])
+            self._aligned = self._bind(addresses, [kind(1) for kind in self._types])
 
-    def run(self, values: list[Any], numbers: Sequence[Any], key: Hashable) -> list[Tensor]:
-        """Takes the inputs' addresses, and gives new outputs first. Every microsecond shows."""
-        outputs = []
-        for allocate in self._allocators:
-            tensor, address = allocate()
-            outputs.append(tensor)
-            values.append(address)
+    def run(self, tensors: tuple[Tensor, ...], numbers: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """Gives the outputs, which are new. Every microsecond shows."""
         if numbers:
-            values += [kind(number) for kind, number in zip(self._types, numbers, strict=True)]
-        values += self._sizes
+            numbers = (*(kind(number) for kind, number in zip(self._types, numbers, strict=True)),)
         try:
-            if call := self._calls.get(key):
-                try:
-                    call.run(values, self._written)
-                    return outputs
-                except BindAgain:
-                    pass
-            call = self._calls[key] = self._bind(values)
-            call.run(values, self._written)
-        except BindAgain as reason:
-            raise NotLaunched(Error(f"the kernel does not take these operands: {reason}")) from None
+            if outputs := self._run(self._calls, tensors + numbers):
+                return outputs
         except Error as error:
             raise NotLaunched(error) from None
+        layouts, device = self._layouts.values(), self._plan.device
+        ready = tuple(_conform(x, each, device) for x, each in zip(tensors, layouts, strict=False))
+        try:
+            return self._bind_and_launch(ready, numbers)
+        except Error as error:
+            raise NotLaunched(error) from None
+
+    def _bind_and_launch(
+        self, tensors: tuple[Tensor, ...], numbers: tuple[Any, ...]
+    ) -> tuple[Tensor, ...]:
+        operands = tensors + numbers
+        if outputs := self._run(self._calls, operands):
+            return outputs
+        addresses = [x.data_ptr() for x in tensors]
+        given = [*addresses, *[0] * len(numbers)]
+        # One odd view must not leave aligned tensors on a slower variant.
+        is_aligned = not any(address % 16 for address in addresses)
+        call = self._aligned if is_aligned else None
+        if not (call and (outputs := call.launch(operands, given))):
+            examples = [allocate() for allocate in self._allocators.values()]
+            call = self._bind([*addresses, *(address for _, address in examples)], numbers)
+            del examples
+            if is_aligned:
+                self._aligned = call
+            if not (outputs := call.launch(operands, given)):
+                raise Error("the kernel does not take these operands")
+        call.remember(self._calls, operands)
         return outputs
 
-    def _bind(self, values: Sequence[Any]) -> Call:
-        plan = self.plan
-        views = [
-            _dlpack.View(address, dtype_name(dtype), sizes, strides)
-            for address, (dtype, sizes, strides) in zip(values, self._layouts, strict=False)
-        ]
-        names = [*self._written, *dict(plan.numbers), *dict(plan.sizes)]
-        arguments = dict(zip(names, [*views, *values[len(views) :]], strict=True))
-        handle, tune = self._kernel._handle, self._kernel._tune
-        return Call(handle, arguments, self._framework, self._device, lambda _: None, tune)
-
-
-class Site:
-    """One place in a graph that launches a sized plan. It remembers what its inputs were like.
-
-    `lent` are the positions of the inputs that the pass did not make itself. No guard of
-    Dynamo's sees such a tensor's storage shrink.
-    """
-
-    def __init__(self, sized: Sized, lent: Sequence[int]) -> None:
-        self._sized = sized
-        self._names = [name for name, _ in sized.plan.inputs]
-        self._reaches = [
-            (at, extent, dtype.itemsize)
-            for at in lent
-            for dtype, sizes, strides in [sized.inputs[at]]
-            if (extent := compute_required_storage_length(sizes, strides, 0))
-        ]
-        self._recognise: _torch_shortcuts.Recogniser | None = None
-
-    def run(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
-        if self._recognise and (values := self._recognise(dict(zip(self._names, tensors)))):  # noqa: B905
-            for at, extent, size in self._reaches:
-                x = tensors[at]
-                if x.untyped_storage().nbytes() < (x.storage_offset() + extent) * size:
-                    break
-            else:
-                return self._sized.run(values, numbers, 0)
-        sized = self._sized
-        pairs = zip(tensors, sized.inputs, strict=True)
-        ready = [_conform(x, layout, sized.plan.device) for x, layout in pairs]
-        if ready and all(map(operator.is_, ready, tensors)):
-            example = dict(zip(self._names, ready, strict=True))
-            self._recognise = _torch_shortcuts.recogniser(torch, example) or self._recognise
-        values = [x.data_ptr() for x in ready]
-        # One odd view must not leave aligned tensors on a slower variant.
-        alignments = tuple(address & 15 for address in values)
-        return sized.run(values, numbers, alignments if any(alignments) else 0)
+    def _bind(self, addresses: Sequence[int], numbers: Sequence[Any]) -> Call:
+        plan, layouts = self._plan, self._layouts.items()
+        views = {
+            name: _dlpack.View(address, dtype_name(dtype), sizes, strides)
+            for address, (name, (dtype, sizes, strides)) in zip(addresses, layouts, strict=True)
+        }
+        scalars = dict(zip(dict(plan.numbers), numbers, strict=True))
+        return Call(
+            self._kernel._handle,
+            {**views, **scalars, **self._sizes},
+            [*dict(plan.inputs), *scalars],
+            self._allocators,
+            framework=self._framework,
+            device=self._device,
+            warn=lambda _: None,
+            tune=self._kernel._tune,
+        )
 
 
 class Launcher:

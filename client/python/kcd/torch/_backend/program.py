@@ -15,9 +15,9 @@ from ... import _attachments, _background, _library
 from ..._kernel import Kernel, compiler_for
 from .alignment import align_products
 from .detour import run_in_pytorch
-from .launch import MOST_BINDINGS, Launcher, NotLaunched, Plan, Site, plan_of
+from .launch import MOST_BINDINGS, Launcher, NotLaunched, Plan, Sized, plan_of
 from .lowering import Lowering
-from .nodes import device_of, is_view, may_write, name_of, takes_indices
+from .nodes import device_of, name_of, takes_indices
 from .regions import Region, Schedule
 from .report import Account, Report, operator_name
 from .writer import Writer
@@ -194,24 +194,19 @@ class _Pass:
                 writer.launch(self._function(step), step.tensors, step.numbers, step.region.outputs)
         return GraphModule(self._module, writer.graph).forward
 
-    def _function(self, launch: _Launch) -> Callable[..., list[Any]]:
+    def _function(self, launch: _Launch) -> Callable[..., Sequence[Any]]:
         plan, symbols = launch.plan, self.lowering.symbols
         if plan not in self._launchers:
             self._launchers[plan] = Launcher(plan, self._kernels[plan].result())
         launcher = self._launchers[plan]
-        lent = [
-            at
-            for at, x in enumerate(launch.tensors)
-            if not name_of(x) or is_view(x) or may_write(x)
-        ]
 
         @functools.lru_cache(MOST_BINDINGS)
-        def site(sizes: tuple[int, ...]) -> Site:
-            return Site(launcher.sized(tuple(zip(symbols, sizes, strict=True))), lent)
+        def sized(sizes: tuple[int, ...]) -> Sized:
+            return launcher.sized(tuple(zip(symbols, sizes, strict=True)))
 
-        def fused_kernel(tensors: Any, numbers: Any, sizes: tuple[int, ...]) -> list[Any]:
+        def fused_kernel(tensors: Any, numbers: Any, sizes: tuple[int, ...]) -> Sequence[Any]:
             try:
-                return site(sizes).run(tensors, numbers)
+                return sized(sizes).run(tensors, numbers)
             except NotLaunched as failure:
                 (error,) = failure.args
             found = dict(zip(launch.tensors + launch.numbers, (*tensors, *numbers), strict=True))

@@ -1,0 +1,85 @@
+"""Traces attention's two mods, or finds that they would give the same texts again."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from .._attachments import is_watched
+from .custom_gradients import count_functions, nodes_so_far
+from .replays import Replays, root_of
+from .sources import Sources, no_sources, refusal
+from .trace import OWN_GRADIENT, Trace, Traced
+from .values import Value
+
+_MOST_REMEMBERED = 256
+# It is more than a model has layers.
+_MOST_PATIENCE = 256
+
+# The code and text of score mods that make nodes of autograd's, but apply no unknown Function.
+_vetted: set[tuple[Any, str]] = set()
+# By the ids of the two mods' code, which only spares a search through all mods' structures.
+_replays: dict[tuple[int, int], Replays[Traced]] = {}
+
+
+def _indices(trace: Trace) -> tuple[Value, ...]:
+    """New ones for each mod, which may change them in place."""
+    return Value(trace, "b"), Value(trace, "h"), Value(trace, "q_idx"), Value(trace, "kv_idx")
+
+
+def _run_mods(trace: Trace, mask_mod: Any, score_mod: Any) -> tuple[str, str]:
+    try:
+        mask = "" if mask_mod is None else trace.run(mask_mod, "mask_mod", *_indices(trace))
+        if score_mod is None:
+            return mask, ""
+        trace.differentiable = torch.is_grad_enabled()
+        return mask, trace.run(score_mod, "score_mod", Value(trace, "score"), *_indices(trace))
+    finally:
+        trace.close()
+
+
+def _refuse_functions(first: Trace, score_mod: Any, text: str) -> None:
+    key = (getattr(score_mod, "__code__", type(score_mod)), text)
+    if key in _vetted:
+        return
+    found = count_functions(lambda: _run_mods(Trace(first.device), None, score_mod), first.device)
+    if found > first.known_functions:
+        raise refusal(OWN_GRADIENT, score_mod)
+    _vetted.add(key)
+
+
+def _sources(mask_mod: Any, score_mod: Any, device: torch.device, texts: Any) -> Sources:
+    found = Sources([], [])
+    same = _run_mods(Trace(device, found), mask_mod, score_mod) == texts
+    return found if same else no_sources()
+
+
+def _trace(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:
+    trace, before = Trace(device), nodes_so_far()
+    texts = _run_mods(trace, mask_mod, score_mod)
+    if trace.differentiable and nodes_so_far() - before > trace.known_functions:
+        _refuse_functions(trace, score_mod, texts[1])
+    sources = functools.partial(_sources, mask_mod, score_mod, device, texts)
+    return Traced(texts, trace.tensors, trace.numbers, sources)
+
+
+def trace_mods(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:
+    """The texts are the mask mod's and the score mod's. That of None is empty."""
+    if is_watched():
+        return _trace(mask_mod, score_mod, device)
+    codes = id(getattr(mask_mod, "__code__", None)), id(getattr(score_mod, "__code__", None))
+    if (replays := _replays.get(codes)) is None:
+        if len(_replays) >= _MOST_REMEMBERED:
+            _replays.clear()
+        replays = _replays[codes] = Replays(_MOST_PATIENCE)
+    root = root_of(mask_mod, score_mod, device)
+    if found := replays.find(root):
+        (texts, _, numbers, _, _, memo), tensors = found
+        sources = functools.partial(_sources, mask_mod, score_mod, device, texts)
+        return Traced(texts, tensors, numbers, sources, True, memo)
+    traced, keep = replays.trace(root, lambda: _trace(mask_mod, score_mod, device))
+    # What is kept must not hold on to the mods or their tensors.
+    keep(Traced(traced.texts, (), traced.numbers, no_sources, memo={}), traced.tensors)
+    return traced
