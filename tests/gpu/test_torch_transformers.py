@@ -115,6 +115,26 @@ def test_generation_matches_eager_attention(models, cache, requests):
     assert 2 <= len(requests) <= 12
 
 
+@pytest.mark.parametrize("models", ["llama"], indirect=True)
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_generated_token_costs_one_trace_and_needs_a_mask_only_for_padding(
+    models, is_padded, requests, monkeypatch
+):
+    from kcd._tracing import mods
+
+    traced, real = [], mods._trace
+    monkeypatch.setattr(
+        mods, "_trace", lambda mask, *rest: traced.append(mask) or real(mask, *rest)
+    )
+    batch = {name: each[: 1 + is_padded] for name, each in padded_batch(30).items()}
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    mine, eager = (m.eval().generate(**batch, **options) for m in models)
+    torch.testing.assert_close(mine.logits, eager.logits, rtol=1e-3, atol=1e-3)
+    assert sum(map(callable, traced)) == (6 if is_padded else 1)
+    assert ("block_mask" in requests[-1]["attention"]) == is_padded
+
+
 def test_a_dense_mask_and_sinks_reach_the_scores():
     import kcd.transformers  # noqa: F401
 

@@ -6,7 +6,6 @@ So everything above the kernel is tested on any machine: tracing, autograd and t
 import math
 
 import torch
-from kcd import Kernel
 from kcd._attachments import refuse_watchers, require_memory, unwatched
 from torch.nn.attention.flex_attention import create_block_mask
 
@@ -177,10 +176,11 @@ def block_lists(fields, operands):
 
 
 class StandInKernel:
-    __call__ = Kernel.__call__
-
     def __init__(self, request):
         self._request = request
+
+    def __call__(self, **operands):
+        return self._launch((*operands,), (*operands.values(),))
 
     def _launch(self, names, given):
         request, operands = self._request, dict(zip(names, given, strict=True))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import weakref
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ _MOST_PATIENCE = 256
 _vetted: set[tuple[Any, str]] = set()
 # By the ids of the two mods' code, which only spares a search through all mods' structures.
 _replays: dict[tuple[int, int], Replays[Traced]] = {}
+# The traces of each mask mod that is held steady, by device.
+_steady: weakref.WeakKeyDictionary[Any, dict[torch.device, Traced]] = weakref.WeakKeyDictionary()
 
 
 def _indices(trace: Trace) -> tuple[Value, ...]:
@@ -65,6 +69,14 @@ def _trace(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:
     return Traced(texts, trace.tensors, trace.numbers, sources)
 
 
+def hold_steady(mask_mod: Any) -> None:
+    """Promises that it captures the same numbers and tensors for as long as it lives.
+
+    That spares the layers of one pass their traces, though the next pass has other numbers.
+    """
+    _steady[mask_mod] = {}
+
+
 def trace_mods(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:
     """The texts are the mask mod's and the score mod's. That of None is empty."""
     if is_watched():
@@ -74,12 +86,21 @@ def trace_mods(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:
         if len(_replays) >= _MOST_REMEMBERED:
             _replays.clear()
         replays = _replays[codes] = Replays(_MOST_PATIENCE)
+    may_be_steady = score_mod is None and type(mask_mod) is FunctionType
+    steady = _steady.get(mask_mod) if may_be_steady else None
+    if steady and (kept := steady.get(device)):
+        return _revived(kept, kept.tensors, mask_mod, score_mod, device)
     root = root_of(mask_mod, score_mod, device)
     if found := replays.find(root):
-        (texts, _, numbers, _, _, memo), tensors = found
-        sources = functools.partial(_sources, mask_mod, score_mod, device, texts)
-        return Traced(texts, tensors, numbers, sources, True, memo)
+        return _revived(*found, mask_mod, score_mod, device)
     traced, keep = replays.trace(root, lambda: _trace(mask_mod, score_mod, device))
-    # What is kept must not hold on to the mods or their tensors.
-    keep(Traced(traced.texts, (), traced.numbers, no_sources, memo={}), traced.tensors)
+    # What is kept must not hold on to the mods, nor to tensors that outlive them.
+    keep(traced._replace(tensors=(), sources=no_sources, memo={}), traced.tensors)
+    if steady is not None:
+        steady[device] = traced._replace(sources=no_sources, memo={})
     return traced
+
+
+def _revived(kept: Traced, tensors: Any, mask_mod: Any, score_mod: Any, device: Any) -> Traced:
+    sources = functools.partial(_sources, mask_mod, score_mod, device, kept.texts)
+    return Traced(kept.texts, tensors, kept.numbers, sources, True, kept.memo)

@@ -67,6 +67,8 @@ def _selection(indices: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _alike(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """Eager's products broadcast the batch, and some layers keep query and key in float32."""
+    if query.dtype == key.dtype == value.dtype and query.shape[0] == key.shape[0] == value.shape[0]:
+        return [query, key, value]
     batch = key.shape[0] if query.shape[0] == 1 else query.shape[0]
     dtype = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
     cast = [x if x.dtype == dtype else x.to(dtype) for x in (query, key, value)]
@@ -163,7 +165,7 @@ def attention(
         query,
         key,
         value,
-        score_mod,
+        score_mod if tables or softcap is not None else None,
         blocks,
         scaling,
         enable_gqa=True,

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import causal_mask_function
 
 from .._library import Error
-from ..torch import BlockMask, create_block_mask, create_mask
+from .._tracing.mods import hold_steady
+from ..torch import BlockMask, create_block_mask, create_mask, noop_mask
 from ..torch._mods import causal
 from ._moving import move_blocks
 
@@ -50,20 +52,30 @@ def is_readable(tensor: Tensor) -> bool:
 class Pattern:
     """Which keys each query sees, and where both stand in the whole sequence."""
 
-    def __init__(self, blocks: BlockMask, q_offset: int | Tensor, kv_offset: int) -> None:
+    def __init__(
+        self,
+        blocks: BlockMask | None,
+        shape: tuple[int, ...],
+        device: torch.device,
+        q_offset: int | Tensor,
+        kv_offset: int,
+    ) -> None:
+        # None if each query sees every key.
         self.blocks = blocks
+        # Those of its Mask, where they are slow to read.
+        self.shape, self.device = shape, device
         self.q_offset = q_offset
         self.kv_offset = kv_offset
         # What is worked out once for all the layers of a pass.
         self.memo: dict[Any, Any] = {}
 
     def to(self, device: torch.device) -> Pattern:
-        if device == self.blocks.kv_indices.device:
+        if device == self.device:
             return self
         if device not in self.memo:
             first = self.q_offset.to(device) if isinstance(self.q_offset, Tensor) else self.q_offset
-            blocks = move_blocks(self.blocks, device)
-            self.memo[device] = Pattern(blocks, first, self.kv_offset)
+            blocks = None if self.blocks is None else move_blocks(self.blocks, device)
+            self.memo[device] = Pattern(blocks, self.shape, device, first, self.kv_offset)
         return self.memo[device]  # type: ignore[no-any-return]
 
 
@@ -81,7 +93,7 @@ class Mask(Tensor):
     def dense(self) -> Tensor:
         if self.elements is None:
             batch, _, queries, keys = self.shape
-            mod = self.pattern.blocks.mask_mod
+            mod = noop_mask if self.pattern.blocks is None else self.pattern.blocks.mask_mod
             keep = create_mask(mod, batch, 1, queries, keys, self.device)
             zero = torch.zeros((), dtype=self.dtype, device=self.device)
             self.elements = torch.where(keep, zero, torch.finfo(self.dtype).min)
@@ -122,7 +134,7 @@ def _plain(argument: Any) -> Any:
 
 
 def _mask_of(pattern: Pattern, shape: Any, dtype: torch.dtype) -> Mask:
-    nan = torch.full((), torch.nan, dtype=dtype, device=pattern.blocks.kv_indices.device)
+    nan = torch.full((), torch.nan, dtype=dtype, device=pattern.device)
     mask = nan.expand(shape).as_subclass(Mask)
     mask.pattern, mask.elements = pattern, None
     return mask
@@ -132,11 +144,13 @@ def pattern_of(mask: Tensor, shape: tuple[int, ...], device: torch.device) -> Pa
     """The pattern that stands for `mask` over scores of `shape`, if there is one."""
     if not isinstance(mask, Mask) or not mask.is_intact():
         return None
-    if mask.shape != (shape[0], 1, *shape[2:]):
+    pattern, is_compiling = mask.pattern, torch.compiler.is_compiling()
+    # A compiler would take the pattern's sizes for constants.
+    if (mask.shape if is_compiling else pattern.shape) != (shape[0], 1, *shape[2:]):
         return None
-    if mask.device != device and torch.compiler.is_compiling():
+    if is_compiling and mask.device != device:
         return None
-    return mask.pattern.to(device)
+    return pattern if is_compiling else pattern.to(device)
 
 
 def make_mask(
@@ -167,6 +181,17 @@ def make_mask(
     may_skip = allow_is_bidirectional_skip and (local_size is None or kv_length < local_size)
     if may_skip and (real is None or (is_readable(real) and real.all())):
         return None
+    shape = batch_size, 1, q_length, kv_length
+    # A token that is generated mostly sees every key, and then needs neither lists nor a mod.
+    if (
+        not torch.compiler.is_compiling()
+        and mask_function in (causal, causal_mask_function)
+        and not isinstance(q_offset, Tensor)
+        and q_offset >= kv_offset + kv_length - 1
+        and (real is None or (is_readable(real) and real.all()))
+    ):
+        place = torch.empty(0, device=device).device
+        return _mask_of(Pattern(None, shape, place, q_offset, kv_offset), shape, dtype)
     # A static cache moves its offset in place, before the layers read it.
     first = q_offset.clone() if isinstance(q_offset, Tensor) else q_offset
 
@@ -175,6 +200,8 @@ def make_mask(
         keep = mask_function(b, h, q_idx + first, position)
         return keep if real is None else keep & real[b, position].bool()
 
+    if not torch.compiler.is_compiling():
+        hold_steady(mask_mod)
     blocks = create_block_mask(mask_mod, batch_size, None, q_length, kv_length, device)
-    pattern = Pattern(blocks, first, kv_offset)
-    return _mask_of(pattern, (batch_size, 1, q_length, kv_length), dtype)
+    pattern = Pattern(blocks, shape, blocks.kv_indices.device, first, kv_offset)
+    return _mask_of(pattern, shape, dtype)
