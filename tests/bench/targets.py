@@ -88,6 +88,12 @@ GROUPS = {
         *(Target(row, INDUCTOR, least) for row, least in SOONER.items()),
         Target("memory-hit", ("health",), 1 / 4),
     ],
+    "The host's time": [
+        *(Target(row, ("sdpa",), LEVEL) for row in ("host-attention", "host-attention-both")),
+        Target("host-fuse", ("operator",), LEVEL),
+        Target("host-fuse-module", INDUCTOR, LEVEL),
+        Target("host-generate", ("sdpa",), 1.05),
+    ],
     "Attention beside FlexAttention": [
         *both_passes(["dense", "causal", "dense-d64", "causal-d64"], FLEX, 1),
         *both_passes(["window", "alibi", "softcap", "documents"], FLEX, 1.25, 1.2),
