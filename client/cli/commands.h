@@ -1,4 +1,4 @@
-// kcdctl's commands. docs/kcdctl.md says what each does.
+// kcdctl's commands. Their --help says what each does.
 
 #pragma once
 

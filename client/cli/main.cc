@@ -22,6 +22,58 @@ constexpr int kFailed = 1;
 constexpr int kUsage = 2;
 constexpr int kNoDaemon = 3;
 
+constexpr const char* kNotes = R"(
+Results go to stdout, and errors and warnings to stderr. The exit status is 0 for
+success, 1 for a failure, 2 for wrong usage, and 3 if there is no daemon.
+
+A request file is a kcd.v1.CompileKernelRequest in UTF-8, UTF-16 or UTF-32. Under an
+unknown name, such as /dev/stdin, text that starts with { is JSON. In JSON output,
+fields have the names of the .proto files, 64-bit integers are numbers, and a field that
+is at its default is present.)";
+
+constexpr const char* kCompileNotes = R"(
+A bad file does not stop the others. Without -o, only the cache is filled. In a folder,
+each artifact is NAME.kcd. --json prints `file`, `sha256` and `served_from`, which is
+compiled, joined, remote, disk or memory.
+
+CUDA source is compiled as NVRTC would in the file's folder. kcdctl sends every file
+that may be included, and evaluates no #if. Messages call an -I outside that folder -I1,
+-I2 and so on. A name that macros join is followed through at most 12 folders and 4
+"..". If a header of a remote daemon's toolkit includes a file under -I, include that
+file yourself, under #if 0.)";
+
+constexpr const char* kRunNotes = R"(
+Prints each output's shape, range and mean. After a fault, nothing is saved.
+
+An input may have any shape of the request's rank, and is converted to its dtype. One
+that is not given gets the same random values at each run: normal floats, or integers
+from 1 to 7. A scalar with no value and no default is 1. bfloat16 and float8 outputs are
+saved as float32, and inputs may have the raw elements that ml_dtypes saves.)";
+
+constexpr const char* kBenchNotes = R"(
+Prints the median, least and greatest time of a launch, over half a second. Caches are
+not cleared in between. GB/s counts each element once, or twice if it is changed in
+place, and attention's TFLOP/s counts the scores that the mask keeps. For attention with
+`sequences`, pass real tables with --in.
+
+--json prints `file`, `target`, the median `seconds`, `bytes` and `operations`.)";
+
+constexpr const char* kInspectNotes = R"(
+A guard that "refuses" shows its error. One that "assumes" shows a condition without
+which a client asks for another variant. v12 stands for plan.values[12].
+
+--json prints `sha256` and the Artifact or Bundle message, without code and logs. --dump
+writes MODULE.cubin (or .ptx or .so), .cu (or .cc), .log and MODULE.include/, or a
+bundle's artifacts as 0.kcd, 1.kcd and so on.)";
+
+constexpr const char* kMaskNotes = R"(
+Sparsity is the share of blocks that attention skips. Past 32 blocks on a side, a cell
+stands for several. A very large mask is drawn from a sample, and says so.)";
+
+constexpr const char* kPrefetchNotes = R"(
+A folder is searched at every depth for .json, .textproto and .txtpb files, leaving out
+names that start with a dot. A .cu file is compiled only if it is named itself.)";
+
 struct Options {
   client::Options connection = client::Options::FromEnvironment();
   CompileOptions compile;
@@ -54,7 +106,8 @@ void DeclareUpkeep(CLI::App& app, Options& options) {
   app.add_subcommand("trace", "Write the daemon's latest work as a timeline for Perfetto")
       ->add_option("-o,--output", options.trace_file, "Default: stdout")
       ->type_name("FILE");
-  app.add_subcommand("doctor", "Check NVRTC, the driver, the socket and the cache");
+  app.add_subcommand("doctor", "Check NVRTC, the driver, the socket and the cache")
+      ->footer("It starts your daemon if none runs. The exit status is 1 if any check fails.");
 
   CLI::App& cache = *app.add_subcommand("cache", "List, verify or prune the daemon's disk cache");
   cache.require_subcommand(1)->add_flag("--json", options.cache.json, "Print JSON");
@@ -67,7 +120,8 @@ void DeclareUpkeep(CLI::App& app, Options& options) {
       .add_option("--limit", options.cache.limit, "How many")
       ->check(CLI::Range(0, 10'000))
       ->capture_default_str();
-  add_action("verify", "Read every entry, and remove those that are damaged");
+  add_action("verify", "Read every entry, and remove those that are damaged")
+      .footer("The exit status is 1 if any was damaged.");
   CLI::App& prune = add_action("prune", "Remove the entries that were used least recently");
   prune.add_option("--max-size", options.cache.max_size, "The most to keep, such as 2G, or 0")
       ->type_name("SIZE");
@@ -79,7 +133,8 @@ void Declare(CLI::App& app, Options& options) {
   app.set_version_flag("--version", fmt::format("kcdctl {}", kVersion));
   app.add_option(
          "--address", options.connection.address,
-         "unix:PATH or HOST:PORT. Default: KCD_ADDRESS, the system service, or your own daemon")
+         "unix:PATH, HOST:PORT or tls:HOST:PORT. Default: KCD_ADDRESS, the system service, or "
+         "your own daemon")
       ->type_name("ADDRESS");
   app.require_subcommand(0, 1)->fallthrough();
 
@@ -99,8 +154,8 @@ void Declare(CLI::App& app, Options& options) {
   AddTrial(app, "bench", "Time a request or an artifact", options.bench.run)
       .add_flag("--json", options.bench.json, "Print JSON");
 
-  CLI::App& inspect = *app.add_subcommand("inspect", "Show what an artifact holds");
-  inspect.add_option("ARTIFACT", options.inspect.file, "From compile -o")->required();
+  CLI::App& inspect = *app.add_subcommand("inspect", "Show what an artifact or a bundle holds");
+  inspect.add_option("ARTIFACT", options.inspect.file, "From compile -o, or a bundle")->required();
   inspect.add_flag("--json", options.inspect.json, "Print JSON");
   inspect
       .add_option("--dump", options.inspect.dump, "Write each module's cubin, source and log here")
@@ -122,12 +177,21 @@ void Declare(CLI::App& app, Options& options) {
       ->allow_extra_args(false);
 
   app.add_subcommand("status", "Show the daemon's workers, caches and counts")
-      ->add_flag("--json", options.status_json, "Print JSON");
+      ->add_flag("--json", options.status_json, "Print `address` and a GetStatusResponse");
   app.add_subcommand("stop", "Stop the daemon once its calls are answered");
   DeclareUpkeep(app, options);
   DeclareTuning(app, options.actions);
   DeclareBundles(app, options.actions);
   DeclareRepros(app, options.actions);
+
+  compile.footer(kCompileNotes);
+  app.get_subcommand("run")->footer(kRunNotes);
+  app.get_subcommand("bench")->footer(kBenchNotes);
+  inspect.footer(kInspectNotes);
+  mask.footer(kMaskNotes);
+  prefetch.footer(kPrefetchNotes);
+  // This comes last, since a command inherits the footer that its parent has when it is declared.
+  app.footer(kNotes);
 }
 
 // Why the command line names no command.

@@ -11,7 +11,7 @@
 
 namespace kcd {
 
-// What Prometheus scrapes (docs/daemon.md). Any thread may count.
+// What Prometheus scrapes (kcd/v1/service.proto lists it). Any thread may count.
 class Metrics {
  public:
   using StatusSource = std::function<std::optional<v1::GetStatusResponse>()>;

@@ -1,3 +1,9 @@
+// The daemon's compiler processes.
+//
+// A worker gets none of the daemon's environment but LD_LIBRARY_PATH and the sanitizers' options,
+// and dies with the daemon. One that is stopped for 2 s counts as dead. If limits leave no room for
+// a worker, the pool stays smaller, and with no worker for 20 s the daemon exits.
+
 #pragma once
 
 #include <functional>

@@ -26,6 +26,30 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMostWorkers = 1024;
 
+constexpr const char* kNotes = R"(
+Each option has a variable: KCD_CACHE_DIR for --cache-dir, KCD_CXX for --cxx, and so on.
+In a variable, commas part repeated values. Sizes are in powers of 1024, as 512M or
+1.5GiB, and durations are as 500ms or 1h30m.
+
+NVRTC is searched for in kcd's own Python environment, CUDA_HOME, CUDA_PATH,
+LD_LIBRARY_PATH, VIRTUAL_ENV, CONDA_PREFIX, the build's nvrtc/, /usr/local/cuda and
+/usr. Its builtins library must lie beside it. A toolkit in /usr needs --cuda-headers.
+The cache is under XDG_CACHE_HOME if that is set.
+
+--listen takes a free port for port 0, and a socket's path of up to 107 bytes. A key for
+TLS must have no passphrase, and --metrics never has TLS.
+
+A remote cache needs a signing key, or one of the two flags that do without. A key is
+one line of at least 32 characters. In the URL, write rediss:// for TLS and %25 for a %.
+A database's number needs +select in Redis's ACL.
+
+The exit status is:
+
+  0   after a signal, kcdctl stop or --idle-exit, or if another daemon took the socket
+  1   if it cannot run, as when the address is in use or NVRTC does not load
+  2   if a setting is wrong
+  75  if NVRTC was replaced or removed. Start it again, as systemd and clients do.)";
+
 using Apply = std::function<absl::Status(const std::string&)>;
 
 struct Option {
@@ -221,9 +245,10 @@ std::vector<Option> OptionsFor(Settings& s, CredentialFiles& files) {
        Set(s.worker_idle, AboveZero(ParseDuration))},
       {"worker-compiles", "N", "500", "Compiles after which a worker is replaced",
        Set(s.worker_compiles, CountFrom(1, kMostJobs))},
-      {"worker-memory", "SIZE", "4G", "The most memory for one compile",
+      {"worker-memory", "SIZE", "4G", "The most private resident memory for one compile",
        Set(s.worker_memory, AboveZero(ParseSize))},
-      {"compile-timeout", "DURATION", "120s", "The most time that one compile may run",
+      {"compile-timeout", "DURATION", "120s",
+       "The most time that one compile may run, not counting waits or a suspension",
        Set(s.compile_timeout, AboveZero(ParseDuration))},
       {"max-queue", "N", "10000", "Compiles that may wait for a worker",
        Set(s.max_queue, CountFrom(1, kMostJobs))},
@@ -313,7 +338,7 @@ absl::StatusOr<std::variant<Settings, TextToShow>> ParseSettings(int argc,
   const std::vector<Option> options = OptionsFor(settings, files);
 
   CLI::App app("Compiles GPU kernels for the programs on this host.", "kcd");
-  app.footer("Each option has a variable: KCD_CACHE_DIR for --cache-dir, and so on.");
+  app.footer(kNotes);
   app.set_version_flag("--version", fmt::format("kcd {}", kVersion));
   std::string config_file = Variable(VariableFor("config"));
   app.add_option("--config", config_file, "A file of `name = value` lines")->type_name("FILE");

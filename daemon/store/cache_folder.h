@@ -6,7 +6,7 @@
 
 namespace kcd {
 
-// All that the daemon keeps on disk. docs/daemon.md lists the folders.
+// All that the daemon keeps on disk. CacheStatus in kcd/v1/service.proto lists the folders.
 //
 // A folder that is another user's is not used: its store then holds nothing, and says why.
 struct CacheFolder {

@@ -1,3 +1,17 @@
+// How a daemon shares compiles with other hosts.
+//
+// A module that is neither in memory nor on disk is fetched, and a hit is kept on disk. Otherwise
+// it queues, and when a worker is free the daemon asks for its lease. With the lease it compiles,
+// answers, and writes the entry in the background. If another host has the lease, the worker takes
+// the next job, so hosts that miss together divide the work. The daemon polls at a third of the
+// time that it has waited, from 20 ms to 1 s. It compiles the module itself once two holders in
+// turn have left no entry, or one has taken longer than --compile-timeout.
+//
+// Two failures in a row open a circuit breaker, and then no call waits for the server. The daemon
+// probes after 0.5 s and then ever more rarely, up to 30 s. When the server is back, the daemon
+// writes up to 64 MiB that it has compiled meanwhile. What it took from the server is served only
+// under the same signing keys, or with none, for the same URL and prefix.
+
 #pragma once
 
 #include <functional>

@@ -1,4 +1,10 @@
 // The operators and functions of the language, built from the primitives of ops.h.
+//
+// They follow eager PyTorch in these corners too. A shift by a negative count, or by the width or
+// more, shifts every bit out. A Python number wraps to an integer tensor's dtype, so for a uint8 x,
+// x < 300 means x < 44. hardtanh and threshold keep an integer dtype and truncate their parameters,
+// while clamp promotes. A float alpha for integers is an error. minimum, maximum and clamp give NaN
+// if any argument is NaN.
 
 #pragma once
 

@@ -2,6 +2,9 @@
 //
 // A compiler's time on one function grows with about the square of its length, and kernels repeat
 // in-line code for each element that a thread has. Pieces are compiled once, and each on its own.
+//
+// That starts at about 1,500 primitive operations in a GPU's fused kernel, at some thousands on the
+// host, and at 400 in a mod. A reduction's code counts once for each pass that needs it.
 
 #pragma once
 

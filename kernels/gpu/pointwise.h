@@ -1,4 +1,4 @@
-// Plans a pointwise kernel for a GPU (docs/pointwise.md).
+// Plans a pointwise kernel for a GPU (docs/programs.md).
 
 #pragma once
 

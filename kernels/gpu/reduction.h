@@ -1,4 +1,4 @@
-// Plans a reduction for a GPU (docs/reductions.md).
+// Plans a reduction for a GPU (docs/programs.md).
 
 #pragma once
 

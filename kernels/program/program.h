@@ -1,4 +1,8 @@
 // Plans a program (docs/programs.md): its kernels, their order, and the memory between them.
+//
+// A program is text, and not a list of nodes, so that it has the language's one set of rules, its
+// errors have a place, and people can write it. On a GPU, pointwise kernels that do not wait for
+// each other share a launch, as far as 4 kB of parameters hold them.
 
 #pragma once
 

@@ -2,6 +2,10 @@
 //
 // Computing a value where it is used moves no bytes, so that is the rule. A fold is computed once,
 // so that all its uses see one number, unless it is short enough to be plain operations.
+//
+// A value is also stored if it comes of over 16 folds or of views nested 48 deep, so that a long
+// chain costs in step with its length, or if it has a long operation, such as sin, that a million
+// elements use 4 times over.
 
 #pragma once
 

@@ -1,5 +1,6 @@
 // The reference for attention, a row at a time. Each result carries a bound on a right kernel's
-// error, made of the roundings that docs/attention.md lists.
+// error, made of its roundings. Scores, mods, the softmax and sums are float32, and with 16-bit
+// inputs the weights and the scores' gradients are rounded to that dtype for the products.
 
 #include <algorithm>
 #include <cfloat>

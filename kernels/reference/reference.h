@@ -1,4 +1,18 @@
-// Holds what a launch wrote against a float64 reference. docs/repros.md has the tolerances.
+// Holds what a launch wrote against a float64 reference (docs/repros.md).
+//
+// A result is wrong if it lies outside the interval that these allowances give:
+//
+//   integers, bools and casts   none
+//   + - * / and sqrt            rounding up or down
+//   other functions             8 ulp, and the error of an approximate form where one may be used
+//   a sum of n terms            32 roundings of the sum of magnitudes, and up to 16 sqrt(n) more
+//   attention                   the worst case of its roundings. The backward pass is held to the
+//                               `out` and `lse` that it was given.
+//
+// Past about 8 million operations, or a million scores, it checks a sample: rows that are spread
+// from the first to the last, and as many again of those whose results are not finite. A sample
+// leaves out captured tensors' gradients, and grad_key in float32 or beside those. A program's
+// sample is 16,384 elements of each output, or as many as take 32 million operations.
 
 #pragma once
 

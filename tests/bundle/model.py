@@ -73,14 +73,16 @@ def save(device):
     results = _train(device, _compiled)
     _assert_near(results, _train(device, lambda block: block), 0.03 if device == "cuda" else 1e-5)
     torch.save(results, "results.pt")
-    exec(manual.example("bundles.md", "save_artifacts"), _names_of_manual(device))
+    exec(manual.example("tuning-and-bundles.md", "save_artifacts"), _names_of_manual(device))
 
 
 def load(device):
     import pytest
     import torch
 
-    exec(manual.example("bundles.md", "load_artifacts"), names := _names_of_manual(device))
+    exec(
+        manual.example("tuning-and-bundles.md", "load_artifacts"), names := _names_of_manual(device)
+    )
     torch.testing.assert_close(names["model"](names["example"]), names["example"].tanh() * 2)
     results, saved = _train(device, _compiled), torch.load("results.pt")
     # On a GPU, grad_query is summed in no fixed order.

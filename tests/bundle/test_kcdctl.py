@@ -299,6 +299,8 @@ def test_the_manuals_commands_build_and_join_bundles(user, bin_dir):
         user.write(f"requests/{number}.json", untargeted(kernel(number)))
     user.kcdctl("bundle", "export", "model.kcdb", user.write("a.json", kernel()))
     user.env["PATH"] = f"{bin_dir}:{user.env['PATH']}"
-    finish(user.start("bash", "-ec", manual.example("bundles.md", "kcdctl bundle export")))
+    finish(
+        user.start("bash", "-ec", manual.example("tuning-and-bundles.md", "kcdctl bundle export"))
+    )
     assert targets_in(user, "kernels.kcdb") == ["sm_80", "sm_80", "sm_90a", "sm_90a"]
     assert targets_in(user, "both.kcdb") == ["sm_80", "sm_90a"]

@@ -45,7 +45,7 @@ def test_the_manuals_drawing_is_that_of_an_attention_request(user):
     for tensor in request["tensors"]:
         tensor["shape"][2] = 1024
     drawn = user.kcdctl("mask", user.write("m.json", request))
-    assert f"```\n{drawn}```" in (SOURCE_DIR / "docs/kcdctl.md").read_text()
+    assert f"```\n{drawn}```" in (SOURCE_DIR / "docs/attention.md").read_text()
 
 
 def test_a_huge_mask_is_sampled_and_says_so(user):

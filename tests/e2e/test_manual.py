@@ -12,19 +12,15 @@ from tests.support import manual
 from tests.support.daemon import BUILD_DIR, SOURCE_DIR, example
 
 NOT_RUN = {
-    # They run these tests, or need a GPU.
-    "README.md": ["scripts/test"],
+    # They build kcd, run these tests, or need a GPU.
+    "README.md": ["scripts/quickstart", "scripts/test"],
     "performance.md": ["scripts/gpu test"],
     # They need root. tests/e2e/under_systemd runs them.
     "daemon.md": ["scripts/package", "[Service]", "openssl rand"],
 }
 NOT_COMPARED = {
-    # A formula and three diagrams.
-    "attention.md": ["out = softmax"],
-    "architecture.md": ["frontend", "TensorGraph"],
-    "fleet.md": ["HAProxy"],
     # tests/client/test_mask.py compares it.
-    "kcdctl.md": ["sparsity"],
+    "attention.md": ["sparsity"],
 }
 
 
@@ -63,7 +59,7 @@ def anchors(path):
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     broken = []
-    for page in manual.PAGES.values():
+    for page in (*manual.PAGES.values(), SOURCE_DIR / "CHANGELOG.md"):
         for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             path = page.parent / file if file else page
             if not path.exists() or (anchor and anchor not in anchors(path)):
@@ -71,6 +67,19 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     assert broken == []
     readme = manual.PAGES["README.md"].read_text()
     assert [page for page in manual.PAGES if f"(docs/{page})" not in readme] == ["README.md"]
+
+
+def test_every_page_that_the_code_names_exists():
+    parts = ("base", "cache", "client", "daemon", "kernels", "proto", "scripts")
+    files = [path for part in parts for path in (SOURCE_DIR / part).rglob("*") if path.is_file()]
+    missing = [
+        (path.name, page)
+        for path in files
+        if path.suffix != ".pyc"
+        for page in re.findall(r"(?:docs|doc/kcd)/([\w-]+\.md)", path.read_text(errors="replace"))
+        if page not in manual.PAGES
+    ]
+    assert missing == []
 
 
 @pytest.fixture
@@ -82,17 +91,18 @@ def shell(user):  # noqa: F811
     return user.shell
 
 
-def test_the_readmes_commands(shell):
-    assert "attention_forward" in shell(manual.example("README.md", "kcdctl compile"))
+def test_kcdctl_compiles_and_inspects_attention_without_a_gpu(shell):
+    shell("kcdctl compile examples/alibi.json --target sm_90a -o alibi.kcd")
+    assert "attention_forward" in shell("kcdctl inspect alibi.kcd")
 
 
 def test_kcdctl_compiles_inspects_and_runs(shell, user):  # noqa: F811
     user.plug_in_gpus()
-    assert " mean " in shell(manual.example("kcdctl.md", "kcdctl inspect"))
+    assert " mean " in shell(manual.example("clients.md", "kcdctl inspect"))
 
 
 def test_kcdctl_runs_on_the_host(shell):
-    assert " mean " in shell(manual.example("host.md", "kcdctl run"))
+    assert " mean " in shell(manual.example("programs.md", "kcdctl run"))
 
 
 def test_kcdctl_compiles_a_source_file(shell, user):  # noqa: F811
@@ -110,7 +120,7 @@ def test_a_misspelt_field_is_refused_as_shown(user):  # noqa: F811
     (user.folder / "k.json").write_text(
         '{\n  "tensors": [{"name": "x", "dtype": "float32", "shpae": [64]}]\n}'
     )
-    assert user.refusal("compile", "k.json") == manual.output("kcdctl.md", "shpae")
+    assert user.refusal("compile", "k.json") == manual.output("clients.md", "shpae")
 
 
 def test_an_unknown_name_is_refused_as_shown(user):  # noqa: F811
@@ -142,12 +152,12 @@ def test_a_kernel_that_a_bundle_lacks_is_refused_as_shown(user):  # noqa: F811
     user.env.update(KCD_BUNDLE=bundle, KCD_BUNDLE_ONLY=1)
     user.write("k.json", request | {"target": "sm_80"})
     error = user.shell("""python -c 'import kcd; kcd.load("k.json")'""", 1)
-    shown = manual.output("bundles.md", "is not in the bundle")
+    shown = manual.output("tuning-and-bundles.md", "is not in the bundle")
     assert error.endswith(shown.replace("/srv/model.kcdb", str(bundle)))
 
 
 def test_what_needs_a_gpu_to_run_compiles_without_one(daemon, schema):
-    request = json.loads(manual.example("attention.md", '"slopes"')) | {"target": "sm_90a"}
+    request = example("alibi.json") | {"target": "sm_90a"}
     mod = {"score_mod": manual.example("expressions.md", "A score mod")}
     paged = json.loads(manual.example("attention.md", '"sequences"')) | {"target": "sm_90a"}
     requests = [request, request | {"attention": mod}, paged]

@@ -1,13 +1,11 @@
 """Users' own CUDA source, with the real NVRTC."""
 
-import json
 import os
 import re
 import time
 
 import pytest
 
-from tests.support import manual
 from tests.support.daemon import WITHOUT_LANDLOCK, example, kernel, source
 from tests.support.stock_client import failure_kind, refusal, served_from
 
@@ -309,7 +307,12 @@ def test_the_two_kinds_of_16_bit_float_are_told_apart(daemon):
     assert "is a tensor of bfloat16" in response.failure.message
 
 
-def test_the_manuals_tree_is_searched_as_it_says(daemon):
-    fields = json.loads("{" + manual.example("cuda-source.md", "include_folders") + "}")
+def test_a_tree_is_searched_through_its_include_folders_and_links(daemon):
+    files = [
+        {"path": "lib/tile.h", "text": '#include "../config.h"'},
+        {"path": "config.h", "text": "#define TILE 64"},
+        {"path": "alias", "link": "lib"},
+    ]
+    tree = {"files": files, "include_folders": ["lib"]}
     code = '#include <tile.h>\n#include "alias/tile.h"\nstatic_assert(TILE == 64);'
-    assert served_from(daemon.compile(source(code, **fields))) == "compiled"
+    assert served_from(daemon.compile(source(code, tree=tree))) == "compiled"

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/fleet.md: python -m tests.fleet.measure"""
+"""Prints the figures of docs/daemon.md: python -m tests.fleet.measure"""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""The commands of docs/fleet.md, in which only the addresses are changed, to loopback ones."""
+"""The commands for many hosts in docs/daemon.md, with their addresses changed to loopback ones."""
 
 import re
 
@@ -8,11 +8,11 @@ from tests.support import manual
 from tests.support.daemon import kernel, wait_for
 from tests.support.stock_client import served_from
 
-CACHE = manual.example("fleet.md", "redis-server")
-HOST = manual.example("fleet.md", "KCD_REMOTE_CACHE")
-CERTIFICATES = manual.example("fleet.md", "openssl req")
-DAEMON = manual.example("fleet.md", "--tls-cert")
-CLIENT = manual.example("fleet.md", "KCD_ADDRESS")
+CACHE = manual.example("daemon.md", "redis-server")
+HOST = manual.example("daemon.md", "KCD_REMOTE_CACHE")
+CERTIFICATES = manual.example("daemon.md", "openssl req")
+DAEMON = manual.example("daemon.md", "--tls-cert")
+CLIENT = manual.example("daemon.md", "KCD_ADDRESS")
 
 
 def changed(script, old, new):
@@ -37,7 +37,7 @@ def test_its_commands_make_a_cluster(user):
     server = f"{find_server('redis-server')} --bind 127.0.0.1 --port {port} "
     with Served(user, changed(CACHE, "redis-server ", server), "accept connections"):
         user.shell(
-            re.search(r"`(openssl [^`]*>signing.key)`", manual.PAGES["fleet.md"].read_text())[1]
+            re.search(r"`(openssl [^`]*>signing.key)`", manual.PAGES["daemon.md"].read_text())[1]
         )
         user.env["KCD_REMOTE_TIMEOUT"] = "30s"
         report = user.shell(changed(HOST, "cache.example:6379", f"127.0.0.1:{port}"))

@@ -1,4 +1,4 @@
-"""The table of docs/trust.md, and what a daemon keeps from Redis when its trust changes."""
+"""The table of trust in docs/daemon.md, and what a daemon keeps from Redis when that changes."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from tests.support.stock_client import Client, served_from
 from tests.support.users import OTHER_UID, as_other_user, needs_root
 from tests.tuning.test_service import Service, record
 
-TABLE = manual.table("trust.md", "Who")
+TABLE = manual.table("daemon.md", "Who")
 REACHED_BY = {
     "--listen 127.0.0.1:PORT": "listens on ",
     "--allow-insecure-tcp": "listens on ",

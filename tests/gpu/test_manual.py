@@ -3,11 +3,12 @@
 import doctest
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.gpu.fused_case import described
+from tests.gpu.fused_case import EXAMPLES, described
 from tests.gpu.torch_support import DEVICE, causal, needs_gpu, randn, reference
 from tests.support import manual
 
@@ -117,14 +118,14 @@ def test_a_program(run):
 def test_the_backend(run, backend):
     model, x = torch.nn.LayerNorm(8, device=DEVICE), randn(3, 8)
     for text in (
-        manual.example("backend.md", 'model, backend="kcd")'),
-        manual.example("backend.md", "options={"),
+        manual.example("pytorch.md", 'model, backend="kcd")'),
+        manual.example("pytorch.md", "options={"),
     ):
         assert_close(run(text, model=model)["model"](x), model(x))
 
 
 def test_explain(package, backend):
-    text = manual.example("backend.md", ">>>")
+    text = manual.example("pytorch.md", ">>>")
     test = doctest.DocTestParser().get_doctest(text, {}, "", "", 0)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     assert runner.run(test) == (0, 2)
@@ -135,23 +136,34 @@ def test_a_first_kernel(run):
     assert_close(names["y"], torch.nn.functional.silu(names["x"]))
 
 
-def test_pointwise(run):
+def test_a_comparison_rounds_a_value_for_all_its_uses(package):
     x, bias = 5 * randn(9, 80, dtype=torch.bfloat16), randn(80, dtype=torch.bfloat16)
-    names = run(manual.example("pointwise.md", "kcd.compile"), x=x, bias=bias)
-    # The comparison rounds the sum for both of its uses, as in eager.
-    assert_close(names["out"], torch.nn.functional.silu((x + bias).clamp(max=7)))
-    assert_close(names["clipped"], x + bias > 7)
+    code = "t = x + bias; out = silu(clamp(t, max=limit)); clipped = t > limit"
+    request = {
+        "tensors": described({"x": x, "bias": bias}),
+        "scalars": [{"name": "limit", "dtype": "float32", "value": 7}],
+        "pointwise": {"code": code, "outputs": ["out", "clipped"]},
+    }
+    out, clipped = package.compile(TARGET | request)(x=x, bias=bias)
+    assert_close(out, torch.nn.functional.silu((x + bias).clamp(max=7)))
+    assert_close(clipped, x + bias > 7)
 
 
 def test_a_reduction(run):
     x, w = randn(9, 80, dtype=torch.bfloat16), randn(80, dtype=torch.bfloat16)
-    names = run(manual.example("reductions.md", "kcd.compile"), x=x, w=w)
+    names = run(manual.example("programs.md", '"reduction"'), x=x, w=w)
     assert_close(names["out"], torch.rms_norm(x.float(), [80], w.float(), 1e-6).bfloat16())
     assert names["scale"].shape == (9,)
 
 
-def test_the_host(run):
-    out = run(manual.example("host.md", "import kcd"))["out"]
+def test_a_host_kernel_takes_numpy_arrays_of_other_sizes(package):
+    code = "e = exp(x - amax(x)); out = e / sum(e)"
+    request = {
+        "target": "host",
+        "tensors": [{"name": "x", "dtype": "float32", "shape": [512, 1000]}],
+        "reduction": {"code": code, "dims": [-1], "outputs": ["out"]},
+    }
+    out = package.compile(request)(x=np.ones((8, 50), np.float32))
     assert out.shape == (8, 50) and out == pytest.approx(1 / 50)
 
 
@@ -163,19 +175,19 @@ def evaluate(package, code, dims=None, **tensors):
 
 def test_the_fragments_of_fused_code(package):
     x, table, ids = randn(5, 8), randn(7, 8), torch.tensor([3, 0, 6, 6, 1], device=DEVICE)
-    code = manual.example("expressions.md", "Pointwise code")
+    code = "t = x + bias\nout = t * sigmoid(1.702 * t)"
     total = x + table[0]
     assert_close(evaluate(package, code, x=x, bias=table[0]), total * (1.702 * total).sigmoid())
-    code = manual.example("pointwise.md", "embedding[")
+    code = manual.example("programs.md", "embedding[")
     assert_close(evaluate(package, code, x=x, embedding=table, ids=ids[:, None]), x + table[ids])
-    code = manual.example("reductions.md", "target[")
+    code = "out = log(sum(exp(x - amax(x)))) + amax(x) - x[index(0), target[index(0)]]"
     expected = torch.nn.functional.cross_entropy(x, ids, reduction="none")
     assert_close(evaluate(package, code, [1], x=x, target=ids), expected)
 
 
 @needs_gpu
 def test_an_attention_request_and_a_score_mod(package):
-    request = json.loads(manual.example("attention.md", '"return_lse"'))
+    request = json.loads((EXAMPLES / "alibi.json").read_text())
     q, k, v = randn(3, 1, 2, 300, 128, dtype=torch.bfloat16)
     slopes = randn(2).abs()
     operands = {"query": q, "key": k, "value": v, "slopes": slopes}

@@ -61,7 +61,9 @@ def test_candidates_compile_side_by_side_and_equal_what_their_configurations_giv
 
 
 def test_the_manuals_configuration_changes_the_kernel(daemon, schema):
-    request = json.loads(manual.example("tuning.md", '"configuration"')) | {"target": "sm_90a"}
+    request = json.loads(manual.example("tuning-and-bundles.md", '"configuration"')) | {
+        "target": "sm_90a"
+    }
     chosen, default = (
         schema.artifact(daemon.compile(request | changes))
         for changes in ({}, {"configuration": ""})

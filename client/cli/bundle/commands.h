@@ -1,4 +1,4 @@
-// `kcdctl bundle`, and `kcdctl inspect` of a bundle. docs/bundles.md says what each does.
+// `kcdctl bundle`, and `kcdctl inspect` of a bundle. Their --help says what each does.
 
 #pragma once
 

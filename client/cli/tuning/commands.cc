@@ -2,6 +2,19 @@
 #include "client/cli/tuning/tune.h"
 
 namespace kcd::cli {
+namespace {
+
+constexpr const char* kTuneNotes = R"(
+A record serves kcd.compile of the same request, but not flex_attention, which writes
+its own. Only the daemon's owner may publish, and --forget with --publish removes
+published records. For attention with `sequences`, pass real tables with --in.
+
+--json prints a line for each record, with `key`, `device`, `description`,
+`configuration`, `seconds`, `default_seconds` and `published`. With FILE it adds `file`
+and `candidates`, each of which has its `configuration`, and `seconds` or else why it
+was `dropped`.)";
+
+}  // namespace
 
 void DeclareTuning(CLI::App& app, Actions& actions) {
   const auto flags = std::make_shared<TuneFlags>();
@@ -18,6 +31,7 @@ void DeclareTuning(CLI::App& app, Actions& actions) {
                 "For every user: FILE's record, or without one all of yours")
       ->excludes(list);
   tune.add_flag("--json", flags->json, "Print JSON");
+  tune.footer(kTuneNotes);
   tune.callback([flags] {
     if (!flags->run.file.empty() || flags->list || flags->publish || !flags->forget.empty()) return;
     throw CLI::RequiredError("FILE, --list, --forget or --publish");

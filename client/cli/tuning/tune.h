@@ -1,4 +1,4 @@
-// `kcdctl tune`. docs/tuning.md says what it does.
+// `kcdctl tune` (docs/tuning-and-bundles.md).
 
 #pragma once
 

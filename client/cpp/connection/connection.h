@@ -1,4 +1,10 @@
 // Finds a daemon, starts one if need be, and sends calls until they are answered.
+//
+// A call is sent again for 30 s, and at least 5 times. An address where nothing listens is tried
+// for 1 s, or for 30 s if it has answered before. A frozen daemon is noticed within 10 s while
+// connecting, and 20 s in a call. The client then turns from the system service to its own daemon,
+// replaces its own, or fails with the daemon's pid. Time in which the client itself is suspended
+// does not count.
 
 #pragma once
 

@@ -1,4 +1,7 @@
 // The user's own daemon, which any client starts when it needs one.
+//
+// It stays in the cgroup of the client that started it. If it is left with that client's hard
+// limits, the next client that has higher ones replaces it.
 
 #pragma once
 

@@ -1,5 +1,10 @@
 // Tells whether two runs of a kernel differ by more than rounding. It does so with a reduction on
 // their own device, since copying large outputs to the host would take longer than timing them.
+//
+// Integers, NaNs and infinities must be equal. A float may differ by 4 units times the output's
+// largest value, and all of them together by 2 units in the Euclidean norm. A unit is the dtype's
+// epsilon, but 2^-17 for float32 and 2^-44 for float64. In attention it is at least that of
+// `query`.
 
 #pragma once
 

@@ -1,4 +1,8 @@
 // Picks the fastest of several kernels from noisy timings, on a device whose clock drifts.
+//
+// The candidates take turns: all of them twice, and the best five 4 times more if they are within
+// 15% of the best. The fastest then meets the default in 8 groups of turns. It must win 7, and be
+// 2% faster at the median.
 
 #pragma once
 

@@ -13,6 +13,9 @@ extern "C" {
 
 // Writes each artifact that kcd_compile or kcd_bind has fetched so far, through any client. A
 // failure leaves `path` as it was. `artifacts`, which may be null, gets their number.
+//
+// Past 64 MiB of artifacts a process keeps only their requests, and this fetches them again. Past
+// 64 MiB of requests too, it fails.
 KCD_API kcd_error* kcd_save_artifacts(const char* path, const kcd_hooks* hooks, size_t* artifacts);
 
 typedef struct kcd_load_artifacts_options {

@@ -2,7 +2,8 @@
 //
 // A function that can fail returns null, or an error that the caller frees. Any thread may use any
 // handle, and handles may be freed in any order. Freeing null does nothing. Any thread may fork,
-// and the child may use its parent's handles.
+// and the child may use its parent's handles. A fork waits up to 30 s for other threads to leave
+// kcd, and a child that a hook forks must not return from the hook.
 //
 // A struct starts with `size`, which the caller sets to its sizeof, also when the struct is to be
 // filled in. Later versions only add members at the end, and 0 will be their default.
@@ -34,7 +35,7 @@ enum kcd_code {
   KCD_FAILED_PRECONDITION = 9,  // the GPU, the driver or a version does not suit
   KCD_BIND_AGAIN = 10,          // see kcd_launch
   KCD_FAULT = 11,               // see kcd_check
-  KCD_INTERNAL = 13,            // the compiler failed
+  KCD_INTERNAL = 13,            // the compiler failed, or a checked result is wrong
   KCD_NO_DAEMON = 14,
   KCD_DAMAGED = 15  // the artifact is cut, damaged or malformed
 };
@@ -42,7 +43,8 @@ enum kcd_code {
 typedef struct kcd_error kcd_error;
 
 KCD_API int32_t kcd_error_code(const kcd_error* error);
-// What was wrong, where, and the cure. It lasts as long as the error.
+// What was wrong, where, and the cure. It lasts as long as the error. Characters that drive a
+// terminal or reorder text are escaped.
 KCD_API const char* kcd_error_message(const kcd_error* error);
 KCD_API void kcd_error_free(kcd_error* error);
 
@@ -52,8 +54,8 @@ typedef struct kcd_client kcd_client;
 
 typedef struct kcd_client_options {
   size_t size;
-  // unix:PATH or HOST:PORT. If null: KCD_ADDRESS, or else the system service if it can serve, or
-  // else the user's own daemon, which is started when needed.
+  // unix:PATH, HOST:PORT or tls:HOST:PORT. If null: KCD_ADDRESS, or else the system service if it
+  // can serve, or else the user's own daemon, which is started when needed.
   const char* address;
   // A folder in which the user's own daemon finds NVRTC, if that is in none of the usual places.
   const char* nvrtc_fallback;
