@@ -18,6 +18,7 @@ PEERS = {
     "cudnn": "cuDNN",
     "flash2": "FlashAttention 2",
     "sdpa": "SDPA",
+    "operator": "one eager operator",
     "inductor-graphs": "torch.compile with CUDA graphs",
     "peer": "the best peer",
     "health": "a health check",

@@ -88,7 +88,7 @@ GROUPS = {
         *(Target(row, INDUCTOR, least) for row, least in SOONER.items()),
         Target("memory-hit", ("health",), 1 / 4),
     ],
-    "The host's time": [
+    "Warm calls": [
         *(Target(row, ("sdpa",), LEVEL) for row in ("host-attention", "host-attention-both")),
         Target("host-fuse", ("operator",), LEVEL),
         Target("host-fuse-module", INDUCTOR, LEVEL),

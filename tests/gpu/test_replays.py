@@ -18,6 +18,7 @@ from kcd.torch import and_masks, flash_attn_func, scaled_dot_product_attention
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from tests.gpu.torch_support import DEVICE, requests  # noqa: F401
 
@@ -354,3 +355,31 @@ def test_mods_whose_numbers_do_not_last_are_seldom_recorded(monkeypatch):
         mask = lambda b, h, q, kv: q + token >= kv  # noqa: B023, E731
         assert mods.trace_mods(mask, None, torch.device(DEVICE)).numbers == [token]
     assert len(recordings) == 5
+
+
+def test_a_checkpoint_is_right_though_other_calls_come_between_its_runs():
+    def function(x, table, at):
+        return (x * table.T)[at:].sin()
+
+    fused, x, table = kcd.fuse(function), randn(12, 12).requires_grad_(), randn(12, 12)
+    for _ in range(2):
+        result = checkpoint(fused, x, table, 0, use_reentrant=False)
+        # So many slices make it leave its views to PyTorch.
+        for at in range(1, 11):
+            fused(x, table, at)
+        expected = function(x, table, 0)
+        assert_close(*(torch.autograd.grad(each.sum(), x) for each in (result, expected)))
+
+
+def test_a_mod_that_computes_its_table_can_be_checkpointed_from_its_first_call():
+    q, k, v = randn(3, 1, 2, 32, 16)
+    left, right = randn(2, 3).requires_grad_(), randn(3, 32).requires_grad_()
+
+    def ours():
+        score = lambda score, b, h, q, kv: score + (left @ right)[h, kv]  # noqa: E731
+        return scaled_dot_product_attention(q, k, v, score_mod=score)
+
+    eager = functional.scaled_dot_product_attention(q, k, v, (left @ right)[:, None])
+    results = checkpoint(ours, use_reentrant=False), eager
+    found = (torch.autograd.grad(each.sin().sum(), (left, right)) for each in results)
+    assert_close(*found, rtol=1e-4, atol=1e-4)

@@ -27,6 +27,7 @@ _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _is_jit_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
+_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 is_profiling = torch._C._autograd._profiler_enabled
 
 
@@ -63,6 +64,11 @@ def under_function_mode() -> bool:
     )
 
 
+def may_run_again() -> bool:
+    """Whether there are hooks on saved tensors, as in both runs of a checkpoint."""
+    return bool(_saved_tensors_hooks(False))
+
+
 @contextlib.contextmanager
 def unwatched(*, keep_fake: bool = False) -> Iterator[None]:
     """Hides a tracer's own work from the dispatch modes, and from the hooks on saved tensors.
@@ -75,7 +81,7 @@ def unwatched(*, keep_fake: bool = False) -> Iterator[None]:
         stack.enter_context(_disable_current_modes())
         if fake:
             stack.enter_context(fake)
-        if torch._C._autograd._top_saved_tensors_default_hooks(False):
+        if may_run_again():
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
             )

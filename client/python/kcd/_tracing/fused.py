@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._attachments import may_run_again
 from .._library import Error
 from .custom_gradients import count_functions, nodes_so_far
 from .fusion import Fusion
@@ -87,7 +88,7 @@ class Fused:
         self._vetted: Plan | None = None
 
     def run(self, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        root = root_of(self.function, args, kwargs or None)
+        root = root_of(self.function, args, kwargs or None, may_run_again())
         if found := self._replays.find(root):
             (plan, holder, numbers, on_cpu), tensors = found
             results = plan.run(tensors, numbers, on_cpu)
@@ -120,13 +121,14 @@ class Fused:
         return plan, holder
 
     def _trace_and_run(self, args: Any, kwargs: Any, device: torch.device, root: Root) -> Any:
-        unsteady = len(self._first_plans) > _MOST_STEADY_PLANS
-        trace = Fusion(device, views_early=unsteady)
+        # Both runs of a checkpoint must save the same tensors, whatever was called in between.
+        views_early = len(self._first_plans) > _MOST_STEADY_PLANS or may_run_again()
+        trace = Fusion(device, views_early=views_early)
         found, keep = self._replays.trace(root, lambda: self.plan_for(args, kwargs, trace))
         if found is None:
             return self.function(*args, **kwargs)
         plan, holder = found
-        if not unsteady:
+        if not views_early:
             self._first_plans.add(plan)
         on_cpu = device.type == "cpu"
         results = plan.run(trace.tensors, trace.numbers, on_cpu)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._attachments import is_watched
+from .._attachments import is_watched, unwatched
 from .custom_gradients import count_functions, nodes_so_far
 from .replays import Replays, root_of
 from .sources import Sources, no_sources, refusal
@@ -56,7 +56,8 @@ def _refuse_functions(first: Trace, score_mod: Any, text: str) -> None:
 
 def _sources(mask_mod: Any, score_mod: Any, device: torch.device, texts: Any) -> Sources:
     found = Sources([], [])
-    same = _run_mods(Trace(device, found), mask_mod, score_mod) == texts
+    with unwatched(keep_fake=True):
+        same = _run_mods(Trace(device, found), mask_mod, score_mod) == texts
     return found if same else no_sources()
 
 
