@@ -22,8 +22,9 @@ endif()
 
 install(PROGRAMS ${built}/bin/kcd ${built}/bin/kcd-worker ${built}/bin/kcdctl DESTINATION kcd/bin)
 install(PROGRAMS ${built}/lib/libkcd.so.1 DESTINATION kcd/lib)
-install(PROGRAMS ${built}/lib/kcd/libkcd-proto.so.1 ${built}/lib/kcd/python.so
-        DESTINATION kcd/lib/kcd)
+install(PROGRAMS ${built}/lib/kcd/libkcd-proto.so.1 DESTINATION kcd/lib/kcd)
+install(DIRECTORY ${built}/lib/kcd DESTINATION kcd/lib USE_SOURCE_PERMISSIONS
+        FILES_MATCHING PATTERN "python*.so")
 
 # For frontends in other languages: the headers, the schema and the CMake package.
 install(DIRECTORY ../cpp/include/kcd ../../proto/kcd DESTINATION kcd/include)

@@ -1,6 +1,7 @@
 """A fused function or a mod is not traced again while all that it can see stays the same."""
 
 import dataclasses
+import enum
 import functools
 import gc
 import itertools
@@ -8,15 +9,17 @@ import random
 import sys
 import types
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
+from fractions import Fraction
 
 import kcd
 import pytest
 import torch
-from kcd._tracing import mods, trace
+from kcd._tracing import mods, replays, trace
 from kcd.torch import and_masks, flash_attn_func, scaled_dot_product_attention
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -223,6 +226,122 @@ def test_objects_that_become_one_or_two(watching):
     assert check(x, calls=1)
 
 
+def test_tensors_that_a_function_moves_about_move_at_every_call():
+    def rotating(tensors):
+        return lambda x: (tensors.append(tensors.pop(0)), x * tensors[0])[1]
+
+    def copying(table):
+        def function(x):
+            table["last"] = table["next"]
+            return x + 1
+
+        return function
+
+    tensors, x = [randn(4) for _ in range(3)], randn(4)
+    ours, eager = kcd.fuse(rotating([*tensors])), rotating([*tensors])
+    for _ in range(8):
+        assert_close(ours(x), eager(x))
+    ours = kcd.fuse(copying(table := {}))
+    for _ in range(8):
+        table |= {"last": randn(4), "next": randn(4)}
+        ours(x)
+        assert table["last"] is table["next"]
+
+
+def test_objects_of_pytorchs_and_pythons_own_classes(watching):
+    given, x = None, randn(4)
+    check = watching(lambda x: given(x))
+    for given in (torch.ops.aten.sin, torch.ops.aten.cos, torch.ops.aten.exp.default):  # noqa: B007
+        check(x)
+    check = watching(lambda x: x * float(given))
+    for given in (Fraction(1, 2), Fraction(1, 3)):  # noqa: B007
+        check(x)
+    transform = torch.distributions.AffineTransform(1.0, 2.0)
+    check = watching(transform)
+    for transform.scale in (2.0, 3.0):
+        check(x)
+
+
+def test_an_attribute_that_comes_to_hide_another(watching):
+    class Base(nn.Module):
+        def forward(self, x):
+            return x * self.table.gain + self.shift
+
+    class Layer(Base):
+        pass
+
+    class Defaults:
+        def __getattr__(self, name):
+            return {"gain": 2.0}[name]
+
+    layer = Layer()
+    layer.table, layer.shift = Defaults(), 1.0
+    check, x = watching(lambda x: layer(x)), randn(4)
+    assert check(x)
+    for change in (
+        lambda: setattr(Defaults, "gain", 3.0),
+        lambda: setattr(layer.table, "gain", 4.0),
+        lambda: setattr(Layer, "shift", property(lambda self: 5.0)),
+        lambda: setattr(Layer, "__call__", lambda self, x: x.sin()),
+    ):
+        change()
+        assert check(x)
+
+
+def test_a_function_of_pytorchs_that_is_patched(watching, monkeypatch):
+    local = functional
+    checks = [*map(watching, (lambda x: torch.nn.functional.gelu(x), lambda x: local.gelu(x)))]
+    assert all(check(randn(4)) for check in checks)
+    monkeypatch.setattr(functional, "gelu", torch.tanh)
+    assert all(check(randn(4)) for check in checks)
+
+
+def test_attributes_with_the_names_of_pytorchs_own_are_no_obstacle(watching):
+    given = types.SimpleNamespace(mode=1.0, load=2.0, rand=3.0)
+    assert watching(lambda x: torch.exp(x) * given.mode + given.load * given.rand)(randn(4))
+
+
+@pytest.mark.parametrize(
+    "holder", [functools.partial(abs), OrderedDict(), enum.Enum("Kind", "ONE").ONE, lambda: None]
+)
+def test_attributes_of_objects_that_seldom_have_any(holder, watching):
+    check = watching(lambda x: x * holder.gain)
+    for holder.gain in (2.0, 3.0):
+        check(randn(4))
+
+
+def test_an_object_that_raises_when_it_is_looked_at(watching):
+    class Table:
+        def __getattr__(self, name):
+            return {"gain": 2.0}[name]
+
+        def __call__(self):
+            pass
+
+    table, gone = Table(), weakref.proxy(Table())
+    watching(lambda x: x * table.gain if x.ndim else gone.gain)(randn(4))
+
+
+def test_a_mod_follows_a_function_mode_and_the_default_device(traces):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.tanh:
+                return 2 * args[0]
+            return function(*args, **kwargs or {})
+
+    def score(score, b, h, q, kv):
+        return torch.tanh(score) + torch.arange(8)[h]
+
+    trace_it = functools.partial(mods.trace_mods, None, score, torch.device("cpu"))
+    assert all("tanh" in trace_it().texts[1] for _ in range(6))
+    with Doubling():
+        assert "tanh" not in trace_it().texts[1]
+    with torch.device("cpu"):
+        traces.clear()
+        trace_it()
+        assert traces
+
+
 READS_OF_ELEMENTS = {
     "item": lambda x, t: x * t.item(),
     "branch": lambda x, t: x + 1 if t > 1 else x - 1,
@@ -312,6 +431,17 @@ def test_no_tensor_or_object_is_kept_alive(settles):
     assert [each() for each in references] == [None] * 3
 
 
+def test_a_class_that_holds_a_module_is_not_kept_alive(settles):
+    function = lambda layer, x: x * layer.eps  # noqa: E731
+    fused, norm = kcd.fuse(function), Norm()
+    parametrize.register_parametrization(norm, "weight", nn.Tanh())
+    assert settles(fused, function, norm, randn(4))
+    reference = weakref.ref(norm)
+    del norm
+    gc.collect()
+    assert reference() is None
+
+
 def test_mods_made_anew_for_each_call_share_a_trace_and_keep_their_own_captures(settles):
     q, k, v = randn(3, 1, 2, 32, 16)
     rows, columns = torch.arange(32, device=DEVICE)[:, None], torch.arange(32, device=DEVICE)
@@ -346,11 +476,21 @@ def test_flash_attentions_own_mods_are_not_traced_again(settles):
     assert settles(ours, lambda: expected)
 
 
-def test_mods_whose_numbers_do_not_last_are_seldom_recorded(monkeypatch):
-    from kcd._tracing import replays
+@pytest.fixture
+def recordings(monkeypatch):
+    found, real = [], replays.Recording
+    monkeypatch.setattr(replays, "Recording", lambda: found.append(1) or real())
+    return found
 
-    recordings, real = [], replays.Recording
-    monkeypatch.setattr(replays, "Recording", lambda: recordings.append(1) or real())
+
+def test_calls_that_always_see_new_kinds_of_object_are_seldom_recorded(recordings):
+    fused, x = kcd.fuse(lambda x, given: x * given.gain), randn(4)
+    for _ in range(200):
+        assert_close(fused(x, type("Given", (), {"gain": 2.0})()), x * 2)
+    assert len(recordings) < 25
+
+
+def test_mods_whose_numbers_do_not_last_are_seldom_recorded(recordings):
     for token, _layer in itertools.product(range(100), range(12)):
         mask = lambda b, h, q, kv: q + token >= kv  # noqa: B023, E731
         assert mods.trace_mods(mask, None, torch.device(DEVICE)).numbers == [token]

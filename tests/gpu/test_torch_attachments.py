@@ -248,6 +248,15 @@ def test_attention_refuses_a_tangent(dual):
             flex_attention(q, k, v, lambda s, b, h, q, kv: s * gain + bias[kv])
 
 
+def test_a_warm_backward_pass_refuses_a_tangent():
+    q, k, v = inputs()
+    out = flex_attention(q, k, v)
+    given = torch.ones_like(out)
+    torch.autograd.grad(out, q, given, retain_graph=True)
+    with forward_ad.dual_level(), pytest.raises(kcd.Error, match="has a forward-mode tangent"):
+        torch.autograd.grad(out, q, forward_ad.make_dual(given, given))
+
+
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_jit_traces_a_fused_function_and_is_refused_the_rest(fused, kernel):

@@ -6,7 +6,14 @@ So everything above the kernel is tested on any machine: tracing, autograd and t
 import math
 
 import torch
-from kcd._attachments import refuse_watchers, require_memory, unwatched
+from kcd._attachments import (
+    is_transforming,
+    refuse_watchers,
+    require_memory,
+    under_dispatch_mode,
+    unwatched,
+)
+from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import create_block_mask
 
 from tests.gpu.dropout import factors
@@ -180,17 +187,19 @@ class StandInKernel:
         self._request = request
 
     def __call__(self, **operands):
+        refuse_watchers()
         return self._launch((*operands,), (*operands.values(),))
 
     def _launch(self, names, given):
         request, operands = self._request, dict(zip(names, given, strict=True))
         assert len(operands) == len(names)
         assert all(each["name"] in operands for each in request["tensors"] + request["scalars"])
-        # A real kernel makes these checks too.
-        refuse_watchers()
+        # A real kernel that is warm would launch, whatever watches it.
+        assert not (is_transforming() or under_dispatch_mode() or torch.jit.is_tracing())
         for name, operand in operands.items():
             if isinstance(operand, torch.Tensor):
                 require_memory(name, operand)
+                assert forward_ad.unpack_dual(operand).tangent is None
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if "build_block_mask" in request:
                 results = block_lists(request["build_block_mask"], operands)

@@ -37,6 +37,17 @@ def test_numpy_arrays_go_in_and_come_out_in_their_own_order(kcd):
     assert kcd.compile(request("out = sum(x)", [], x=x))(x=x).shape == ()
 
 
+def test_an_integer_scalar_takes_a_whole_float_and_no_other(kcd):
+    x = np.arange(4)
+    scalars = [{"name": "n", "dtype": "int32"}, {"name": "on", "dtype": "bool"}]
+    scale = kcd.compile(request("out = x * n if on else x", x=x) | {"scalars": scalars})
+    for n, on in ((3.0, 1.0), (-2.0, 1.0), (5.0, 0.0), (2, True)):
+        np.testing.assert_array_equal(scale(x=x, n=n, on=on), x * n if on else x)
+    for n in (2.5, np.inf, np.nan, 1e30):
+        with pytest.raises(kcd.Error, match="`n`"):
+            scale(x=x, n=n, on=1.0)
+
+
 def test_an_array_that_would_be_misread_or_must_not_change_is_refused(kcd):
     x = np.arange(4.0)
     double = kcd.compile(request("out = x * 2", x=x))

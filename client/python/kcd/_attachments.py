@@ -6,7 +6,7 @@ This module imports PyTorch, so the rest of the package imports it only once it 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ _NO_FUNCTION = torch._C._disabled_torch_function_impl
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
+_function_mode_stack: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _is_jit_tracing = torch._C._is_tracing
@@ -59,9 +60,16 @@ def is_watched() -> bool:
 def under_function_mode() -> bool:
     """But for `with torch.device(...)`, which only places new tensors, and kcd's own."""
     return _function_modes() > 0 and not all(
-        isinstance(mode, DeviceContext | OwnMode)
-        for mode in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        isinstance(mode, DeviceContext | OwnMode) for mode in _function_mode_stack()
     )
+
+
+def default_device() -> torch.device | None:
+    """That of `with torch.device(...)` or torch.set_default_device."""
+    if not _function_modes():
+        return None
+    modes = reversed(_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 
 
 def may_run_again() -> bool:

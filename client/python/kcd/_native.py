@@ -7,6 +7,7 @@ import enum
 import functools
 import importlib.util
 import os
+import sysconfig
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, NewType, Protocol, cast
@@ -52,7 +53,7 @@ class Bound(NamedTuple):
 
 
 class Access(enum.IntEnum):
-    # source[argument]. A key that a dict lacks gives NotImplemented.
+    # source[argument]
     ITEM = 0
     # getattr(source, argument)
     ATTRIBUTE = 1
@@ -63,6 +64,8 @@ class Access(enum.IntEnum):
 
 
 class Check(enum.IntEnum):
+    """IS, TYPE and NEW expect a weak reference, since a class may hold on to tensors."""
+
     NOTHING = 0
     IS = 1
     EQUALS = 2
@@ -75,6 +78,8 @@ class Check(enum.IntEnum):
     # It goes into the key. It must be None, a bool, an int, a float, a tensor that no other leaf
     # is, or of a type in the expected set.
     LEAF = 6
+    # It holds none of the keys in the expected tuple.
+    LACKS = 7
 
 
 class Step(NamedTuple):
@@ -111,6 +116,9 @@ class Native(Protocol):
     ) -> tuple[Hashable, tuple[Any, ...]] | None:
         """The key and the tensors among the leaves, or None if a step or its check fails."""
 
+    def distinct(self, steps: tuple[Step, ...], root: Any, /) -> tuple[Any, ...] | None:
+        """The tensors among the leaves, and the objects whose check is NEW."""
+
 
 def _folder_of_libkcd() -> Path:
     # A Dl_info is four pointers, of which the first is to the file's name.
@@ -121,15 +129,17 @@ def _folder_of_libkcd() -> Path:
 
 @functools.cache
 def native() -> Native:
-    path = _folder_of_libkcd() / "kcd" / "python.so"
+    is_free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")
+    suffix = sysconfig.get_config_var("EXT_SUFFIX") if is_free_threaded else ".so"
+    path = _folder_of_libkcd() / "kcd" / f"python{suffix}"
     spec = importlib.util.spec_from_file_location("kcd_native", path)
     assert spec
     try:
         module = cast(Native, importlib.util.module_from_spec(spec))
     except ImportError as error:
         raise Error(
-            f"cannot load the part of libkcd for Python ({error}); build it with "
-            "scripts/quickstart, or copy the folder `kcd` along with libkcd",
+            f"cannot load the part of libkcd for Python ({error}); copy the folder `kcd` along "
+            "with libkcd, or build it for this Python with `pip install .` in kcd's source",
             "FAILED_PRECONDITION",
         ) from None
     if module.INTERFACE != _INTERFACE:

@@ -3,6 +3,7 @@
 #include <kcd/kcd.h>
 
 #include <bit>
+#include <cmath>
 
 #include "client/python/native/operands.h"
 
@@ -48,13 +49,21 @@ int64_t IntegerField(PyObject* object, const char* name, int64_t absent = 0) {
   return field ? PyLong_AsLongLong(field.get()) : absent;
 }
 
+// An integer scalar may be given as 3.0.
+Ref AsInteger(PyObject* number) {
+  if (!PyFloat_Check(number)) return Retain(number);
+  const double real = PyFloat_AsDouble(number);
+  return std::isfinite(real) && real == std::trunc(real) ? Ref(PyLong_FromDouble(real))
+                                                         : Retain(number);
+}
+
 bool ReadValue(PyObject* number, kcd_kind kind, kcd_value& value) {
   switch (kind) {
     case KCD_TENSOR:
       value.address = PyLong_AsVoidPtr(number);
       break;
     case KCD_INTEGER:
-      value.integer = PyLong_AsLongLong(number);
+      value.integer = PyLong_AsLongLong(AsInteger(number).get());
       break;
     case KCD_REAL:
       value.real = PyFloat_AsDouble(number);
@@ -145,8 +154,6 @@ Ref ReadOperands(PyObject* operands, std::vector<uint64_t>& addresses) {
   return std::move(key).Finish();
 }
 
-PyObject* OrNone(Ref result) { return result ? result.release() : ErrorOrNone(); }
-
 }  // namespace
 
 PyObject* Prepare(PyObject* bound) {
@@ -187,7 +194,7 @@ PyObject* Run(PyObject* calls, PyObject* operands) {
   const Ref key = ReadOperands(operands, addresses);
   // Another thread may empty the dict during the launch.
   const Ref prepared = Retain(key ? PyDict_GetItemWithError(calls, key.get()) : nullptr);
-  return prepared ? OrNone(LaunchPrepared(prepared.get(), operands, addresses)) : ErrorOrNone();
+  return OrNone(prepared ? LaunchPrepared(prepared.get(), operands, addresses) : nullptr);
 }
 
 }  // namespace kcd::python

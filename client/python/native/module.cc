@@ -37,11 +37,12 @@ PyMethodDef Method(const char* name) {
 }  // namespace kcd::python
 
 PyMODINIT_FUNC PyInit_kcd_native() {
-  using namespace kcd::python;  // NOLINT(google-build-using-namespace): the function must be global.
+  using namespace kcd::python;  // NOLINT(google-build-using-namespace): the function must be
+                                // global.
   static std::array methods = {Method<Register>("register"), Method<Prepare>("prepare"),
                                Method<Launch>("launch"),     Method<KeyOf>("key_of"),
                                Method<Run>("run"),           Method<Snapshot>("snapshot"),
-                               PyMethodDef{}};
+                               Method<Distinct>("distinct"), PyMethodDef{}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kcd_native", nullptr, -1,
                                    methods.data()};
   Ref module(PyModule_Create(&definition));

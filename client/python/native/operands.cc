@@ -123,7 +123,7 @@ PyObject* Register(PyObject* type, PyObject* reader) {
     const auto* exchange =
         static_cast<const DlExchange*>(PyCapsule_GetPointer(reader, "dlpack_exchange_api"));
     while (exchange && exchange->major != 1) exchange = exchange->earlier_version;
-    if (!exchange || !exchange->view) return ErrorOrNone();
+    if (!exchange || !exchange->view) return OrNone(nullptr);
     made.view = exchange->view;
   } else {
     made.function = Py_NewRef(reader);

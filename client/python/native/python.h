@@ -36,8 +36,10 @@ inline bool Decline() {
   return false;
 }
 
-// What a function of the module returns after a step has failed or declined.
-inline PyObject* ErrorOrNone() { return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None); }
+// What a function of the module returns: None if it has declined, and null if it has failed.
+inline PyObject* OrNone(Ref result) {
+  return result || PyErr_Occurred() ? result.release() : Py_NewRef(Py_None);
+}
 
 // A new tuple that takes over the references.
 inline Ref TupleOf(std::span<Ref> items) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 
 #include "client/python/native/operands.h"
 
@@ -10,19 +11,25 @@ namespace {
 
 // These are numbered as in kcd/_native.py.
 enum class Access { kItem = 0, kAttribute = 1, kApply = 2, kCall = 3 };
-enum class Check { kNothing = 0, kIs = 1, kEquals = 2, kType = 3, kNew = 4, kSeen = 5, kLeaf = 6 };
+enum class Check { kNothing = 0, kIs, kEquals, kType, kNew, kSeen, kLeaf, kLacks };
 enum StepField { kSource = 0, kAccess = 1, kArgument = 2, kCheck = 3, kExpected = 4, kFields = 5 };
 
-Ref Item(PyObject* source, PyObject* index) {
-  if (!PyDict_Check(source)) return Ref(PyObject_GetItem(source, index));
-  PyObject* item = PyDict_GetItemWithError(source, index);
-  return Retain(item || PyErr_Occurred() ? item : Py_NotImplemented);
+// A dead reference gives None.
+bool RefersTo(PyObject* weak_reference, PyObject* object) {
+  return object != Py_None && Ref(PyObject_CallNoArgs(weak_reference)).get() == object;
+}
+
+bool Lacks(PyObject* holder, PyObject* keys) {
+  for (Py_ssize_t at = 0, count = PyTuple_Size(keys); at < count; ++at) {
+    if (PySequence_Contains(holder, PyTuple_GetItem(keys, at)) != 0) return false;
+  }
+  return true;
 }
 
 Ref Fetch(PyObject* source, Access access, PyObject* argument) {
   switch (access) {
     case Access::kItem:
-      return Item(source, argument);
+      return Ref(PyObject_GetItem(source, argument));
     case Access::kAttribute:
       return Ref(PyObject_GetAttr(source, argument));
     case Access::kApply:
@@ -35,11 +42,31 @@ Ref Fetch(PyObject* source, Access access, PyObject* argument) {
 
 class Reading {
  public:
-  Reading(PyObject* root, Py_ssize_t steps) {
-    objects_.reserve(steps + 1);
+  bool TakeAll(PyObject* steps, PyObject* root) {
+    const Py_ssize_t count = PyTuple_Size(steps);
+    if (count < 0) return false;
+    objects_.reserve(count + 1);
     objects_.push_back(Retain(root));
+    for (Py_ssize_t at = 0; at < count; ++at) {
+      if (!Take(PyTuple_GetItem(steps, at))) return Decline();
+    }
+    return true;
   }
 
+  Ref Distinct() const {
+    std::vector<Ref> items;
+    std::ranges::transform(distinct_, std::back_inserter(items), Retain);
+    return TupleOf(items);
+  }
+
+  Ref Finish() && {
+    std::ranges::sort(distinct_);
+    if (std::ranges::adjacent_find(distinct_) != distinct_.end()) return nullptr;
+    Ref parts[] = {std::move(key_).Finish(), TupleOf(tensors_)};
+    return parts[0] && parts[1] ? TupleOf(parts) : nullptr;
+  }
+
+ private:
   bool Take(PyObject* step) {
     if (PyTuple_Size(step) != kFields) return false;
     const auto field = [step](StepField at) { return PyTuple_GetItem(step, at); };
@@ -53,14 +80,6 @@ class Reading {
                   field(kExpected));
   }
 
-  Ref Finish() && {
-    std::ranges::sort(distinct_);
-    if (std::ranges::adjacent_find(distinct_) != distinct_.end()) return nullptr;
-    Ref parts[] = {std::move(key_).Finish(), TupleOf(tensors_)};
-    return parts[0] && parts[1] ? TupleOf(parts) : nullptr;
-  }
-
- private:
   PyObject* Earlier(PyObject* number) const {
     const size_t at = PyLong_AsSize_t(number);
     return at < objects_.size() ? objects_[at].get() : nullptr;
@@ -72,19 +91,21 @@ class Reading {
       case Check::kNothing:
         return true;
       case Check::kIs:
-        return object == expected;
+        return RefersTo(expected, object);
       case Check::kEquals:
         return PyObject_RichCompareBool(object, expected, Py_EQ) == 1;
       case Check::kNew:
         distinct_.push_back(object);
         [[fallthrough]];
       case Check::kType:
-        return type == expected;
+        return RefersTo(expected, type);
       case Check::kSeen:
         return object == Earlier(expected);
       case Check::kLeaf:
         key_.AddIdentity(type);
         return AddLeaf(object, type, expected);
+      case Check::kLacks:
+        return Lacks(object, expected);
     }
     return false;
   }
@@ -120,17 +141,13 @@ class Reading {
 }  // namespace
 
 PyObject* Snapshot(PyObject* steps, PyObject* root) {
-  const Py_ssize_t count = PyTuple_Size(steps);
-  if (count < 0) return nullptr;
-  Reading reading(root, count);
-  for (Py_ssize_t at = 0; at < count; ++at) {
-    if (!reading.Take(PyTuple_GetItem(steps, at))) {
-      Decline();
-      return ErrorOrNone();
-    }
-  }
-  Ref found = std::move(reading).Finish();
-  return found ? found.release() : ErrorOrNone();
+  Reading reading;
+  return OrNone(reading.TakeAll(steps, root) ? std::move(reading).Finish() : nullptr);
+}
+
+PyObject* Distinct(PyObject* steps, PyObject* root) {
+  Reading reading;
+  return OrNone(reading.TakeAll(steps, root) ? reading.Distinct() : nullptr);
 }
 
 }  // namespace kcd::python

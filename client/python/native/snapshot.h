@@ -8,5 +8,6 @@
 namespace kcd::python {
 
 PyObject* Snapshot(PyObject* steps, PyObject* root);
+PyObject* Distinct(PyObject* steps, PyObject* root);
 
 }  // namespace kcd::python

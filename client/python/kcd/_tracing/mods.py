@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._attachments import is_watched, unwatched
+from .._attachments import is_watched, under_function_mode, unwatched
 from .custom_gradients import count_functions, nodes_so_far
 from .replays import Replays, root_of
 from .sources import Sources, no_sources, refusal
@@ -80,7 +80,7 @@ def hold_steady(mask_mod: Any) -> None:
 
 def trace_mods(mask_mod: Any, score_mod: Any, device: torch.device) -> Traced:
     """The texts are the mask mod's and the score mod's. That of None is empty."""
-    if is_watched():
+    if is_watched() or under_function_mode():
         return _trace(mask_mod, score_mod, device)
     codes = id(getattr(mask_mod, "__code__", None)), id(getattr(score_mod, "__code__", None))
     if (replays := _replays.get(codes)) is None:

@@ -7,26 +7,29 @@ key. All else must keep its type, or stay the same object.
 
 from __future__ import annotations
 
+import abc
 import enum
 import functools
 import math
 import operator
 import types
+import typing
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Set
+from collections.abc import Callable, Collection, Set
 from typing import Any
 
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.nn import Module
 from torch.nn.modules import module as modules
 
 from .._native import Access, Check, Step
 from . import operations
-from .purity import is_pure_builtin, reads_if_pure
-from .recording import Recording
+from .purity import Chain, is_pure_builtin, reads_if_pure
+from .recording import Recording, is_users
 
 _MOST_STEPS = 8192
-_MISSING = NotImplemented
 
 _HASHABLE_LEAVES = frozenset((str, torch.dtype, torch.device, torch.memory_format, type(...)))
 _LEAVES = {type(None), bool, int, float, *_HASHABLE_LEAVES}
@@ -36,6 +39,14 @@ _LIBRARIES = (math, operator, torch, torch.nn, torch.nn.functional, torch.specia
 FACTORIES = ("arange", "full", "ones", "scalar_tensor", "tensor", "zeros")
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _PLAIN_BASES = (object, type, Module, tuple, types.SimpleNamespace, types.ModuleType)
+# An instance of another of Python's or PyTorch's classes may have state that no code names.
+_STATELESS_BASES = (*_PLAIN_BASES, abc.ABC, typing.Generic, typing.Protocol)
+# Python calls these, if a class gains them, with no mention of their names.
+_INTERCEPTORS = ("__call__", "__getattribute__")
+
+
+# The source, access and argument of a step.
+_How = tuple[int, Access, Any]
 
 
 class Unreadable(Exception):
@@ -50,9 +61,15 @@ def _safe_names() -> frozenset[str]:
     return frozenset((*operations.names(), *dtypes, *dir(math), *FACTORIES, *others))
 
 
-def _is_safe_function(thing: Any) -> bool:
-    name = getattr(thing, "__name__", None) if callable(thing) else None
-    return name in _safe_names() and any(vars(each).get(name) is thing for each in _LIBRARIES)
+@functools.cache
+def _safe_functions() -> dict[int, Any]:
+    """By their ids."""
+    found = (vars(each).get(name) for each in _LIBRARIES for name in _safe_names())
+    return {id(each): each for each in found if callable(each)}
+
+
+def _is_library(thing: Any) -> bool:
+    return any(thing is each for each in _LIBRARIES)
 
 
 def _runs_forward_alone(module: Module) -> bool:
@@ -80,21 +97,20 @@ class _Walk:
         self.found: set[int] = set()
         self._objects = [root]
         self._numbers: dict[int, int] = {}
-        self._members: set[tuple[type, str]] = set()
+        self._classes: set[type] = set()
         for at in range(len(root)):
             self._item(0, at)
 
-    def _add(self, how: tuple[int, Access, Any], thing: Any, check: Check, expected: Any) -> int:
+    def _add(self, how: _How, thing: Any, check: Check, expected: Any) -> int:
         if len(self.steps) == _MOST_STEPS:
             raise Unreadable
-        self.steps.append(Step(*how, check, expected))
+        is_weak = check in (Check.IS, Check.TYPE, Check.NEW)
+        self.steps.append(Step(*how, check, weakref.ref(expected) if is_weak else expected))
         self._objects.append(thing)
         return len(self.steps)
 
     def _item(self, source: int, key: Any) -> None:
-        holder = self._objects[source]
-        thing = dict.get(holder, key, _MISSING) if isinstance(holder, dict) else holder[key]
-        self._visit((source, Access.ITEM, key), thing)
+        self._visit((source, Access.ITEM, key), self._objects[source][key])
 
     def _attribute(self, source: int, name: str) -> None:
         self._visit((source, Access.ATTRIBUTE, name), getattr(self._objects[source], name))
@@ -105,12 +121,23 @@ class _Walk:
         thing = holder[argument] if access is Access.ITEM else getattr(holder, argument)
         return self._add((source, access, argument), thing, Check.NOTHING, None)
 
+    def _table(self, source: int, name: str, keys: Collection[str]) -> int:
+        """For a dict in which these keys may be looked up. Those that it lacks must stay out."""
+        table = getattr(self._objects[source], name)
+        absent = tuple(key for key in keys if key not in table)
+        return self._add((source, Access.ATTRIBUTE, name), table, Check.LACKS, absent)
+
+    def _items(self, source: int, keys: Collection[str]) -> None:
+        for key in keys:
+            if key in self._objects[source]:
+                self._item(source, key)
+
     def _require(self, source: int, function: Callable[[Any], Any]) -> Any:
         value = function(self._objects[source])
         self._add((source, Access.APPLY, function), value, Check.EQUALS, value)
         return value
 
-    def _visit(self, how: tuple[int, Access, Any], thing: Any) -> None:
+    def _visit(self, how: _How, thing: Any) -> None:
         kind = type(thing)
         if kind in _LEAVES:
             self._add(how, thing, Check.LEAF, _HASHABLE_LEAVES)
@@ -122,32 +149,41 @@ class _Walk:
             if vars(thing).keys() & self._attributes:
                 raise Unreadable
             self._numbers[id(thing)] = self._add(how, thing, Check.LEAF, _HASHABLE_LEAVES)
-        elif self._is_fixed(thing):
+        elif id(thing) in _safe_functions() or kind in (OpOverload, OpOverloadPacket):
             self._add(how, thing, Check.IS, thing)
-        elif isinstance(thing, type):
+        elif _is_library(thing):
+            self._library(how, thing, {()})
+        elif issubclass(kind, type):
             self._numbers[id(thing)] = self._add(how, thing, Check.IS, thing)
+            self._class(kind)
+            self._class(thing)
+        elif issubclass(kind, enum.Enum):
+            number = self._numbers[id(thing)] = self._add(how, thing, Check.IS, thing)
+            self._own_attributes(number)
             self._class_members(kind)
-            self._class_members(thing)
         else:
             number = self._numbers[id(thing)] = self._add(how, thing, Check.NEW, kind)
+            self._own_attributes(number)
             _VISITORS.get(kind, _Walk._object)(self, number)
 
-    def _is_fixed(self, thing: Any) -> bool:
-        if any(thing is each for each in _LIBRARIES):
-            self._check_library(thing)
-            return True
-        return thing is _MISSING or isinstance(thing, enum.Enum) or _is_safe_function(thing)
-
-    def _check_library(self, library: Any) -> None:
-        for name in vars(library).keys() & self._attributes:
-            thing = vars(library)[name]
-            if isinstance(thing, types.ModuleType):
-                if thing not in _LIBRARIES:
+    def _library(self, how: _How, library: Any, chains: Set[Chain]) -> None:
+        """`chains` are what the code takes from it. After an empty one it may take anything."""
+        number = self._add(how, library, Check.IS, library)
+        if () in chains:
+            chains = {(name,) for name in self._attributes if name in vars(library)}
+        for name in sorted({chain[0] for chain in chains}):
+            thing, inner = vars(library)[name], (number, Access.ATTRIBUTE, name)
+            if _is_library(thing):
+                # Each also has names for those that it imports.
+                if thing.__name__ != f"{library.__name__}.{name}":
                     raise Unreadable
-                if thing.__name__.startswith(f"{library.__name__}."):
-                    self._check_library(thing)
+                self._library(inner, thing, _after(name, chains))
             elif name not in _safe_names():
                 raise Unreadable
+            elif callable(thing):
+                self._add(inner, thing, Check.IS, thing)
+            else:
+                self._visit(inner, thing)
 
     def _sequence(self, number: int) -> None:
         for at in range(self._require(number, len)):
@@ -163,7 +199,6 @@ class _Walk:
         function = self._objects[number]
         code = function.__code__
         self._add((number, Access.ATTRIBUTE, "__code__"), code, Check.IS, code)
-        self._own_attributes(number)
         if function.__globals__.get("__name__") == "kcd._fuse":
             return self._attribute(number, "__wrapped__")
         if id(code) not in self._recording.ran:
@@ -172,12 +207,8 @@ class _Walk:
             raise Unreadable
         self.found.update(map(id, reads.codes))
         self.attributes |= reads.attributes
-        if reads.globals:
-            namespace = self._pass_through(number, Access.ATTRIBUTE, "__globals__")
-            for name in sorted(reads.globals):
-                if name not in function.__globals__ and not is_pure_builtin(name):
-                    raise Unreadable
-                self._item(namespace, name)
+        if reads.chains:
+            self._globals(number, reads.chains)
         if code.co_freevars:
             cells = self._pass_through(number, Access.ATTRIBUTE, "__closure__")
             for at in range(len(code.co_freevars)):
@@ -186,64 +217,78 @@ class _Walk:
         if code.co_kwonlyargcount:
             self._attribute(number, "__kwdefaults__")
 
+    def _globals(self, number: int, chains: Set[Chain]) -> None:
+        names = sorted({chain[0] for chain in chains})
+        namespace = self._table(number, "__globals__", names)
+        table = self._objects[namespace]
+        for name in names:
+            if name not in table:
+                if not is_pure_builtin(name):
+                    raise Unreadable
+            elif _is_library(table[name]):
+                self._library((namespace, Access.ITEM, name), table[name], _after(name, chains))
+            else:
+                self._item(namespace, name)
+
     def _own_attributes(self, number: int) -> None:
         """Those in its __dict__, or that a module has registered."""
         thing = self._objects[number]
-        own = getattr(thing, "__dict__", {})
-        tables = ("_parameters", "_buffers", "_modules") if isinstance(thing, Module) else ()
-        # A name that its class has could be hidden later by one of its own.
-        names = [x for x in self._attributes if x in own or self._definers(type(thing), x)]
-        held = {table: [x for x in self._attributes if x in own[table]] for table in tables}
-        if not (names or any(held.values())) or not hasattr(thing, "__dict__"):
+        if not (self._attributes and type(thing).__dictoffset__):
             return
-        namespace = self._pass_through(number, Access.ATTRIBUTE, "__dict__")
-        for name in names:
-            self._item(namespace, name)
-        for table, registered in held.items():
-            inner = self._pass_through(namespace, Access.ITEM, table) if registered else 0
-            for name in registered:
-                self._item(inner, name)
-
-    @staticmethod
-    def _definers(kind: type, name: str) -> list[type]:
-        return [each for each in kind.__mro__ if each not in _PLAIN_BASES and name in vars(each)]
+        if type(thing) is types.FunctionType and not vars(thing).keys() & self._attributes:
+            # The code cannot have read one, or it would have failed.
+            return
+        namespace = self._table(number, "__dict__", self._attributes)
+        self._items(namespace, self._attributes)
+        for table in ("_parameters", "_buffers", "_modules") if isinstance(thing, Module) else ():
+            if vars(thing)[table].keys() & self._attributes:
+                self._items(self._pass_through(namespace, Access.ITEM, table), self._attributes)
 
     def _object(self, number: int) -> None:
         thing = self._objects[number]
         kind = type(thing)
+        for base in kind.__mro__:
+            if not (base in _STATELESS_BASES or is_users(base) or issubclass(base, Module)):
+                raise Unreadable
         if isinstance(thing, Module) and id(thing) in self._recording.called_modules:
             if not self._require(number, _runs_forward_alone):
                 raise Unreadable
             self.attributes.add("forward")
         if isinstance(thing, tuple):
             self._sequence(number)
-        self._own_attributes(number)
-        self._class_members(kind)
+        self._class(kind)
         for name in self._attributes:
             if isinstance(getattr(kind, name, None), types.MemberDescriptorType):
                 self._attribute(number, name)
 
-    def _class_members(self, kind: type) -> None:
-        bases = [each for each in kind.__mro__ if each not in _PLAIN_BASES]
+    def _class(self, kind: type) -> None:
         # Only Python's own code shows in a recording.
-        if any(isinstance(x, _NATIVE_METHODS) for each in bases for x in vars(each).values()):
+        if any(
+            isinstance(x, _NATIVE_METHODS) for each in _bases(kind) for x in vars(each).values()
+        ):
             raise Unreadable
-        for name in self._attributes:
-            for base in bases if self._definers(kind, name) else ():
-                member = vars(base).get(name, _MISSING)
-                if (base, name) not in self._members and not _is_field(member):
-                    self._members.add((base, name))
-                    self._visit((0, Access.CALL, _reader_of(base, name)), member)
+        self._class_members(kind)
+
+    def _class_members(self, kind: type) -> None:
+        names = sorted({*self._attributes, *_INTERCEPTORS})
+        for base in _bases(kind):
+            if base not in self._classes:
+                self._classes.add(base)
+                number = self._add((0, Access.CALL, weakref.ref(base)), base, Check.NOTHING, None)
+                members = self._table(number, "__dict__", names)
+                self._items(members, [x for x in names if not _is_field(vars(base).get(x))])
 
     def _parts(self, number: int) -> None:
         for name in _PARTS[type(self._objects[number])]:
             self._attribute(number, name)
 
 
-@functools.lru_cache(1024)
-def _reader_of(base: type, name: str) -> Callable[[], Any]:
-    """It is cached so that two walks give equal steps."""
-    return functools.partial(vars(base).get, name, _MISSING)
+def _after(name: str, chains: Set[Chain]) -> set[Chain]:
+    return {chain[1:] for chain in chains if chain[0] == name}
+
+
+def _bases(kind: type) -> list[type]:
+    return [each for each in kind.__mro__ if each not in _PLAIN_BASES]
 
 
 def _is_field(member: Any) -> bool:
@@ -277,8 +322,8 @@ def steps_for(root: tuple[Any, ...], recording: Recording) -> tuple[Step, ...]:
     while True:
         try:
             walk = _Walk(root, recording, attributes)
-        except (AttributeError, ValueError, RecursionError):
-            # A slot or a cell is empty, or the objects nest too deep.
+        except Exception:
+            # A slot or a cell is empty, the objects nest too deep, or one raises when it is read.
             raise Unreadable from None
         needed = recording.users.union(*(recording.callees.get(each, ()) for each in walk.found))
         # Python calls a method such as __getitem__ with no mention of its name.

@@ -52,6 +52,10 @@ def _author(frame: FrameType) -> _Author:
     return _author_of(frame.f_globals.get("__name__") or "")
 
 
+def is_users(kind: type) -> bool:
+    return _author_of(kind.__module__) is _Author.USER
+
+
 class RealCall(NamedTuple):
     """One of PyTorch's functions that was given no traced value."""
 

@@ -7,12 +7,14 @@ repeat cost little more than their traces.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from .._attachments import default_device
 from .._frameworks import register_torch
 from .._native import Step, native
 from .autocast import autocast_state
@@ -32,7 +34,8 @@ _LONGEST_WAIT = 997
 
 
 def root_of(*given: Any) -> Root:
-    return *given, torch.is_grad_enabled(), torch.get_default_dtype(), autocast_state()
+    grad, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+    return *given, grad, dtype, autocast_state(), default_device()
 
 
 class _Structure(NamedTuple):
@@ -54,6 +57,10 @@ class _Structure(NamedTuple):
         return earlier
 
 
+def _same(before: Sequence[Any] | None, after: Sequence[Any] | None) -> bool:
+    return before is not None and after is not None and all(map(operator.is_, before, after))
+
+
 def _keep_nothing(outcome: Any, tensors: Any) -> None:
     pass
 
@@ -71,6 +78,8 @@ class Replays(Generic[Outcome]):
         # So many traces go unrecorded: the first, for which a user waits, and more and more after
         # each recording that was of no use.
         self._wait, self._last_wait = 1, 0
+        # How many recordings since the last that was kept have only found a new structure.
+        self._unproven = 0
 
     def find(self, root: Root) -> tuple[Outcome, Sequence[Tensor]] | None:
         """What was kept of such a call, and this call's tensors in the places of that one's."""
@@ -94,6 +103,7 @@ class Replays(Generic[Outcome]):
         self._wait = min(3 * self._last_wait + 1, _LONGEST_WAIT)
         last_wait, self._last_wait = self._last_wait, self._wait
         recording = Recording()
+        held = {id(each): native().distinct(each.steps, root) for each, _ in before}
 
         def keep(outcome: Outcome, tensors: Sequence[Tensor]) -> None:
             try:
@@ -102,14 +112,17 @@ class Replays(Generic[Outcome]):
             except Unreadable:
                 return
             keys = [earlier for each, earlier in before if each is structure]
-            if keys and keys != [key]:
-                return
-            if keys:
+            if not keys:
+                structure.count(key)
+                self._unproven += 1
+                if self._unproven <= _MOST_STRUCTURES:
+                    self._wait, self._last_wait = 0, last_wait
+            elif keys == [key] and _same(
+                held[id(structure)], native().distinct(structure.steps, root)
+            ):
                 structure.kept[key] = replay
                 self._patience = min(2 * self._patience, self._most_patience)
-            else:
-                structure.count(key)
-            self._wait, self._last_wait = 0, last_wait
+                self._wait, self._last_wait, self._unproven = 0, last_wait, 0
 
         return recording.watch(run), keep
 

@@ -12,6 +12,7 @@ from .._attachments import (
     any_subclass,
     is_profiling,
     is_transforming,
+    may_have_tangents,
     profiled,
     refuse_jit_trace,
     under_dispatch_mode,
@@ -84,7 +85,7 @@ class _KernelsUntilWatched(Kernels):
         self, inputs: Sequence[Tensor], results: Sequence[Tensor], **outputs: Tensor
     ) -> Any:
         # With gradients on, autograd watches, and must learn that there is no second derivative.
-        if must_be_operator(results) or torch.is_grad_enabled():
+        if must_be_operator(results) or torch.is_grad_enabled() or may_have_tangents():
             traced = Traced(self._texts, (), self._numbers, lambda: Sources([], []))
             return Operators(traced, self.options).backward(inputs, results)
         if is_profiling():
