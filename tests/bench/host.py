@@ -1,8 +1,12 @@
-"""Host kernels in float32, beside eager PyTorch and Inductor on the same threads. It needs no GPU:
+"""Host kernels beside eager PyTorch and Inductor on the same threads. It needs no GPU:
 
-KCD_LIBRARY=build/lib/libkcd.so PYTHONPATH=client/python python -m tests.bench.host [NAME...]
+KCD_LIBRARY=build/lib/libkcd.so PYTHONPATH=client/python python -m tests.bench.host [PATTERN...]
+
+With no pattern it runs the requests. 'layer-*' and 'drawn-*' are layers.py's, made smaller.
 """
 
+import fnmatch
+import math
 import statistics
 import sys
 import timeit
@@ -12,11 +16,13 @@ import kcd
 import torch
 from torch.nn import functional
 
-from tests.bench import fused
+from tests.bench import fused, layers
 from tests.bench.measure import Report, require_close
 from tests.gpu.attention_case import operands_of
 
 COLUMNS = 2048
+# Of the inputs of a layer.
+MOST_ELEMENTS = 1 << 21
 # The shapes of each workload's inputs, where None stands for the rows.
 SHAPES = {
     "swiglu": {"x": (None, COLUMNS), "y": (None, COLUMNS)},
@@ -58,9 +64,54 @@ def run(name, rows):
     Report(None).add(f"{name} x {rows}", times, moved / 1e6, "GB/s")
 
 
-if __name__ == "__main__":
+def smaller(layer):
+    """Halves the sizes that only repeat the work first, and the others if it must."""
+    sizes = {**layer.sizes}
+
+    def elements():
+        given = layer.inputs(layers.Tensors("meta"), **sizes)
+        return max(
+            sum(x.numel() for x in given), math.prod(sizes.values()) // sizes.get("width", 1)
+        )
+
+    for key, least in (("batch", 2), ("tokens", 16), ("length", 64), ("classes", 1), ("width", 32)):
+        while sizes.get(key, 0) >= 2 * least and elements() > MOST_ELEMENTS:
+            sizes[key] //= 2
+    return sizes
+
+
+def run_layer(name):
+    """Gives the ratios to the faster peer, of the backend and of kcd.fuse, for each pass."""
+    torch.compiler.reset()
+    layer, args, description = layers.prepared(name, smaller, dtype=torch.float32)
+    sides = layers.checked_sides(layer, args, "inductor")
+    line, ratios = f"{name:29}", {}
+    for which in ("forward", "both")[: 1 + layer.trains]:
+        times = race({who: getattr(each, which) for who, each in sides.items()}, launches=2)
+        peer = min(("inductor", "eager"), key=times.get)
+        ratios |= {(who, which): times[peer] / times[who] for who in ("kcd", "fuse")}
+        line += f" | {which} {times['kcd']:7.3f} ms to {peer:8}"
+        line += f" {ratios['kcd', which]:.2f}x/{ratios['fuse', which]:.2f}x"
+    print(line + description, flush=True)
+    return ratios
+
+
+def main(patterns):
     print(f"{torch.get_num_threads()} threads, PyTorch {torch.__version__}")
-    for name in sys.argv[1:] or SHAPES:
-        # Within the caches, and far past them.
-        for rows in (128, 8192):
-            run(name, rows)
+    found = []
+    for name in (*SHAPES, *layers.WORKLOADS):
+        if not any(fnmatch.fnmatch(name, each) for each in patterns):
+            continue
+        if name in SHAPES:
+            # Within the caches, and far past them.
+            for rows in (128, 8192):
+                run(name, rows)
+        else:
+            found.append(run_layer(name))
+    for key in dict.fromkeys(key for each in found for key in each):
+        mean = statistics.geometric_mean(each[key] for each in found if key in each)
+        print(f"geometric mean of {' '.join(key)}: {mean:.2f}x")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or SHAPES)

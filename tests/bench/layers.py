@@ -29,14 +29,14 @@ TINY = {"channels": 32, "head": 8, "width": 16}
 class Tensors:
     """Makes a layer's inputs. With `rng`, those that learn have any layout."""
 
-    def __init__(self, device, rng=None):
-        self.device, self.rng, self.layouts = device, rng, []
+    def __init__(self, device, rng=None, dtype=torch.bfloat16):
+        self.device, self.rng, self.dtype, self.layouts = device, rng, dtype, []
 
     def normal(self, *shape):
-        return torch.randn(shape, device=self.device, dtype=torch.bfloat16)
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
 
-    def fixed(self, *shape, dtype=torch.bfloat16):
-        return (torch.rand(shape, device=self.device) + 0.5).to(dtype)
+    def fixed(self, *shape, dtype=None):
+        return (torch.rand(shape, device=self.device) + 0.5).to(dtype or self.dtype)
 
     def ids(self, count, *shape):
         return torch.randint(count, shape, device=self.device)
@@ -74,24 +74,26 @@ def drawn(rng):
             return dataclasses.replace(layer, sizes=sizes), name
 
 
-def prepared(name, tiny):
+def tiny_sizes(layer):
+    return {key: min(size, TINY.get(key, 5)) for key, size in layer.sizes.items()}
+
+
+def prepared(name, resize=None, dtype=torch.bfloat16):
     """The layer, its arguments, and what a drawn one is."""
     rng, kind = None, ""
     if name in targets.DRAWN:
         layer, kind = drawn(rng := random.Random(f"{os.environ.get(SEED, 0)} {name}"))
     else:
         layer = LAYERS[name.removeprefix("layer-")]
-    sizes = {
-        key: min(size, TINY.get(key, 5)) if tiny else size for key, size in layer.sizes.items()
-    }
-    tensors = Tensors(DEVICE, rng)
+    sizes = resize(layer) if resize else layer.sizes
+    tensors = Tensors(DEVICE, rng, dtype)
     args = layer.inputs(tensors, **sizes)
     return layer, args, kind and f"  {kind} {[*sizes.values()]} {' '.join(tensors.layouts)}"
 
 
-def run(name, _tuned, report, tiny=False, peer="inductor"):
+def checked_sides(layer, args, peer):
+    """Compiles each, and holds kcd's results to eager's."""
     register()
-    layer, args, description = prepared(name, tiny)
     fused = kcd.fuse(layer.function)
     functions = {
         "kcd": torch.compile(layer.whole, backend="kcd", dynamic=False, options={"strict": True}),
@@ -117,7 +119,13 @@ def run(name, _tuned, report, tiny=False, peer="inductor"):
         for who in ("kcd", "fuse"):
             for at, pair in enumerate(zip(sides[who].outcome(), expected, strict=True)):
                 require_right(f"result {at} of {who}", pair[:1], pair[1:], partial(precise, at))
-        del expected, pair
+    return sides
+
+
+def run(name, _tuned, report, tiny=False, peer="inductor"):
+    layer, args, description = prepared(name, tiny_sizes if tiny else None)
+    sides = checked_sides(layer, args, peer)
+    with alone():
         line = f"{name:29}"
         for which in ("forward", "both")[: 1 + layer.trains]:
             device, host = race_apart({who: getattr(each, which) for who, each in sides.items()})
