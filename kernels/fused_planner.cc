@@ -17,8 +17,8 @@ program::Abilities FusedPlanner::abilities() const {
 
 absl::Status FusedPlanner::Add(fused::Problem& problem, bool reduces) {
   if (plan_.target().IsHost() || reduces) ++launched_;
-  if (plan_.target().IsHost()) return host::PlanForHost(problem, plan_);
   UnrollShortDimension(problem);
+  if (plan_.target().IsHost()) return host::PlanForHost(problem, plan_);
   if (reduces) return gpu::PlanReduction(problem, plan_);
   KCD_ASSIGN_OR_RETURN(ir::Kernel kernel, gpu::PlanPointwise(problem, plan_));
   pointwise_.push_back(std::move(kernel));

@@ -61,9 +61,11 @@ fs::path FindHostCompiler(const fs::path& given) {
 void AddOwnOptions(const v1::Compiler& compiler, v1::ModuleInputs& inputs) {
   if (compiler.name() != "gcc") return;
   // The first two turn a chain of selects into branches, which the vectoriser then gives up on. The
-  // third would cost another copy of each loop.
+  // third turns a short copy into a string instruction, which is slow to start. The last would cost
+  // another copy of each loop.
   for (const char* option :
-       {"-fno-tree-pre", "-fno-thread-jumps", "--param=vect-epilogues-nomask=0"}) {
+       {"-fno-tree-pre", "-fno-thread-jumps", "-fno-tree-loop-distribute-patterns",
+        "--param=vect-epilogues-nomask=0"}) {
     inputs.add_options(option);
   }
 }

@@ -87,10 +87,10 @@ KCD_INLINE float Exp<kPlain>(float x) {
   };
   // Some CPUs take a hundred cycles to underflow, so what would is left out.
   const bool vanishes = x < -104.0f;
-  const bool overflows = x > 89.0f;
-  x = BitCast<float>(BitCast<uint32>(x) & (vanishes | overflows ? 0 : ~0U));
+  x = BitCast<float>(BitCast<uint32>(x > 89.0f ? 89.0f : x) & (vanishes ? 0 : ~0U));
 
-  constexpr float kRounder = 0x1.8p23f;
+  // The sum's last bits are the doublings, and the biases of two exponents.
+  constexpr float kRounder = 0x1.8p23f + 2 * 127;
   const float rounded = multiply_add(x, Log2E(), kRounder);
   const float doublings = rounded - kRounder;
   const float rest =
@@ -101,10 +101,9 @@ KCD_INLINE float Exp<kPlain>(float x) {
   series = multiply_add(series, rest * rest, rest) + 1;
 
   // In two halves, since 2^doublings may not be a normal float.
-  const uint32 exponents = BitCast<uint32>(rounded) - BitCast<uint32>(kRounder) + 2 * 127;
-  const float result =
-      series * BitCast<float>(exponents / 2 << 23) * BitCast<float>((exponents + 1) / 2 << 23);
-  return vanishes ? 0 : overflows ? Infinity<float>() : result;
+  const uint32 half = BitCast<uint32>(rounded) << 22 & 0x7f800000;
+  const uint32 other = (BitCast<uint32>(rounded) << 23) - half;
+  return vanishes ? 0 : series * BitCast<float>(half) * BitCast<float>(other);
 }
 #endif
 

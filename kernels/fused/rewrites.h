@@ -1,4 +1,4 @@
-// Changes to a problem that suit a GPU, and that keep its results within their documented errors.
+// Changes to a problem that keep its results within their documented errors.
 
 #pragma once
 
@@ -11,7 +11,7 @@ namespace kcd::fused {
 // can then be moved in vectors. Call it before any schedule is chosen.
 void UnrollShortDimension(Problem& problem);
 
-// The rest need Stream::per_row.
+// The rest suit a GPU, and need Stream::per_row.
 
 // Sums of exp(x - c), where c comes of a maximum, and of (x - mean)², are worked out from
 // folds that do not need c. A softmax's or a norm's statistics then take one pass over memory.

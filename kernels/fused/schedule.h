@@ -61,12 +61,14 @@ class ScheduleBuilder {
   void FindInputsOfRows(size_t first, size_t end);
   // Among the dimensions from `first` up to `end`, and of outputs too if `of_outputs`.
   void ChooseTiles(size_t first, size_t end, bool of_outputs);
-  // Also chooses each stream's access.
+  // Also finds the interleaved streams, and chooses each stream's access.
   void ChooseWidth(int most_elements, Ragged ragged);
 
- private:
+  // For a schedule that chooses accesses by itself.
   void FindInterleaved();
   bool ShiftVaries(const Stream& stream);
+
+ private:
   // The streams whose alignment the width must suit.
   std::vector<size_t> Deciders();
   SymBool IsAdjacent(const Stream& stream, size_t dim) const;

@@ -29,7 +29,7 @@ class HostKernel {
     b_.kernel().in_pieces = !s_.vectorised && body_.NeedsPieces();
     const SymInt tasks = Select(s_.parts > 1, s_.groups * s_.parts, 0);
     for (const Folded& fold : body_.folds) {
-      saved_.emplace_back(StateTypes(problem, fold, /*wide=*/true), tasks * RowsOfTask(), plan);
+      saved_.emplace_back(StateTypes(problem, fold, /*wide=*/true), tasks * s_.rows, plan);
     }
   }
 
@@ -41,22 +41,21 @@ class HostKernel {
       const bool may_split = !problem_.Reduced().empty() && !s_.parts.Is(1);
       group_ = may_split ? digits[0] : task;
       part_ = may_split ? digits[1] : b_.Index(0);
-      heads_.emplace(RunAt(b_.Index(0), /*one=*/s_.by_row));
+      rows_ = Heads().length();
+      for (const NodeId id : s_.kept) unwritten_[id] = b_.Private(TypeOf(id), s_.kept_elements);
       PassesFrom(0);
     });
     return b_.FinishKernel();
   }
 
  private:
-  int RowsOfTask() const { return s_.by_row ? 1 : s_.run; }
+  DType TypeOf(NodeId node) const { return body_.graph[node].dtype; }
 
   Value Argument(int number) {
     return b_.Pure(ir::Intrinsic::kArgument, DType::kInt64, {b_.Int(number)});
   }
 
-  Run RunAt(Value step, bool one = false) {
-    return {b_, s_, s_.by_row ? step : group_, s_.by_row ? group_ : step, one};
-  }
+  Run Heads() { return Run::OfHeads(b_, s_, group_, results_); }
 
   // Where rows are split, one launch saves each part's states, and the later ones join them.
   void PassesFrom(int pass) {
@@ -68,10 +67,10 @@ class HostKernel {
     const std::vector<size_t> folds = body_.FoldsOfPass(pass);
     std::vector<Accumulator> all;
     all.reserve(folds.size());
-    for (const size_t i : folds) all.emplace_back(b_, s_, body_.folds[i], heads_->length());
+    for (const size_t i : folds) all.push_back(Accumulator(b_, s_, body_.folds[i], rows_, all));
     const auto for_states = [&](Value part, const auto& visit) {
-      const Value first = (group_ * b_.Index(s_.parts) + part) * RowsOfTask();
-      b_.For(LoopKind::kOverlapped, heads_->length(), [&](Value i) {
+      const Value first = (group_ * b_.Index(s_.parts) + part) * b_.Index(s_.rows);
+      b_.For(LoopKind::kOverlapped, rows_, [&](Value i) {
         for (size_t n = 0; n < folds.size(); ++n)
           visit(all[n].states(), i, saved_[folds[n]], first + i);
       });
@@ -102,18 +101,10 @@ class HostKernel {
     b_.If(is_split & (Argument(kPassArgument) == pass), save, go_on);
   }
 
-  Readers ReadersOfHeads(std::span<const NodeId> roots) const {
-    Readers readers = results_;
-    heads_->Load(body_.SourcesOf(roots).streams, readers);
-    return readers;
-  }
-
   void WriteRows() {
-    const std::vector<NodeId> roots = body_.OutputRoots(/*for_rows=*/true);
-    if (roots.empty()) return;
-    b_.If(part_ == 0, [&] {
-      heads_->Compute({}, body_.Outputs(true), body_.row_faults, ReadersOfHeads(roots), {});
-    });
+    const std::vector<size_t> outputs = body_.Outputs(/*for_rows=*/true);
+    if (outputs.empty()) return;
+    b_.If(part_ == 0, [&] { Heads().Compute({}, outputs, body_.row_faults, {}); });
   }
 
   // Works out once, ahead of a pass, what it needs that is the same all along a row.
@@ -122,68 +113,94 @@ class HostKernel {
     std::vector<NodeId> nodes = body_.RowValues(roots);
     std::erase_if(nodes, [&](NodeId id) { return row_values_.contains(id); });
     if (nodes.empty()) return;
-    std::vector<ir::Array> buffers;
-    for (const NodeId id : nodes) {
-      buffers.push_back(b_.Private(body_.graph[id].dtype, RowsOfTask()));
-      row_values_[id] = [this, buffer = buffers.back()](Value i) {
-        return b_.Read(s_.by_row ? buffer.First() : buffer[i]);
-      };
-    }
+    for (const NodeId id : nodes) row_values_[id] = b_.Private(TypeOf(id), s_.most_rows);
     // An input that is broadcast along an empty row has no element.
     b_.If(b_.Index(s_.row_steps) != 0, [&] {
-      heads_->Compute(nodes, {}, -1, ReadersOfHeads(nodes), [&](Value i, const Values& values) {
-        for (size_t n = 0; n < nodes.size(); ++n) b_.Write(buffers[n][i], values[n]);
+      Heads().Compute(nodes, {}, -1, [&](Value i, const Values& values) {
+        for (size_t n = 0; n < nodes.size(); ++n) b_.Write(row_values_[nodes[n]][i], values[n]);
       });
     });
+  }
+
+  Run RunAt(Value step, Value row) {
+    Readers known;
+    for (const auto& [id, buffer] : row_values_) {
+      if (s_.by_row) {
+        known[id] = b_.Read(buffer[row]);
+      } else {
+        known[id] = [this, from = buffer](Value i) { return b_.Read(from[i]); };
+      }
+    }
+    for (const auto& [id, buffer] : kept_) {
+      known[id] = [this, from = buffer, first = FirstKept(step, row)](Value i) {
+        return b_.Read(from.At(first, i));
+      };
+    }
+    return Run::OfStep(b_, s_, group_, step, row, std::move(known));
+  }
+
+  Value FirstKept(Value step, Value row) {
+    return (row * b_.Index(s_.row_steps) + step) * b_.Index(s_.pitch);
   }
 
   void Sweep(int pass, std::span<const Accumulator> all) {
     const std::vector<NodeId> roots = body_.RootsOfPass(pass);
     if (roots.empty()) return;
-    fused::Sources sources = body_.SourcesOf(roots);
-    std::erase_if(sources.streams, [&](size_t i) { return b_.stream(i).per_row; });
     std::vector<Accumulator> scans;
     bool backward = false;
-    for (const size_t i : sources.folds) {
+    for (const size_t i : body_.SourcesOf(roots).folds) {
       if (!body_.folds[i].IsScan()) continue;
-      scans.emplace_back(b_, s_, body_.folds[i], heads_->length());
+      scans.push_back(Accumulator(b_, s_, body_.folds[i], rows_, {}));
       backward = body_.folds[i].form == Folded::Form::kSuffix;
     }
+    std::vector<NodeId> keeping = body_.Needed(roots);
+    std::erase_if(keeping, [&](NodeId id) { return !unwritten_.contains(id); });
+
     const Value most = b_.Index(CeilDiv(s_.row_steps, s_.parts));
     const Value count = Min(most, b_.Index(s_.row_steps) - part_ * most);
     b_.For(LoopKind::kSerial, problem_.Reduced().empty() ? b_.Index(1) : count, [&](Value trip) {
-      const Run run = RunAt(backward ? count - 1 - trip : part_ * most + trip);
-      Readers readers = row_values_;
-      run.Load(sources.streams, readers);
-      for (const Accumulator& scan : scans) Scan(scan, run, readers);
-      Step(pass, all, run, readers);
+      const Value step = backward ? count - 1 - trip : part_ * most + trip;
+      // It is the same in each row.
+      Value length;
+      b_.For(LoopKind::kSerial, s_.by_row ? rows_ : b_.Int(1), [&](Value row) {
+        Run run = RunAt(step, row);
+        length = run.length();
+        for (const Accumulator& scan : scans) Scan(scan, row, run);
+        Step(pass, all, keeping, step, row, run);
+      });
+      for (const Accumulator& accumulator : all) accumulator.EndStep(trip, length);
     });
-    for (const Accumulator& accumulator : all) accumulator.EndRow();
+    for (const Accumulator& accumulator : all) accumulator.EndRows();
+    for (const NodeId id : keeping) kept_.insert(unwritten_.extract(id));
   }
 
-  void Scan(const Accumulator& scan, const Run& run, Readers& readers) {
+  void Scan(const Accumulator& scan, Value row, Run& run) {
     const Folded& fold = scan.states().folding().fold();
-    const ir::Array sums = b_.Private(body_.graph[fold.input].dtype, s_.run);
-    run.Compute({&fold.input, 1}, {}, -1, readers,
+    const ir::Array sums = b_.Private(TypeOf(fold.input), s_.run);
+    run.Compute({&fold.input, 1}, {}, -1,
                 [&](Value i, const Values& values) { b_.Write(sums[i], values[0]); });
-    scan.Scan(sums, run.length());
-    readers[fold.results[0]] = [this, sums](Value i) { return b_.Read(sums[i]); };
+    scan.Scan(row, sums, run.length());
+    run.Know(fold.results[0], [this, sums](Value i) { return b_.Read(sums[i]); });
   }
 
-  void Step(int pass, std::span<const Accumulator> all, const Run& run, const Readers& readers) {
-    // Each fold's element, and its position if it needs one.
-    std::vector<NodeId> inputs;
+  void Step(int pass, std::span<const Accumulator> all, std::span<const NodeId> keeping, Value step,
+            Value row, Run& run) {
+    // Each fold's element, and its position if it needs one, and then the values to keep.
+    std::vector<NodeId> nodes;
     for (const Accumulator& accumulator : all) {
       const Folded& fold = accumulator.states().folding().fold();
-      inputs.push_back(fold.input);
-      inputs.push_back(expr::Info(fold.kind).gives_position ? body_.position : fold.input);
+      nodes.push_back(fold.input);
+      nodes.push_back(expr::Info(fold.kind).gives_position ? body_.position : fold.input);
     }
+    nodes.insert(nodes.end(), keeping.begin(), keeping.end());
     const std::vector<size_t> outputs =
         pass == body_.OutputPass() ? body_.Outputs(false) : std::vector<size_t>();
-    run.Compute(inputs, outputs, body_.faults, readers, [&](Value i, const Values& values) {
-      for (size_t n = 0; n < all.size(); ++n) all[n].Add(i, values[2 * n], values[2 * n + 1]);
+    run.Compute(nodes, outputs, body_.faults, [&](Value i, const Values& values) {
+      for (size_t n = 0; n < all.size(); ++n) all[n].Add(row, i, values[2 * n], values[2 * n + 1]);
+      for (size_t n = 2 * all.size(); n < nodes.size(); ++n) {
+        b_.Write(unwritten_[nodes[n]].At(FirstKept(step, row), i), values[n]);
+      }
     });
-    for (const Accumulator& accumulator : all) accumulator.EndStep(run.length());
   }
 
   const fused::Problem& problem_;
@@ -196,10 +213,13 @@ class HostKernel {
   // Of the task.
   Value group_;
   Value part_;
-  // The first element of each of its rows.
-  std::optional<Run> heads_;
+  Value rows_;
+  // These have an element for each row.
   Readers results_;
-  Readers row_values_;
+  std::map<NodeId, ir::Array> row_values_;
+  // The buffers of HostSchedule::kept, before and after the pass that fills each.
+  std::map<NodeId, ir::Array> unwritten_;
+  std::map<NodeId, ir::Array> kept_;
 };
 
 std::vector<std::string> OptionsFor(Cpu cpu, bool vectorised) {

@@ -23,18 +23,54 @@ bool IsBulk(const expr::Node& node) {
          node.op != Op::kRsqrt;
 }
 
+Values Compute(fused::KernelBuilder& builder, std::span<const NodeId> nodes, const Readers& readers,
+               Value i) {
+  return builder.Compute(nodes, [&](NodeId id) -> std::optional<Value> {
+    const auto found = readers.find(id);
+    if (found == readers.end()) return std::nullopt;
+    const Value* uniform = std::get_if<Value>(&found->second);
+    return uniform ? *uniform : std::get<1>(found->second)(i);
+  });
+}
+
+// Computes ahead of the loops what they use that is the same for every element.
+void Hoist(fused::KernelBuilder& builder, std::span<const NodeId> roots, Value length,
+           Readers& readers) {
+  const expr::Graph& graph = builder.body().graph;
+  std::set<NodeId> varying;
+  std::set<NodeId> used;
+  for (const NodeId id : Needed(graph, roots, readers)) {
+    if (const auto found = readers.find(id); found != readers.end()) {
+      if (!std::holds_alternative<Value>(found->second)) varying.insert(id);
+    } else if ((IsBulk(graph[id]) && graph[id].depends_on != 0) ||
+               std::ranges::any_of(graph[id].args(),
+                                   [&](NodeId arg) { return varying.contains(arg); })) {
+      varying.insert(id);
+      used.insert(graph[id].args().begin(), graph[id].args().end());
+    }
+  }
+  std::erase_if(used, [&](NodeId id) {
+    return varying.contains(id) || graph[id].op == Op::kConstant || graph[id].op == Op::kAddress;
+  });
+  const std::vector<NodeId> nodes(used.begin(), used.end());
+  const Values values = Compute(builder, nodes, readers, {});
+  for (size_t n = 0; n < nodes.size(); ++n) {
+    readers[nodes[n]] = values[n];
+    if (values[n].dtype() != DType::kBool) continue;
+    // GCC cannot make a vector's mask of a bool, only of a comparison.
+    readers[nodes[n]] = [end = Select(values[n], length, length.Int(0))](Value i) {
+      return i < end;
+    };
+  }
+}
+
 // Gives a loop to each node that differs between elements and has no reader, and returns the last.
 // Bulk operations come as early as they can, and the rest as late, which needs few buffers.
 int Place(const expr::Graph& graph, std::span<const NodeId> roots, const Readers& readers,
           std::map<NodeId, Placed>& placed) {
-  for (std::vector<NodeId> pending(roots.begin(), roots.end()); !pending.empty();) {
-    const NodeId id = pending.back();
-    pending.pop_back();
-    if (readers.contains(id) || graph[id].depends_on == 0 || graph[id].op == Op::kVariable ||
-        !placed.try_emplace(id).second) {
-      continue;
-    }
-    pending.insert(pending.end(), graph[id].args().begin(), graph[id].args().end());
+  for (const NodeId id : Needed(graph, roots, readers)) {
+    if (!readers.contains(id) && graph[id].depends_on != 0 && graph[id].op != Op::kVariable)
+      placed.try_emplace(id);
   }
   int last = 0;
   for (auto& [id, place] : placed) {
@@ -61,17 +97,39 @@ int Place(const expr::Graph& graph, std::span<const NodeId> roots, const Readers
 
 }  // namespace
 
+std::set<NodeId> Needed(const expr::Graph& graph, std::span<const NodeId> roots,
+                        const Readers& readers) {
+  std::set<NodeId> needed;
+  for (std::vector<NodeId> pending(roots.begin(), roots.end()); !pending.empty();) {
+    const NodeId id = pending.back();
+    pending.pop_back();
+    if (!needed.insert(id).second || readers.contains(id)) continue;
+    pending.insert(pending.end(), graph[id].args().begin(), graph[id].args().end());
+  }
+  return needed;
+}
+
+void ForElements(ir::Builder& builder, const HostSchedule& schedule, Value length,
+                 const ir::Builder::Trip& trip) {
+  constexpr auto kOverlapped = ir::Loop::Kind::kOverlapped;
+  if (schedule.masked_lanes == 0) return builder.For(kOverlapped, length, trip);
+  const Value whole = length / schedule.masked_lanes * schedule.masked_lanes;
+  if (!whole.IsZero()) builder.For(kOverlapped, whole, trip);
+  builder.If(whole != length, [&] {
+    builder.For(kOverlapped, builder.Int(schedule.masked_lanes), [&](Value lane) {
+      builder.If(whole + lane < length, [&] { trip(whole + lane); });
+    });
+  });
+}
+
 void WriteLoops(fused::KernelBuilder& builder, const HostSchedule& schedule,
                 std::span<const NodeId> roots, Readers readers, Value length, const Sink& sink) {
   const expr::Graph& graph = builder.body().graph;
   const auto loop_over = [&](std::span<const NodeId> nodes, const Sink& use) {
-    builder.For(ir::Loop::Kind::kOverlapped, length, [&](Value i) {
-      use(i, builder.Compute(nodes, [&](NodeId id) -> std::optional<Value> {
-        const auto found = readers.find(id);
-        return found == readers.end() ? std::nullopt : std::optional(found->second(i));
-      }));
-    });
+    ForElements(builder, schedule, length,
+                [&](Value i) { use(i, Compute(builder, nodes, readers, i)); });
   };
+  if (schedule.vectorised) Hoist(builder, roots, length, readers);
   std::map<NodeId, Placed> placed;
   const int last = schedule.vectorised ? Place(graph, roots, readers, placed) : 0;
   for (int loop = 0; loop < last; ++loop) {

@@ -7,7 +7,9 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <span>
+#include <variant>
 
 #include "kernels/host/schedule.h"
 
@@ -19,10 +21,20 @@ using expr::NodeId;
 using ir::Value;
 using ir::Values;
 
-// Where to get some nodes of the body, for element `i` of a run.
-using Readers = std::map<NodeId, std::function<Value(Value i)>>;
+// A node of the body: one value for the whole run, or how to get it for element `i`.
+using Reader = std::variant<Value, std::function<Value(Value i)>>;
+using Readers = std::map<NodeId, Reader>;
 // The statements that use the results, at the end of the last loop.
 using Sink = std::function<void(Value i, const Values& results)>;
+
+// `roots` and what they are computed from, down to the nodes that have readers.
+std::set<NodeId> Needed(const expr::Graph& graph, std::span<const NodeId> roots,
+                        const Readers& readers);
+
+// A loop over `length` elements, an int32, whose trips do not depend on each other. It may call
+// `trip` twice.
+void ForElements(ir::Builder& builder, const HostSchedule& schedule, Value length,
+                 const ir::Builder::Trip& trip);
 
 // `readers` has every variable that `roots` need, and `length` is an int32.
 void WriteLoops(fused::KernelBuilder& builder, const HostSchedule& schedule,

@@ -93,6 +93,10 @@ class Renderer {
 
   void operator()(const Write& write) {
     const std::string value = Name(write.value);
+    // GCC vectorises no loop that assigns a struct.
+    if (const DType dtype = BufferOf(write.to).dtype;
+        on_host_ && IsFloat(dtype) && SizeOf(dtype) < 4)
+      return Line("({}).bits = ({}).bits;", Element(write.to), value);
     Line("{} = {};", Element(write.to), value);
   }
 

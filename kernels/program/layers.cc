@@ -87,7 +87,9 @@ Array Greatest(const Array& x, const Dims& dims) {
 
 Array Softmax(const Array& x, const Dims& dims) {
   const Array powers = Apply(Op::kExp, x - Greatest(x, dims));
-  return WithGradient(powers / Sum(powers, dims), {x}, [=](const Array& g, const Array& y, size_t) {
+  // The sum is from 1 to the row's length, so its reciprocal is a normal number.
+  const Array value = powers * (x.Constant(1) / Sum(powers, dims));
+  return WithGradient(value, {x}, [=](const Array& g, const Array& y, size_t) {
     return y * (g - Sum(g * y, dims));
   });
 }

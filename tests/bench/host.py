@@ -2,13 +2,15 @@
 
 KCD_LIBRARY=build/lib/libkcd.so PYTHONPATH=client/python python -m tests.bench.host [PATTERN...]
 
-With no pattern it runs the requests. 'layer-*' and 'drawn-*' are layers.py's, made smaller.
+With no pattern it runs the requests. 'layer-*' and 'drawn-*' are layers.py's, made smaller, in
+the dtype that --dtype names.
 """
 
+import argparse
 import fnmatch
+import itertools
 import math
 import statistics
-import sys
 import timeit
 from functools import partial
 
@@ -34,12 +36,13 @@ SHAPES = {
 }
 
 
-def race(contenders, launches, rounds=15):
-    """The median milliseconds of each function. They take turns."""
+def race(contenders, launches, rounds=24):
+    """The median milliseconds of each function. They take turns in every order, since each finds
+    the caches and the heap as the one before left them."""
     times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, function in contenders.items():
-            times[name].append(timeit.timeit(function, number=launches) / launches * 1e3)
+    for order in itertools.islice(itertools.cycle(itertools.permutations(contenders)), rounds):
+        for name in order:
+            times[name].append(timeit.timeit(contenders[name], number=launches) / launches * 1e3)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -80,10 +83,10 @@ def smaller(layer):
     return sizes
 
 
-def run_layer(name):
+def run_layer(name, dtype):
     """Gives the ratios to the faster peer, of the backend and of kcd.fuse, for each pass."""
     torch.compiler.reset()
-    layer, args, description = layers.prepared(name, smaller, dtype=torch.float32)
+    layer, args, description = layers.prepared(name, smaller, dtype)
     sides = layers.checked_sides(layer, args, "inductor")
     line, ratios = f"{name:29}", {}
     for which in ("forward", "both")[: 1 + layer.trains]:
@@ -96,22 +99,26 @@ def run_layer(name):
     return ratios
 
 
-def main(patterns):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=SHAPES)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    options = parser.parse_args()
     print(f"{torch.get_num_threads()} threads, PyTorch {torch.__version__}")
     found = []
     for name in (*SHAPES, *layers.WORKLOADS):
-        if not any(fnmatch.fnmatch(name, each) for each in patterns):
+        if not any(fnmatch.fnmatch(name, each) for each in options.patterns):
             continue
         if name in SHAPES:
             # Within the caches, and far past them.
             for rows in (128, 8192):
                 run(name, rows)
         else:
-            found.append(run_layer(name))
+            found.append(run_layer(name, getattr(torch, options.dtype)))
     for key in dict.fromkeys(key for each in found for key in each):
         mean = statistics.geometric_mean(each[key] for each in found if key in each)
         print(f"geometric mean of {' '.join(key)}: {mean:.2f}x")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or SHAPES)
+    main()

@@ -8,6 +8,7 @@
 #include <bit>
 #include <cerrno>
 #include <cstdlib>
+#include <cwchar>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -38,6 +39,26 @@ absl::StatusOr<std::shared_ptr<void>> LoadModule(const std::string& image) {
         Printable(dlerror()));
   }
   return std::shared_ptr<void>(library, dlclose);
+}
+
+// The first touch of each page costs more than most kernels' work on it, so a large one asks for
+// huge pages.
+void* AllocateWorkspace(uint64_t bytes) {
+  constexpr uint64_t kHugePage = 2 << 20;
+  const uint64_t unit = bytes < 2 * kHugePage ? kWorkspaceAlignment : kHugePage;
+  void* memory = std::aligned_alloc(unit, (bytes + unit - 1) / unit * unit);
+  if (memory != nullptr && unit == kHugePage) madvise(memory, bytes / unit * unit, MADV_HUGEPAGE);
+  return memory;
+}
+
+// The C library's fill is vectorised, and a loop here would not be.
+void Fill(std::span<wchar_t> words, uint32_t pattern) {
+  constexpr size_t kWordsOfBlock = 1 << 16;
+  ForEachInParallel((words.size() + kWordsOfBlock - 1) / kWordsOfBlock, [&](uint32_t block) {
+    const std::span rest = words.subspan(block * kWordsOfBlock);
+    std::wmemset(rest.data(), std::bit_cast<wchar_t>(pattern),
+                 std::min(rest.size(), kWordsOfBlock));
+  });
 }
 
 }  // namespace
@@ -71,8 +92,7 @@ absl::Status HostProgram::Run(const BoundPlan& bound, std::span<const Word> word
                               uint64_t workspace) const {
   std::unique_ptr<void, void (*)(void*)> heap(nullptr, std::free);
   if (workspace == 0 && bound.workspace_bytes > 0) {
-    const uint64_t units = (bound.workspace_bytes + kWorkspaceAlignment - 1) / kWorkspaceAlignment;
-    heap.reset(std::aligned_alloc(kWorkspaceAlignment, units * kWorkspaceAlignment));
+    heap.reset(AllocateWorkspace(bound.workspace_bytes));
     if (!heap) return absl::ResourceExhaustedError("there is no memory for the workspace");
     workspace = std::bit_cast<uint64_t>(heap.get());
   }
@@ -84,7 +104,7 @@ absl::Status HostProgram::Run(const BoundPlan& bound, std::span<const Word> word
   std::vector<const void*> pointers;
   for (const auto& step : bound.steps) {
     if (const auto* fill = std::get_if<BoundFill>(&step)) {
-      std::fill_n(std::bit_cast<uint32_t*>(bases.Resolve(fill->place)), fill->words, fill->pattern);
+      Fill({std::bit_cast<wchar_t*>(bases.Resolve(fill->place)), fill->words}, fill->pattern);
       continue;
     }
     const auto& launch = std::get<BoundLaunch>(step);

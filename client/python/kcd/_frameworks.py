@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
+import mmap
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -13,6 +16,8 @@ from ._library import Error
 from ._native import Allocator, native
 
 Shape = tuple[int, ...]
+
+_HUGE_PAGE = 2 << 20
 
 
 class Framework:
@@ -189,6 +194,21 @@ class OnHost(Framework):
         return None
 
 
+def _on_huge_pages(allocator: Allocator, size: int) -> Allocator:
+    """The first touch of a small page costs more than most kernels' work on it. NumPy asks for huge
+    ones by itself, and PyTorch does not."""
+    advise = ctypes.CDLL(None).madvise
+    advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    def allocate() -> tuple[Any, int]:
+        tensor, address = allocator()
+        skipped = -address % _HUGE_PAGE
+        advise(address + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+        return tensor, address
+
+    return allocate
+
+
 class TorchOnHost(Torch, OnHost):
     current_device = OnHost.current_device
     stream_getter = OnHost.stream_getter
@@ -201,7 +221,8 @@ class TorchOnHost(Torch, OnHost):
             tensor = empty(sizes, strides, element)
             return tensor, tensor.data_ptr()
 
-        return allocate
+        size = math.prod(sizes) * element.itemsize
+        return allocate if size < 2 * _HUGE_PAGE else _on_huge_pages(allocate, size)
 
 
 def _read_numpy(array: Any) -> tuple[int, Hashable]:

@@ -112,7 +112,7 @@ def batch_norm(
 def softmax(x: Any, dim: int, *_: Any) -> Any:
     x = widened(x)
     powers = (x - x.amax(dim, True)).exp()
-    return powers / powers.sum(dim, True)
+    return powers * powers.sum(dim, True).reciprocal()
 
 
 def log_softmax(x: Any, dim: int, *_: Any) -> Any:
