@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <stdexcept>
 #include <utility>
 
 #include "kernels/program/scatter.h"
@@ -98,11 +99,25 @@ Array ProductGradient(const Array& g, const Array& x, std::span<const int> dims)
 }
 
 Array FoldGradient(const Folded& fold, const Array& x, const Array& g, const Array& result) {
-  if (fold.kind == expr::Fold::kSum) return x.With(g.node);
-  if (fold.kind == expr::Fold::kProd) return ProductGradient(g, x, fold.dims);
-  // Equal extremes share it.
-  const Array chosen = Equal(x, result).As(x.dtype());
-  return g / Sum(chosen, fold.dims) * chosen;
+  using enum expr::Fold;
+  switch (fold.kind) {
+    case kSum:
+      return x.With(g.node);
+    case kProd:
+      return ProductGradient(g, x, fold.dims);
+    case kMax:
+    case kMin: {
+      // Equal extremes share it.
+      const Array chosen = Equal(x, result).As(x.dtype());
+      return g / Sum(chosen, fold.dims) * chosen;
+    }
+    case kAny:
+    case kAll:
+    case kArgMax:
+    case kArgMin:
+      break;
+  }
+  throw std::logic_error("a fold that gives no float was differentiated");
 }
 
 bool IsBroadcastAlong(const Array& x, int dim) {

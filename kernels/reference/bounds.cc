@@ -101,8 +101,9 @@ void AllowForApproximation(Op op, const Bounds& a, const Bounds& b, Forms forms,
   }
 }
 
+// Quotients and square roots are rounded as IEEE 754 says.
 bool IsFromLibrary(Op op) {
-  return op == Op::kPow || op == Op::kAtan2 || op == Op::kHypot || op >= Op::kRsqrt;
+  return expr::IsLong(op) && !expr::Info(op).divides && op != Op::kDiv && op != Op::kSqrt;
 }
 
 // What Hull misses of a function that is not monotonic between the probes.
@@ -145,7 +146,8 @@ Bounds ApplyToFloats(Op op, DType dtype, const Bounds& a, const Bounds& b, bool 
   // These round a quotient on the way.
   if (op == Op::kFloorDiv || op == Op::kTruncDiv) result.Include(Hull(a, b, same, in(dtype)));
   // Of two zeros, these may give either.
-  if (op >= Op::kMin && op <= Op::kClampMax && overlap) result.Include(Hull(b, a, same, in(dtype)));
+  if (overlap && (op == Op::kMin || op == Op::kMax || op == Op::kClampMin || op == Op::kClampMax))
+    result.Include(Hull(b, a, same, in(dtype)));
   AllowForTurns(op, dtype, a, b, result);
   if (dtype == DType::kFloat64) {
     if (IsFromLibrary(op)) Widen(result, kLibraryUlps * DBL_EPSILON, DBL_MIN);

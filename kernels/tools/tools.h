@@ -45,9 +45,7 @@ class KindTools {
 
   // Compares a launch's results with a reference. A kind that overrides it sets
   // KindTraits::has_reference.
-  virtual absl::Status Check(const reference::Evidence&, reference::Tally&) const {
-    return absl::OkStatus();
-  }
+  virtual absl::Status Check(const reference::Evidence& evidence, reference::Tally&) const;
   // Whether random values will do for an input whose own were not kept.
   virtual bool MayBeRandom(const Request&, const std::string& /*input*/) const { return true; }
   // For a backward pass, the request whose results it reads. Those are named by SavedResults, and

@@ -8,7 +8,8 @@
 
 namespace kcd::client {
 
-// The thread is inside for this scope. Every way into libkcd has one, and they may nest.
+// The thread is inside for this scope. Every call into libkcd that is more than an accessor has
+// one, and they may nest.
 class InsideForkGate {
  public:
   InsideForkGate();

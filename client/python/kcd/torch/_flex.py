@@ -63,13 +63,15 @@ def _read_mask(mask: BlockMask, query: Tensor, key: Tensor) -> tuple[Any, list[T
     return _block_size(mask.BLOCK_SIZE), [x if x.dtype is torch.int32 else x.int() for x in lists]
 
 
-def _is_pinned(options: Mapping[str, Any]) -> bool:
-    named = (options.get(name) or options.get("fwd_" + name) for name in _PINNING_OPTIONS)
-    return any(named) or options.get("BACKEND") == "TRITON"
-
-
-def _wants_tuning(options: Mapping[str, Any]) -> bool:
-    return bool(options.get("tune") or options.get("TUNE"))
+def read_kernel_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The fields of Options that they set."""
+    if not options:
+        return {}
+    pins = (options.get(name) or options.get("fwd_" + name) for name in _PINNING_OPTIONS)
+    return {
+        "batch_invariant": any(pins) or options.get("BACKEND") == "TRITON",
+        "tune": bool(options.get("tune") or options.get("TUNE")),
+    }
 
 
 def flex_attention(
@@ -113,10 +115,9 @@ def flex_attention(
         lists=len(lists),
         lse=bool(lse),
         max_scores=bool(max_scores),
-        batch_invariant=kernel_options is not None and _is_pinned(kernel_options),
-        tune=kernel_options is not None and _wants_tuning(kernel_options),
         dropout=float(dropout_p),
         named=() if sinks is None else ("sinks",),
+        **read_kernel_options(kernel_options),
     )
     named = () if sinks is None else (checked_sinks(sinks, query.shape[1]),)
     results = dispatch((query, key, value, *lists, *named), mask_mod, score_mod, options)

@@ -58,8 +58,7 @@ def _replacement(report: Report, *, lse: bool, max_scores: bool) -> Callable[...
             lists=len(tensors) - 3,
             lse=lse,
             max_scores=max_scores,
-            batch_invariant=_flex._is_pinned(kernel_options),
-            tune=_flex._wants_tuning(kernel_options),
+            **_flex.read_kernel_options(kernel_options),
         )
         passes = functools.partial(Passes, report, mask, score)
         out, *rows = attend(passes, tensors, trace_mods(mask, score, device), options)
