@@ -68,6 +68,9 @@ void AddOwnOptions(const v1::Compiler& compiler, v1::ModuleInputs& inputs) {
         "--param=vect-epilogues-nomask=0"}) {
     inputs.add_options(option);
   }
+  // Without this, GCC 12 can give wrong numbers. It works out the address of a masked load or store
+  // again from the parts that this pass chose, though a loop may have changed one since.
+  inputs.add_options("-fno-ivopts");
 }
 
 absl::StatusOr<v1::Compiler> HostToolchain::Identify(const Target& target) {

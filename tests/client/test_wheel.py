@@ -54,7 +54,7 @@ int main() {
 
 def from_a_wheel(user):
     subprocess.run([SOURCE_DIR / "scripts/wheel", user.folder], env=BUILDING, check=True)
-    (wheel,) = user.folder.glob("kcd-*-py3-none-manylinux*.whl")
+    (wheel,) = user.folder.glob("kcd-*-cp310-abi3-manylinux*.whl")
     return wheel
 
 

@@ -58,10 +58,10 @@ def refuse(monkeypatch):
         def fail(*_):
             raise kcd.Error("no room for it", code)
 
-        def bind(sized, values):
-            call = real(sized, values)
-            if when(sized.plan, [each.sizes for each in sized.inputs], values):
-                call.run = fail() if step == "bind" else fail
+        def bind(sized, addresses, numbers):
+            call, plan = real(sized, addresses, numbers), sized._plan
+            if when(plan, [sized._layouts[name].sizes for name, _ in plan.inputs], addresses):
+                call.launch = fail() if step == "bind" else fail
             return call
 
         monkeypatch.setattr(launch.Sized, "_bind", bind)
