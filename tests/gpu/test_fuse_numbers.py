@@ -79,6 +79,12 @@ def test_a_layer_keeps_its_inside_wide_among_values_that_are_rounded():
     check(function, x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_a_number_over_a_tensor_is_rounded_twice_as_in_eager(dtype):
+    x = torch.arange(1, 200, device=DEVICE).to(dtype)
+    check(lambda x: (41 / x, (49 / x).floor(), 123 / x >= 3), x, rtol=0, atol=0)
+
+
 def test_addcmul_overflows_only_where_eager_does():
     x, y = on_device([-3e38, 1, 0], torch.float32), on_device([2e19, 3, 1e10], torch.float32)
     actual = kcd.fuse(lambda x, y: (x.addcmul(y, y), x.addcmul(y / 4, y, value=4)))(x, y)

@@ -63,6 +63,11 @@ def _reflected(operation: Operation) -> Operation:
     return lambda right, left: operation(left, right)
 
 
+def _divided_into(value: Any, other: Any) -> Any:
+    """Eager's `other / value`, which rounds twice: its `41 / x` is below 1 where `x` is 41."""
+    return _TABLE["__mul__"](_TABLE["reciprocal"](value), other)
+
+
 def _trace_tanh(value: Value) -> Value:
     """attention-gym's approximate tanh, inside an autograd.Function whose backward is tanh's."""
     value.trace.known_functions += 1
@@ -220,6 +225,7 @@ def _install() -> None:
         _TABLE[f"__{name}__"], _TABLE[f"__r{name}__"] = operation, _reflected(operation)
         if f"{name}:{symbol}" in _OPERATORS:
             setattr(Symbolic, f"__i{name}__", elementwise.in_place(symbol, operation))
+    _TABLE["__rtruediv__"] = _divided_into
     for name in _TABLE:
         if hasattr(torch.Tensor, name) and name not in ("__getitem__", "index"):
             setattr(Symbolic, name, _as_called(name, getattr(torch.Tensor, name)))
