@@ -156,13 +156,15 @@ std::vector<NodeId> Graph::Substitute(std::span<const NodeId> roots,
   return results;
 }
 
-std::vector<NodeId> Graph::Reachable(std::span<const NodeId> roots) const {
+std::vector<NodeId> Graph::Reachable(std::span<const NodeId> roots,
+                                     const std::function<bool(NodeId)>& is_known) const {
   std::vector<bool> needed(nodes_.size());
   for (const NodeId root : roots) needed[root] = true;
   std::vector<NodeId> ids;
   for (NodeId id = size() - 1; id >= 0; --id) {
     if (!needed[id]) continue;
     ids.push_back(id);
+    if (is_known && is_known(id)) continue;
     for (const NodeId arg : nodes_[id].args()) needed[arg] = true;
   }
   std::ranges::reverse(ids);

@@ -82,8 +82,10 @@ class Graph {
   std::vector<NodeId> Substitute(std::span<const NodeId> roots,
                                  const std::map<NodeId, NodeId>& replacements);
 
-  // `roots` and all that they are computed from, in topological order.
-  std::vector<NodeId> Reachable(std::span<const NodeId> roots) const;
+  // `roots` and all that they are computed from, in topological order. It does not look behind a
+  // node that `is_known`.
+  std::vector<NodeId> Reachable(std::span<const NodeId> roots,
+                                const std::function<bool(NodeId)>& is_known = {}) const;
 
   // The value of a constant, as a double.
   std::optional<double> ConstantValue(NodeId id) const;

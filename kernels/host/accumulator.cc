@@ -62,6 +62,11 @@ void Accumulator::Add(Value row, Value i, Value element, Value position) const {
   }
 }
 
+State Accumulator::Widened(State state) const {
+  state[0] = state[0].As(states_.folding().Identity()[0].dtype());
+  return state;
+}
+
 State Accumulator::Tree(const fused::Folding& folding, int count,
                         const std::function<State(int64_t)>& get) const {
   std::vector<State> tree;
@@ -70,14 +75,13 @@ State Accumulator::Tree(const fused::Folding& folding, int count,
   for (int half = count / 2; half > 0; half /= 2) {
     for (int n = 0; n < half; ++n) tree[n] = folding.Merge(tree[n], tree[n + half]);
   }
-  tree[0][0] = tree[0][0].As(states_.folding().Identity()[0].dtype());
-  return tree[0];
+  return Widened(tree[0]);
 }
 
 void Accumulator::Flush() const {
   if (!recent_) return;
   b_->For(LoopKind::kOverlapped, rows_, [&](Value row) {
-    states_.Merge(row, Tree(narrow_, 1, [&](int64_t) { return recent_->Read(row); }));
+    states_.Merge(row, Widened(recent_->Read(row)));
     recent_->Write(row, narrow_.Identity());
   });
 }

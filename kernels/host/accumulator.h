@@ -28,7 +28,9 @@ class Accumulator {
   Value Result(Value row) const;
 
  private:
-  // Merges `count` states of `folding`, in a tree, and gives that as one of `states_`.
+  // In the precision of `states_`.
+  fused::State Widened(fused::State state) const;
+  // Merges `count` states of `folding`, in a tree, and widens that.
   fused::State Tree(const fused::Folding& folding, int count,
                     const std::function<fused::State(int64_t n)>& get) const;
   // Each row's recent state joins its own, and starts again.

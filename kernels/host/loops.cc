@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 #include <vector>
 
 namespace kcd::host {
@@ -97,16 +98,9 @@ int Place(const expr::Graph& graph, std::span<const NodeId> roots, const Readers
 
 }  // namespace
 
-std::set<NodeId> Needed(const expr::Graph& graph, std::span<const NodeId> roots,
-                        const Readers& readers) {
-  std::set<NodeId> needed;
-  for (std::vector<NodeId> pending(roots.begin(), roots.end()); !pending.empty();) {
-    const NodeId id = pending.back();
-    pending.pop_back();
-    if (!needed.insert(id).second || readers.contains(id)) continue;
-    pending.insert(pending.end(), graph[id].args().begin(), graph[id].args().end());
-  }
-  return needed;
+std::vector<NodeId> Needed(const expr::Graph& graph, std::span<const NodeId> roots,
+                           const Readers& readers) {
+  return graph.Reachable(roots, [&](NodeId id) { return readers.contains(id); });
 }
 
 void ForElements(ir::Builder& builder, const HostSchedule& schedule, Value length,

@@ -7,9 +7,9 @@
 
 #include <functional>
 #include <map>
-#include <set>
 #include <span>
 #include <variant>
+#include <vector>
 
 #include "kernels/host/schedule.h"
 
@@ -28,8 +28,8 @@ using Readers = std::map<NodeId, Reader>;
 using Sink = std::function<void(Value i, const Values& results)>;
 
 // `roots` and what they are computed from, down to the nodes that have readers.
-std::set<NodeId> Needed(const expr::Graph& graph, std::span<const NodeId> roots,
-                        const Readers& readers);
+std::vector<NodeId> Needed(const expr::Graph& graph, std::span<const NodeId> roots,
+                           const Readers& readers);
 
 // A loop over `length` elements, an int32, whose trips do not depend on each other. It may call
 // `trip` twice.

@@ -110,11 +110,11 @@ Access ChooseAccess(Stream& stream, const HostSchedule& s, fused::ScheduleBuilde
   for (int known = 1; known <= kLongestKnownStride && !stream.transposed; ++known) {
     if (!builder.Holds(stride == known || s.sizes[0] <= 1)) continue;
     stride = known;
-    const bool has_gaps = known != std::ssize(stream.interleaved);
-    return !has_gaps && (is_one_line || (!s.tiled && stream.shift < 0 &&
-                                         builder.Holds(stream.strides[1] == s.sizes[0] * known)))
-               ? Access::kUnaligned
-               : Access::kStrided;
+    if (known != std::ssize(stream.interleaved)) return Access::kStrided;
+    if (is_one_line) return Access::kUnaligned;
+    const bool lines_adjoin =
+        !s.tiled && stream.shift < 0 && builder.Holds(stream.strides[1] == s.sizes[0] * known);
+    return lines_adjoin ? Access::kUnaligned : Access::kStrided;
   }
   return Access::kStrided;
 }

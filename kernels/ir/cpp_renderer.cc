@@ -94,8 +94,7 @@ class Renderer {
   void operator()(const Write& write) {
     const std::string value = Name(write.value);
     // GCC vectorises no loop that assigns a struct.
-    if (const DType dtype = BufferOf(write.to).dtype;
-        on_host_ && IsFloat(dtype) && SizeOf(dtype) < 4)
+    if (on_host_ && expr::IsStorageOnly(BufferOf(write.to).dtype))
       return Line("({}).bits = ({}).bits;", Element(write.to), value);
     Line("{} = {};", Element(write.to), value);
   }
