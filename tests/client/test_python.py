@@ -148,6 +148,24 @@ def test_a_fault_is_raised_once_by_check_or_the_next_call(run):
     run(faults)
 
 
+def faults_before_a_replay():
+    from kcd.torch._backend.cuda_graphs import fault_taker
+
+    install_cupy()
+    affine, take_faults = kcd.load("affine.kcd"), fault_taker(0)
+    take_faults()
+    affine(x=CuPyArray.of(floats(4)), a=1.0, b=-1)
+    take_log()
+    with pytest.raises(kcd.Error, match="b is negative"):
+        take_faults()
+    assert take_faults() is not None
+    assert take_log() == []
+
+
+def test_the_backend_takes_faults_without_a_launch_or_a_wait(run):
+    run(faults_before_a_replay)
+
+
 def uncollected_fault(collects):
     install_cupy()
     kcd.load("affine.kcd")(x=CuPyArray.of(floats(4)), a=1.0, b=-1)

@@ -40,7 +40,7 @@ def test_a_group_that_cannot_be_compiled_runs_in_pytorch_with_one_warning():
         ({"options": {"strict": True}}, "cannot compile the group of aten.add.Tensor"),
         ({"options": {"strcit": True}}, "no option 'strcit'; did you mean 'strict'"),
         ({"options": {"strict": "no"}}, "pass True or False"),
-        ({"options": None, "mode": "reduce-overhead"}, "no mode 'reduce-overhead'"),
+        ({"options": None, "mode": "quick"}, "no mode 'quick'; it has .*'reduce-overhead'"),
     ],
 )
 def test_strictness_and_bad_options_are_errors(settings, words):

@@ -2,7 +2,9 @@
 
 import ast
 import functools
+import inspect
 import pkgutil
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +55,39 @@ def test_the_search_finds_imports_attributes_and_aliases():
 @pytest.mark.parametrize("name", private_names())
 def test_each_private_name_in_the_source_exists(name):
     pkgutil.resolve_name(name)
+
+
+def test_the_graph_trees_take_what_the_backend_gives_them():
+    from torch._inductor import cudagraph_trees as trees
+
+    names = "static_input_idxs device_index is_backward is_inference stack_traces constants"
+    names += " placeholders mutated_input_idxs compile_id"
+    inspect.signature(trees.cudagraphify).bind("model", "inputs", **dict.fromkeys(names.split()))
+    inspect.signature(trees.get_manager).bind(0, create_if_none_exists=False)
+    assert callable(trees.CUDAGraphTreeManager.set_to_running_backward)
+    assert "self.stream = " in inspect.getsource(trees.CUDAGraphTreeManager.__init__)
+    assert "return fn, fn(inputs)" in inspect.getsource(trees.CUDAGraphTreeManager.add_function)
+
+
+def test_the_graph_trees_keep_a_threads_state_where_the_backend_looks():
+    import torch
+    from kcd.torch._backend.cuda_graphs import _TREES_OF_THREAD
+    from torch._inductor import cudagraph_trees as trees
+
+    assert torch._C._get_obj_in_tls(_TREES_OF_THREAD) is trees.local.tree_manager_containers
+
+
+def test_aot_autograd_lists_the_static_inputs():
+    from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
+
+    assert "static_input_indices" in ViewAndMutationMeta.__dataclass_fields__
+
+
+def test_pytorch_warns_of_a_wait_in_the_words_that_the_backend_looks_for():
+    import torch
+    from kcd.torch._backend.cuda_graphs import _SYNC_WARNING
+
+    if not torch.version.cuda:
+        pytest.skip("this PyTorch was built without CUDA")
+    library = Path(torch.__file__).parent / "lib/libc10_cuda.so"
+    assert _SYNC_WARNING.encode() in library.read_bytes()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,19 @@ from torch.nn import Parameter
 
 from ..._library import Error
 from .report import Report, read_options
+
+
+class _Mode(NamedTuple):
+    tunes: bool
+    captures: bool
+
+
+_MODES = {
+    "default": _Mode(tunes=False, captures=False),
+    "reduce-overhead": _Mode(tunes=False, captures=True),
+    "max-autotune": _Mode(tunes=True, captures=True),
+    "max-autotune-no-cudagraphs": _Mode(tunes=True, captures=False),
+}
 
 
 def backend(
@@ -27,15 +40,16 @@ def backend(
 
     from .._compiled import ask_for_tuning
     from .attention import redirect_attention
+    from .cuda_graphs import Shared
     from .decompositions import decompositions, repeat_for_interpolate
     from .fragments import widen_fragments
     from .partition import partition
     from .program import compile_pass
     from .torchbind import spread_tuples
 
-    if mode not in (None, "max-autotune", "max-autotune-no-cudagraphs"):
-        raise Error(f"the kcd backend has no mode {mode!r}; leave it out, or use 'max-autotune'")
-    report = Report(read_options(options or {}), tune=mode is not None)
+    if (chosen := _MODES.get(mode or "default")) is None:
+        raise Error(f"the kcd backend has no mode {mode!r}; it has {list(_MODES)}")
+    report = Report(read_options(options or {}), tune=chosen.tunes)
     for graph in module.modules():
         if isinstance(graph, GraphModule):
             if report.tune:
@@ -51,9 +65,11 @@ def backend(
         if isinstance(each, Parameter) or (isinstance(each, Tensor) and each.requires_grad)
     }
     is_training = any(isinstance(x, Tensor) and x.requires_grad for x in example_inputs)
+    compiler = functools.partial(compile_pass, report, shared=Shared() if chosen.captures else None)
     return aot_autograd(
-        fw_compiler=functools.partial(compile_pass, report, "forward"),
-        bw_compiler=functools.partial(compile_pass, report, "backward"),
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
+        inference_compiler=functools.partial(compiler, "forward", is_inference=True),
         partition_fn=functools.partial(partition, parameters),
         decompositions=decompositions(is_training and torch.is_grad_enabled()),
         keep_inference_input_mutations=True,

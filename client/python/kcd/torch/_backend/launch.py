@@ -99,7 +99,7 @@ class NotLaunched(Exception):
     """The launch's work is still to be done. The argument is the Error that says why."""
 
 
-def _is_lazy(tensor: Tensor) -> bool:
+def is_lazy(tensor: Tensor) -> bool:
     """Whether its memory is not its values. Autograd makes such gradients, unguarded."""
     return tensor.is_neg() or tensor._is_zerotensor()
 
@@ -115,7 +115,7 @@ def _conform(tensor: Tensor, layout: Layout, device: torch.device) -> Tensor:
         triples = list(zip(sizes, strides, tensor.stride(), strict=True))
         as_promised = all(size == 1 or promised == real for size, promised, real in triples)
         if 0 in sizes or as_promised:
-            return clone_preserve_strides(tensor) if _is_lazy(tensor) else tensor  # type: ignore[no-untyped-call]
+            return clone_preserve_strides(tensor) if is_lazy(tensor) else tensor  # type: ignore[no-untyped-call]
         if all(size == 1 or promised for size, promised, _ in triples):
             return torch.empty_strided(sizes, strides, dtype=dtype, device=device).copy_(tensor)
     raise Error(

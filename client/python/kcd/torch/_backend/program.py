@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from ... import _attachments, _background, _library
 from ..._kernel import Kernel, compiler_for
 from .alignment import align_products
+from .cuda_graphs import Capture, Shared
 from .detour import run_in_pytorch
 from .launch import MOST_BINDINGS, Launcher, NotLaunched, Plan, Sized, plan_of
 from .lowering import Lowering
@@ -28,6 +29,8 @@ _MOST_RESULTS = 96
 _MOST_LINES = 2000
 # So many fit a trace, whatever they are.
 _MOST_NODES = 500
+
+_WATCHED = "a dispatch mode or forward-mode autograd has to see it"
 
 
 class _Launch(NamedTuple):
@@ -54,23 +57,36 @@ class _Program(NamedTuple):
     account: Account
 
 
-def compile_pass(report: Report, name: str, module: GraphModule, _: Any) -> Callable[..., Any]:
-    """The result takes a list of the inputs and empties it, so that each can be freed early."""
+def compile_pass(
+    report: Report,
+    name: str,
+    module: GraphModule,
+    _: Any,
+    *,
+    shared: Shared | None = None,
+    is_inference: bool = False,
+) -> Callable[..., Any]:
+    """The result takes a list of the inputs and empties it, so that each can be freed early.
+
+    With `shared`, which both passes are given, it captures CUDA graphs.
+    """
     align_products(module.graph)
     compiled = _Pass(report, name, module)
     places = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     symbols = [(places[node], dim) for node, dim in compiled.lowering.symbols.values()]
+    capture = shared and Capture(report, shared, name, module, is_inference=is_inference)
 
     def run(inputs: list[Any]) -> Any:
         if _is_watched():
             program = compiled.without_kernels
-        else:
-            program = compiled.program_for(
-                torch.are_deterministic_algorithms_enabled(),
-                *[inputs[at] if dim is None else inputs[at].size(dim) for at, dim in symbols],
-            )
+            report.note_call(name, program.account)
+            if capture:
+                return capture.run_uncaptured(program.run, inputs, _WATCHED)
+            return program.run(inputs)
+        sizes = [inputs[at] if dim is None else inputs[at].size(dim) for at, dim in symbols]
+        program = compiled.program_for(torch.are_deterministic_algorithms_enabled(), *sizes)
         report.note_call(name, program.account)
-        return program.run(inputs)
+        return capture.run(program.run, (*sizes,), inputs) if capture else program.run(inputs)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
@@ -101,8 +117,7 @@ class _Pass:
 
     @functools.cached_property
     def without_kernels(self) -> _Program:
-        reason = "a dispatch mode or forward-mode autograd has to see it"
-        return self._program_without(dict.fromkeys(self.lowering.computed, reason), False)
+        return self._program_without(dict.fromkeys(self.lowering.computed, _WATCHED), False)
 
     def _program_for(self, deterministic: bool, *sizes: int) -> _Program:
         """One whose kernels all take these values of the symbols."""

@@ -54,6 +54,8 @@ class Report:
     tune: bool = False
     # By the name of each pass that has run, how its latest call was run.
     accounts: dict[str, Account] = dataclasses.field(default_factory=dict)
+    # Likewise, in a mode that captures, why that call replayed no CUDA graph, or None if it did.
+    uncaptured: dict[str, str | None] = dataclasses.field(default_factory=dict)
     # What must live as long as the graph.
     kept: list[Any] = dataclasses.field(default_factory=list)
     _warned: bool = False
@@ -88,8 +90,8 @@ class Report:
 def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """Calls a module or function compiled with backend="kcd", and says how that call was run.
 
-    Gives "options", "tuning", "kernels" and "left_to_pytorch". A backward pass is there once it
-    has run.
+    Gives "options", "tuning", "kernels", "left_to_pytorch" and "cuda_graphs". A backward pass is
+    there once it has run.
     """
     reports: list[Report] = []
     token = _called.set(reports)
@@ -108,4 +110,9 @@ def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[
         "tuning": reports[0].tune,
         "kernels": [dict(each) for account in accounts for each in account.kernels],
         "left_to_pytorch": [dict(each) for account in accounts for each in account.left],
+        "cuda_graphs": [
+            {"pass": name, "replayed": reason is None, "reason": reason}
+            for report in reports
+            for name, reason in report.uncaptured.items()
+        ],
     }
