@@ -6,6 +6,7 @@ A training step is both passes, under autocast to bfloat16.
 from functools import partial
 
 import torch
+from kcd.torch import explain
 
 from tests.bench import targets
 from tests.bench.sides import (
@@ -74,15 +75,25 @@ def run(name, _tuned, report, tiny=False, peer="inductor"):
             torch.autocast(DEVICE, torch.bfloat16, autocasts)(partial(call, module)), leaves
         )
 
+    # torch.compile takes a mode or options, but not both.
+    strict = partial(torch._dynamo.lookup_backend("kcd"), options={"strict": True})
+    mode = "reduce-overhead" if name == targets.SMALL_MODEL else None
     sides = {
-        "kcd": side(torch.compile(model, backend="kcd", options={"strict": True})),
+        "kcd": side(torch.compile(model, backend=strict, mode=mode)),
         "inductor": side(torch.compile(model, backend=peer)),
     }
-    if not leaves and DEVICE == "cuda":
-        sides["inductor-graphs"] = side(torch.compile(model, mode="reduce-overhead"))
+    if mode and DEVICE == "cuda":
+        sides["inductor-graphs"] = side(torch.compile(model, mode=mode))
     for each in sides.values():
         each.outcome()
         give_memory_back()
+    if "inductor-graphs" in sides:
+        # Both then have their graphs, so all that is checked and timed below is a replay.
+        for who in ("kcd", "inductor-graphs"):
+            for _ in range(3):
+                sides[who].forward()
+        graphs = explain(sides["kcd"].forward)["cuda_graphs"]
+        assert graphs and all(each["replayed"] for each in graphs), graphs
     sides["eager"] = side(model)
     with alone():
         actual, expected = (sides[who].outcome() for who in ("kcd", "eager"))
