@@ -1,11 +1,14 @@
 """Traced mods, which kcd runs on the CPU at every position, beside the Python functions."""
 
+import functools
 import re
 
 import kcd
 import pytest
 import torch
+from kcd._tracing import terms
 from kcd._tracing.mods import trace_mods
+from kcd._tracing.stored import read_text
 from kcd.torch import create_block_mask, flex_attention
 from torch.nn import functional
 
@@ -21,6 +24,12 @@ pytestmark = [
 GYM_SHAPE = (gym.BATCH, gym.HEADS, gym.LENGTH, gym.LENGTH)
 
 
+def spelled(mod, numbers, name):
+    if name.family is terms.TENSORS:
+        return f"{name.text}_{mod}"
+    return f"({numbers[name.slot]})" if terms.is_number(name) else name.text
+
+
 @torch.no_grad()
 def assert_traced_right(score_mods, shape):
     """They share one pointwise kernel, in which mod 2's tensor t0 is t0_2."""
@@ -29,8 +38,8 @@ def assert_traced_right(score_mods, shape):
     code = [f"{name} = index({dim})" for dim, name in enumerate(("b", "h", "q_idx", "kv_idx"))]
     for number, mod in enumerate(score_mods.values()):
         (_, text), captured, numbers, *_ = trace_mods(None, mod, score.device)
-        text = re.sub(r"\b[if](\d+)\b", lambda slot, n=numbers: f"({n[int(slot[1])]})", text)
-        *steps, result = re.sub(r"\bt\d+\b", rf"\g<0>_{number}", text).split("\n")
+        spell = functools.partial(spelled, number, numbers)
+        *steps, result = text.spelled(spell).split("\n")
         code += [*steps, f"out{number} = {result}"]
         tensors |= {f"t{slot}_{number}": tensor for slot, tensor in enumerate(captured)}
     fields = {"code": "\n".join(code), "outputs": [f"out{n}" for n in range(len(score_mods))]}
@@ -64,6 +73,27 @@ def test_attention_gyms_mods_compile_for_hopper(requests):
     assert not scores
     futures = [kcd.compile_async(each | {"target": "sm_90a"}) for each in requests]
     assert len({future.result().artifact for future in futures}) > 2 * len(gym.MASK_NAMES)
+
+
+def test_a_stored_mod_is_read_back_with_all_that_its_trace_knew():
+    def under_vmap(text):
+        tensors = frozenset(terms.TENSORS[slot] for slot in text.tensor_slots)
+        return [terms.render(terms.with_first_index(x, tensors, "sample")) for x in text.lines]
+
+    masks, scores = gym.mask_mods("cpu").values(), gym.score_mods("cpu").values()
+    mods = [*((mod, None) for mod in masks), *((None, mod) for mod, _ in scores)]
+    with torch.no_grad():
+        texts = [text for pair in mods for text in trace_mods(*pair, torch.device("cpu")).texts]
+    for text in texts:
+        read = read_text(str(text))
+        assert (read, read.names, under_vmap(read)) == (text, text.names, under_vmap(text))
+
+
+def test_a_mod_with_a_0d_tensor_reads_only_the_indices_that_it_uses():
+    limit = torch.tensor(3)
+    traced, _ = trace_mods(lambda b, h, q, kv: q + h < limit, None, limit.device).texts
+    for text in (traced, read_text(str(traced))):
+        assert [name for name in terms.VARIABLES if text.reads(name)] == ["h", "q_idx"]
 
 
 def test_a_change_in_place_reaches_every_alias_and_no_copy():

@@ -227,8 +227,8 @@ def _pool_offsets(x: Any, *args: Any) -> Any:
 
 
 def _pool_backward(grad: Any, offsets: Any, _: Any, *args: Any) -> Any:
-    lists = ", ".join(views.text_of(grad, [*each]) for each in (_shape(grad), *args[:4]))
-    return views.moved(grad, "max_pool_backward", f"{offsets.name}, {lists}", _shape(grad))
+    lists = (views.term_of(grad, [*each]) for each in (_shape(grad), *args[:4]))
+    return views.moved(grad, "max_pool_backward", [offsets.name, *lists], _shape(grad))
 
 
 def _pick_backward(zeros: Any, dim: int, index: Any, source: Any) -> Any:
@@ -258,7 +258,7 @@ def _gradient(name: str, grad: Any, x: Any, *args: Any) -> Any:
     forward = ROWS.get(name) or operations.named(name)
     assert forward
     result = forward(leaf, *(widened(each) if type(each) is Value else each for each in args))
-    return trace.emit(f"grad({result.name}, {leaf.name}, {grad.name})", trace.kind(leaf))
+    return trace.emit(("grad", result.name, leaf.name, grad.name), trace.kind(leaf))
 
 
 def _times_slope(name: str, grad: Any, x: Any, *args: Any) -> Any:

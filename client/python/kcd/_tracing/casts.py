@@ -10,10 +10,13 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .sources import refusal
+from .terms import KEYWORD
 from .trace import Kind, Trace, dtype_name
 from .values import Symbolic, Value, Vector, as_row
 
 NARROW = (torch.float16, torch.bfloat16)
+# The argument of a late cast.
+LATE = KEYWORD, "rounding", "'late'"
 
 
 def trace_of(operands: Any) -> Any:
@@ -29,8 +32,8 @@ def symbolic(trace: Trace, operand: Any) -> Any:
     """A captured tensor as a Value or a Vector."""
     if not isinstance(operand, torch.Tensor):
         return operand
-    text = trace.text(operand)
-    return as_row(trace, operand) if text is None else Value(trace, text)
+    name = trace.whole_tensor(operand)
+    return as_row(trace, operand) if name is None else Value(trace, name)
 
 
 def clone(value: Any, *_: Any, **__: Any) -> Any:
@@ -62,14 +65,14 @@ def cast(value: Any, dtype: Any, *, late: bool = False) -> Any:
     if value.trace.switched_gradients() and value.dtype is dtype:
         # PyTorch gives the tensor itself, which keeps its gradient.
         return value
-    rounding = ", rounding='late'" if late and dtype in NARROW else ""
-    source = value.trace.text(value)
+    rounding = (LATE,) if late and dtype in NARROW else ()
+    source = value.trace.term(value)
     if dtype is torch.float8_e4m3fn and not _float8_saturates():
         # Up to 464, a number still rounds to the largest, which is 448.
-        wide = f"cast({source}, float32)"
-        source = f"where(abs({wide}) > 464, nan, {wide})"
-    text = f"cast({source}, {dtype_name(dtype)}{rounding})"
-    return value.trace.emit(text, (torch.Tensor.to, (value, dtype), None))
+        wide = "cast", source, "float32"
+        source = "where", (">", ("abs", wide), "464"), "nan", wide
+    term = "cast", source, dtype_name(dtype), *rounding
+    return value.trace.emit(term, (torch.Tensor.to, (value, dtype), None))
 
 
 def widened(value: Any) -> Any:
@@ -89,7 +92,7 @@ def as_number(value: Any) -> Value:
     if value.ndim:
         raise refusal(f"a number is needed here, and this has shape {list(value.shape)}")
     trace: Trace = value.trace
-    return trace.emit(f"item({value.name})", Kind(value.dtype))
+    return trace.emit(("item", value.name), Kind(value.dtype))
 
 
 def to(value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .casts import NARROW
+from .terms import KEYWORD, Name, Term
 from .trace import dtype_name
 from .values import Value
 from .whole import WholeTrace
@@ -17,62 +18,62 @@ from .whole import WholeTrace
 _DEPENDENT = ("add", "sub", "mul", "div", "true_divide", "pow", "threshold")
 
 
-def as_on_its_device(trace: WholeTrace, name: str, text: str) -> str:
-    """The text for the line that assigns `name`. Call it for each line, in order."""
+def as_on_its_device(trace: WholeTrace, name: Name, term: Term) -> Term:
+    """The term for the line that assigns `name`. Call it for each line, in order."""
     origin = trace.origin(name)
     if type(origin) is not tuple:
-        return text
+        return term
     _, args, kwargs, *call = origin
     operands = [*args, *(kwargs or {}).values()]
-    texts = call[1] if call else [each.name for each in operands if type(each) is Value]
-    pairs = zip(operands, texts, strict=False)
+    terms = call[1] if call else [each.name for each in operands if type(each) is Value]
+    pairs = zip(operands, terms, strict=False)
     tensors = {its for each, its in pairs if isinstance(each, Value | torch.Tensor)}
     if tensors and tensors <= trace.from_cpu:
         trace.from_cpu.add(name)
-        return text
+        return term
     if call and call[0] in ("div", "true_divide") and trace.device.type == "cuda":
         # A GPU multiplies by the reciprocal of a number, which it finds in float64.
-        plain = all(each == "None" for each in texts[2:]) and len(args) == 2
-        if plain and texts[1] in trace.from_cpu:
-            return f"{texts[0]} * (1.0 / item({texts[1]}))"
-        if plain and texts[1] not in tensors:
-            return f"{texts[0]} * (1.0 / {texts[1]})"
+        plain = all(each == "None" for each in terms[2:]) and len(args) == 2
+        if plain and terms[1] in trace.from_cpu:
+            return "*", terms[0], ("/", "1.0", ("item", terms[1]))
+        if plain and terms[1] not in tensors:
+            return "*", terms[0], ("/", "1.0", terms[1])
     if not call or call[0] not in _DEPENDENT or (dtype := trace.dtype_of(name)) not in NARROW:
-        return text
+        return term
 
     function, keys = call[0], [*range(len(args)), *(kwargs or ())]
     converted = [
         _operand(trace, function, dtype, key, each, its)
-        for key, each, its in zip(keys, operands, texts, strict=True)
+        for key, each, its in zip(keys, operands, terms, strict=True)
     ]
     # Some tensor must still give the result its dtype.
-    if converted == [*texts] or all(trace.dtype_of(each) != dtype for each in tensors):
-        return text
+    if converted == [*terms] or all(trace.dtype_of(each) != dtype for each in tensors):
+        return term
     named = (
-        x if type(key) is int else f"{key}={x}" for key, x in zip(keys, converted, strict=True)
+        x if type(key) is int else (KEYWORD, key, x) for key, x in zip(keys, converted, strict=True)
     )
-    text = f"{function}({', '.join(named)})"
-    return f"cast({text}, {dtype_name(dtype)})" if function == "threshold" else text
+    term = function, *named
+    return ("cast", term, dtype_name(dtype)) if function == "threshold" else term
 
 
 def _operand(
-    trace: WholeTrace, function: str, dtype: torch.dtype, key: int | str, operand: Any, text: str
-) -> str:
-    """The text of an operand of a 16-bit operator, converted as eager converts it."""
+    trace: WholeTrace, function: str, dtype: torch.dtype, key: int | str, operand: Any, term: Term
+) -> Term:
+    """The term of an operand of a 16-bit operator, converted as eager converts it."""
     on_cpu, is_first = trace.device.type == "cpu", key in (0, "input")
-    rounded = f"cast({text}, {dtype_name(dtype)})"
+    rounded = ("cast", term, dtype_name(dtype))
     if not isinstance(operand, Value | torch.Tensor):
         # A CPU rounds a number that it adds. Nor does it take a float16 power for a root, which
         # would make that of -inf NaN.
         is_root = function == "pow" and dtype is torch.float16 and operand in (0.5, -0.5)
-        return rounded if on_cpu and (function in ("add", "sub") or (is_root and key)) else text
+        return rounded if on_cpu and (function in ("add", "sub") or (is_root and key)) else term
     if function == "threshold":
         # A CPU does not round the limit.
-        return f"cast({text}, float32)" if on_cpu and is_first else text
+        return ("cast", term, "float32") if on_cpu and is_first else term
     if operand.dtype == dtype or operand.ndim:
-        return text
-    if text in trace.from_cpu:
+        return term
+    if term in trace.from_cpu:
         # A GPU adds a 0-d tensor from the CPU without rounding it.
-        return f"item({text})" if function in ("add", "sub") else text
+        return ("item", term) if function in ("add", "sub") else term
     # The language rounds no 0-d factor or divisor, and a CPU no second one.
-    return rounded if trace.rounds_as_eager and (is_first or not on_cpu) else text
+    return rounded if trace.rounds_as_eager and (is_first or not on_cpu) else term

@@ -22,6 +22,7 @@ from .casts import (
     widened,
 )
 from .sources import refusal
+from .terms import KEYWORD
 from .values import Symbolic, Value, Vector, broadcast, untraceable
 
 Operation = Callable[..., Any]
@@ -53,11 +54,11 @@ def infix(symbol: str, function: Operation) -> Operation:
             trace = left.trace if isinstance(left, Symbolic) else right.trace
             if needs_promoting():
                 left, right = promoted(function, (left, right), {})
-            first, second = trace.text(left), trace.text(right)
+            first, second = trace.term(left), trace.term(right)
             if first is None or second is None:
                 return broadcast(trace, apply, (left, right))
         origin = (function, (left, right), None, name, (first, second))
-        return trace.emit(f"{first} {symbol} {second}", origin)
+        return trace.emit((symbol, first, second), origin)
 
     return apply
 
@@ -109,8 +110,8 @@ def _elementwise(name: str) -> Operation:
                     if has_parameters:
                         # PyTorch would check an example's value against the other parameters.
                         origin = (_like_input, args, kwargs)
-        texts = [repr(x) if x is None or type(x) is str else trace.text(x) for x in operands]
-        if None in texts:
+        terms = [repr(x) if x is None or type(x) is str else trace.term(x) for x in operands]
+        if None in terms:
 
             def again(*each: Any) -> Any:
                 return apply(
@@ -118,10 +119,10 @@ def _elementwise(name: str) -> Operation:
                 )
 
             return broadcast(trace, again, operands)
-        written = texts.copy() if kwargs else texts
+        written = terms.copy() if kwargs else terms
         for position, keyword in enumerate(kwargs, len(args)):
-            written[position] = f"{keyword}={texts[position]}"
-        return trace.emit(f"{name}({', '.join(written)})", (*origin, name, texts))
+            written[position] = KEYWORD, keyword, terms[position]
+        return trace.emit((name, *written), (*origin, name, terms))
 
     return apply
 
@@ -168,8 +169,8 @@ def add_scaled(name: str, input: Any, tensor1: Any, tensor2: Any, *, value: Any 
         left = left * value
     else:
         left, right = left * right, trace.constant(value, x.dtype)
-    text = f"add({x.name}, {right.name}, alpha={left.name})"
-    return narrowed(trace.emit(text, (torch.addcmul, (x, left, right), None)), dtype)
+    term = "add", x.name, right.name, (KEYWORD, "alpha", left.name)
+    return narrowed(trace.emit(term, (torch.addcmul, (x, left, right), None)), dtype)
 
 
 def masked_fill(input: Any, mask: Any, value: Any) -> Any:

@@ -31,6 +31,8 @@ from .._custom_ops import (
 from .._library import Error
 from .plan import Code, Plan, Recorded
 from .sources import Sources
+from .stored import read_term
+from .terms import render
 from .trace import Kind, Traced, dtype_name
 
 _MOST_REMEMBERED = 1024
@@ -73,7 +75,7 @@ def run_as_operator(
         inputs[slot] = tensors[slot].clone()
     results = [
         {
-            "value": value,
+            "value": render(value),
             "dtype": dtype_name(kind.dtype),
             "shape": [*map(int, kind.shape)],
             "reaches": sorted(reach),
@@ -82,7 +84,7 @@ def run_as_operator(
         for value, reach, kind in outputs
     ]
     frozen = freeze(
-        lines=code.lines,
+        lines=plan.stored_lines,
         numbers=numbers,
         inputs=_kinds(tensors),
         results=results,
@@ -99,11 +101,12 @@ def _plan_in(inputs: list[Tensor], frozen: str) -> Plan:
     results = settings["results"]
     values = (*(each["value"] for each in results),)
     reach = (*(frozenset(each["reaches"]) for each in results),)
-    code = Code((*settings["lines"],), values, reach, settings["scatters"])
-    key = (code, *[(each.dtype, each.ndim) for each in inputs])
+    lines, scatters = (*settings["lines"],), settings["scatters"]
+    key = (lines, values, reach, scatters, *[(each.dtype, each.ndim) for each in inputs])
     if (plan := _plans.get(key)) is None:
         if len(_plans) >= _MOST_REMEMBERED:
             _plans.clear()
+        code = Code([*map(read_term, lines)], [*map(read_term, values)], reach, scatters)
         sources = Sources([""] * len(inputs), [])
         traced = Traced((), inputs, settings["numbers"], lambda: sources, are_mods=False)
         plan = _plans[key] = Plan(code, traced)

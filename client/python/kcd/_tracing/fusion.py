@@ -15,6 +15,7 @@ from . import indexing, views
 from .casts import cast
 from .custom_gradients import under_backward_hooks
 from .sources import Sources, place, refusal, user_frame, variable_of
+from .terms import TENSORS, Name, Term
 from .trace import Kind, Trace
 from .values import Value
 from .whole import WholeTrace
@@ -38,17 +39,17 @@ class Fusion(WholeTrace):
         # Whether it did something whose gradient only PyTorch can get right.
         self.needs_autograd = False
         self._records = torch.is_grad_enabled()
-        self._inputs: dict[str, Kind] = {}
+        self._inputs: dict[Name, Kind] = {}
         # For each view of an input, the name of what it views, and how PyTorch would take it.
-        self._views: dict[str, tuple[str, Callable[[Tensor], Any]]] = {}
+        self._views: dict[Name, tuple[Name, Callable[[Tensor], Any]]] = {}
         # Running the function again to find its lines would repeat its effects, so they are noted,
         # and so is the frame that first uses each captured tensor.
         self._places: list[tuple[int, CodeType, int]] = []
-        self._users: dict[str, FrameType] = {}
+        self._users: dict[Name, FrameType] = {}
         # The function and its arguments, once it runs.
         self._call: tuple[Any, Any, Mapping[str, Any]] | None = None
         # The next value of each running statistic, by its name.
-        self.updates: dict[str, Value] = {}
+        self.updates: dict[Name, Value] = {}
         # For each slot, its tensor's version when it was first used.
         self._versions: list[int | None] = []
 
@@ -67,18 +68,18 @@ class Fusion(WholeTrace):
         parameters = code.co_varnames[: code.co_argcount] if code else ()
         given = {id(x): name for name, x in (*zip(parameters, args, strict=False), *kwargs.items())}
         names = [
-            variable_of(x, user) if (user := self._users.get(f"t{at}")) else given.get(id(x), "")
+            variable_of(x, user) if (user := self._users.get(TENSORS[at])) else given.get(id(x), "")
             for at, x in enumerate(self.tensors)
         ]
         noted = {at: f"{code.co_filename}, line {line}" for at, code, line in self._places}
         return Sources(names, [noted.get(at) or place(function) for at in range(len(self.lines))])
 
-    def emit(self, text: str, origin: Any) -> Value:
+    def emit(self, term: Term, origin: Any) -> Value:
         frame = user_frame(1)
         self._places.append((len(self.lines), frame.f_code, frame.f_lineno))
         if self._records and self._call and under_backward_hooks(Fusion.call.__code__):
             self.needs_autograd = True
-        value = Trace.emit(self, text, origin)
+        value = Trace.emit(self, term, origin)
         return self._detached(value) if torch.is_grad_enabled() != self._records else value
 
     def copy(self, value: Value) -> Value:
@@ -89,9 +90,9 @@ class Fusion(WholeTrace):
 
     def _detached(self, value: Value) -> Value:
         self.needs_autograd |= not self._records
-        return Trace.emit(self, f"detach({value.name})", lambda: self.kind(value))
+        return Trace.emit(self, ("detach", value.name), lambda: self.kind(value))
 
-    def slot(self, tensor: Tensor) -> str:
+    def slot(self, tensor: Tensor) -> Name:
         name = Trace.slot(self, tensor)
         if len(self._versions) < len(self.tensors):
             self._versions.append(None if tensor.is_inference() else tensor._version)
@@ -101,10 +102,12 @@ class Fusion(WholeTrace):
 
     def wrap(self, given: Any) -> Any:
         if isinstance(given, Tensor):
-            return Value(self, self.whole_tensor(given) or "")
+            name = self.whole_tensor(given)
+            assert name
+            return Value(self, name)
         return type(given)(map(self.wrap, given)) if type(given) in (list, tuple) else given
 
-    def whole_tensor(self, tensor: Tensor) -> str | None:
+    def whole_tensor(self, tensor: Tensor) -> Name | None:
         if tensor.ndim:
             return self.slot(tensor)
         name = super().whole_tensor(tensor)
@@ -119,9 +122,9 @@ class Fusion(WholeTrace):
         while name in self._views:
             name, step = self._views[name]
             steps.append(step)
-        if name[0] != "t":
+        if name.family is not TENSORS:
             return None
-        return functools.reduce(lambda x, step: step(x), steps[::-1], self.tensors[int(name[1:])])
+        return functools.reduce(lambda x, step: step(x), steps[::-1], self.tensors[name.slot])
 
     def view(
         self,
@@ -130,10 +133,10 @@ class Fusion(WholeTrace):
         step: Callable[[Any], Any],
         copies: bool = False,
     ) -> Any:
-        if value.name[0] != "t" and value.name not in self._views:
+        if value.name.family is not TENSORS and value.name not in self._views:
             return traced()
-        if self._views_early and not copies and value.name[0] == "t":
-            tensor = self.tensors[int(value.name[1:])]
+        if self._views_early and not copies and value.name.family is TENSORS:
+            tensor = self.tensors[value.name.slot]
             if not (self._records and tensor.requires_grad):
                 return self.wrap(step(tensor))
         if value.ndim > views.MOST_DIMENSIONS:
@@ -149,14 +152,14 @@ class Fusion(WholeTrace):
         return result
 
     def _note_view(self, view: Value, of: Value, step: Callable[[Any], Any]) -> None:
-        if view.name[0] != "t" and view.name != of.name:
+        if view.name.family is not TENSORS and view.name != of.name:
             self._views[view.name] = of.name, step
 
     def kind(self, value: Value) -> Kind:
-        if value.name[0] != "t":
+        if value.name.family is not TENSORS:
             return super().kind(value)
         if (kind := self._inputs.get(value.name)) is None:
-            tensor = self.tensors[int(value.name[1:])]
+            tensor = self.tensors[value.name.slot]
             kind = self._inputs[value.name] = Kind(tensor.dtype, tuple(tensor.shape))
         return kind
 
@@ -165,7 +168,7 @@ class Fusion(WholeTrace):
 
     def update(self, statistic: Any, new: Callable[[Value], Value]) -> None:
         old = statistic if type(statistic) is Value else self.wrap(statistic)
-        if old.name[0] != "t" or old.name in self.updates:
+        if old.name.family is not TENSORS or old.name in self.updates:
             raise refusal(
                 "a fused function updates a running statistic only once, and only if it is an "
                 "argument or a captured tensor; apply this norm outside it"
@@ -198,14 +201,14 @@ class Fusion(WholeTrace):
         return type(returned)([self._result(function, each) for each in returned])
 
     def _refuse_views_of_statistics(self, function: Any) -> None:
-        memory = {f"t{at}": x.untyped_storage()._cdata for at, x in enumerate(self.tensors)}
+        memory = {TENSORS[at]: x.untyped_storage()._cdata for at, x in enumerate(self.tensors)}
         if {memory.pop(name) for name in self.updates}.intersection(memory.values()):
             raise refusal(STATISTIC_IN_USE, function)
 
     def _result(self, function: Any, value: Any) -> Value:
         if type(value) is not Value:
             raise _wrong_result(function, value)
-        return Trace.emit(self, self.text(value) or "", lambda: self.kind(value))
+        return Trace.emit(self, self.term(value) or "", lambda: self.kind(value))
 
 
 def _wrong_result(function: Any, returned: Any) -> Error:

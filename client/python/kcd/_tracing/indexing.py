@@ -11,6 +11,7 @@ import torch
 from . import views
 from .casts import symbolic
 from .sources import refusal
+from .terms import LOOK_UP
 from .trace import Kind, broadcast_shapes
 from .values import Value, untraceable
 
@@ -45,10 +46,10 @@ def look_up(value: Value, picks: dict[int, Value]) -> Any:
     dims = [*picks]
     table = value.movedim(dims, [*range(len(dims))]) if dims[-1] >= len(dims) else value
     picked = broadcast_shapes(each.shape for each in picks.values())
-    text = f"{table.name}[{', '.join(str(value.trace.text(each)) for each in picks.values())}]"
+    term = LOOK_UP, table.name, *map(value.trace.term, picks.values())
     trace: Any = value.trace
     trace.scatters = True
-    found = value.trace.emit(text, Kind(value.dtype, (*picked, *table.shape[len(dims) :])))
+    found = value.trace.emit(term, Kind(value.dtype, (*picked, *table.shape[len(dims) :])))
     # The indices' dimensions stand where they were, unless others lay among them.
     if dims[0] == 0 or dims[-1] - dims[0] >= len(dims):
         return found
@@ -113,7 +114,7 @@ def _gather(input: Value, dim: int, index: Any, *, sparse_grad: bool = False) ->
 def _indexed(name: str, x: Value, dim: int, others: Sequence[Value], shape: Sequence[int]) -> Value:
     trace: Any = x.trace
     trace.scatters = True
-    return views.moved(x, name, ", ".join([str(dim), *(each.name for each in others)]), shape)
+    return views.moved(x, name, [str(dim), *(each.name for each in others)], shape)
 
 
 def scattered(name: str, x: Any, dim: int, index: Value, source: Value) -> Value:

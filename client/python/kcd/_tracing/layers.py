@@ -13,39 +13,44 @@ from . import norms, views
 from .casts import cast, narrowed, symbolic, widened
 from .reductions import unrolled_softmax, vector_norm
 from .sources import refusal
+from .terms import LIST, Term
 from .trace import Kind
 from .values import Value, Vector, untraceable
 
 
-def _layer(name: str, input: Value, *args: Any, shape: Sequence[int] | None = None) -> Value:
-    """A str among `args` is text. The result has the input's dtype, and by default its shape."""
+def _terms(input: Value, *operands: Any) -> list[Any]:
+    """Those of tensors and numbers, any of which may be None."""
+    return ["None" if each is None else input.trace.term(each) for each in operands]
+
+
+def _layer(name: str, input: Value, *terms: Term, shape: Sequence[int] | None = None) -> Value:
+    """The result has the input's dtype, and by default its shape."""
     if not input.dtype.is_floating_point:
         raise refusal(f"`{name}` needs floats, not {input.dtype}; call .float() first")
     trace: Any = input.trace
     trace.folds = True
-    texts = [each if each is None or type(each) is str else trace.text(each) for each in args]
     kind = Kind(input.dtype, tuple(input.shape if shape is None else shape))
-    return input.trace.emit(f"{name}({input.name}, {', '.join(map(str, texts))})", kind)
+    return input.trace.emit((name, input.name, *terms), kind)
 
 
-def _note_statistics(input: Value, dims: Sequence[int], centres: bool, shape: str = "") -> None:
+def _note_statistics(input: Value, dims: Sequence[int], centres: bool, shape: Term = "") -> None:
     """Those of a norm if it `centres`, and else of a softmax, as the language finds them."""
     if 0 in input.shape or not 0 < input.ndim < views.MOST_DIMENSIONS:
         return
-    x = input.name if input.dtype is torch.float64 else f"cast({input.name}, float32)"
-    x, dims = f"reshape({x}, {shape})" if shape else x, [*dims]
-    most = f"amax({x}, {dims}, True)"
-    of_softmax = most, f"sum(exp({x} - {most}), {dims}, True)"
-    texts = (f"norm_mean({x}, {dims})", f"norm_var({x}, {dims})") if centres else of_softmax
+    x: Term = input.name if input.dtype is torch.float64 else ("cast", input.name, "float32")
+    x, over = ("reshape", x, shape) if shape else x, str([*dims])
+    most = "amax", x, over, "True"
+    of_softmax = most, ("sum", ("exp", ("-", x, most)), over, "True")
+    terms = (("norm_mean", x, over), ("norm_var", x, over)) if centres else of_softmax
     trace: Any = input.trace
-    trace.statistics += [(input.name, text) for text in texts]
+    trace.statistics += [(input.name, term) for term in terms]
 
 
-def _grouped(input: Value, groups: str, *args: Any) -> Value:
-    sizes = [f"size({input.name}, {dim})" for dim in range(input.ndim)]
-    shape = f"[{', '.join([*sizes[:1], groups, '-1', *sizes[2:]])}]"
+def _grouped(input: Value, groups: Term, *args: Any) -> Value:
+    sizes = views.sizes_of(input, range(input.ndim))
+    shape = LIST, *sizes[:1], groups, "-1", *sizes[2:]
     _note_statistics(input, range(2, input.ndim + 1), True, shape)
-    return _layer("group_norm", input, groups, *args)
+    return _layer("group_norm", input, groups, *_terms(input, *args))
 
 
 def softmax(
@@ -69,11 +74,11 @@ def _logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Any:
     return input.trace.reduce("logsumexp", input, dim, keepdim, None)
 
 
-def _row(input: Value, shape: Any) -> str:
+def _row(input: Value, shape: Any) -> Term:
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     if not shape or input.shape[-len(shape) :] != shape:
         raise refusal(f"shape {list(input.shape)} does not end in {list(shape)}")
-    return views.sizes_of(input, range(-len(shape), 0))
+    return LIST, *views.sizes_of(input, range(-len(shape), 0))
 
 
 def layer_norm(
@@ -87,11 +92,11 @@ def layer_norm(
     row = _row(input, normalized_shape)
     count = 1 if isinstance(normalized_shape, int) else len(normalized_shape)
     _note_statistics(input, range(-count, 0), True)
-    return _layer("layer_norm", input, row, weight, bias, eps)
+    return _layer("layer_norm", input, row, *_terms(input, weight, bias, eps))
 
 
 def rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
-    return _layer("rms_norm", input, _row(input, normalized_shape), weight, eps)
+    return _layer("rms_norm", input, _row(input, normalized_shape), *_terms(input, weight, eps))
 
 
 def group_norm(
@@ -139,7 +144,7 @@ def _batch_norm(
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
     _keep_statistics(input, [0, *range(2, input.ndim)], running_mean, running_var, momentum)
     _note_statistics(input, [0, *range(2, input.ndim)], True)
-    return _layer("batch_norm", input, weight, bias, eps)
+    return _layer("batch_norm", input, *_terms(input, weight, bias, eps))
 
 
 def _instance_norm(
@@ -155,7 +160,7 @@ def _instance_norm(
     if not use_input_stats:
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
     _keep_statistics(input, [*range(2, input.ndim)], running_mean, running_var, momentum)
-    return _grouped(input, f"size({input.name}, 1)", weight, bias, eps)
+    return _grouped(input, ("size", input.name, "1"), weight, bias, eps)
 
 
 def _normalize(
@@ -219,9 +224,10 @@ def classification_loss(
     each = input.shape[:1] + input.shape[2:] if input.ndim > 1 else ()
     if name == "cross_entropy":
         _note_statistics(input, [int(input.ndim > 1)], False)
-    more = [label_smoothing] if label_smoothing else []
-    arguments = (target, weight, ignore_index, repr(_reduction(reduction, size_average, reduce)))
-    return _layer(name, input, *arguments, *more, shape=each if reduction == "none" else ())
+    terms = _terms(input, target, weight, ignore_index)
+    terms.append(repr(_reduction(reduction, size_average, reduce)))
+    terms += _terms(input, label_smoothing) if label_smoothing else []
+    return _layer(name, input, *terms, shape=each if reduction == "none" else ())
 
 
 def _reduced(losses: Any, dtype: torch.dtype, reduction: str) -> Any:

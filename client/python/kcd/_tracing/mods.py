@@ -13,12 +13,15 @@ from .._attachments import is_watched, under_function_mode, unwatched
 from .custom_gradients import count_functions, nodes_so_far
 from .replays import Replays, root_of
 from .sources import Sources, no_sources, refusal
+from .terms import VARIABLES, Text, text_from
 from .trace import OWN_GRADIENT, Trace, Traced
 from .values import Value
 
 _MOST_REMEMBERED = 256
 # It is more than a model has layers.
 _MOST_PATIENCE = 256
+_B, _H, _Q_IDX, _KV_IDX = (VARIABLES[each] for each in ("b", "h", "q_idx", "kv_idx"))
+_NO_MOD = text_from(())
 
 # The code and text of score mods that make nodes of autograd's, but apply no unknown Function.
 _vetted: set[tuple[Any, str]] = set()
@@ -30,16 +33,17 @@ _steady: weakref.WeakKeyDictionary[Any, dict[torch.device, Traced]] = weakref.We
 
 def _indices(trace: Trace) -> tuple[Value, ...]:
     """New ones for each mod, which may change them in place."""
-    return Value(trace, "b"), Value(trace, "h"), Value(trace, "q_idx"), Value(trace, "kv_idx")
+    return Value(trace, _B), Value(trace, _H), Value(trace, _Q_IDX), Value(trace, _KV_IDX)
 
 
-def _run_mods(trace: Trace, mask_mod: Any, score_mod: Any) -> tuple[str, str]:
+def _run_mods(trace: Trace, mask_mod: Any, score_mod: Any) -> tuple[Text, Text]:
     try:
-        mask = "" if mask_mod is None else trace.run(mask_mod, "mask_mod", *_indices(trace))
+        mask = _NO_MOD if mask_mod is None else trace.run(mask_mod, "mask_mod", *_indices(trace))
         if score_mod is None:
-            return mask, ""
+            return mask, _NO_MOD
         trace.differentiable = torch.is_grad_enabled()
-        return mask, trace.run(score_mod, "score_mod", Value(trace, "score"), *_indices(trace))
+        score = Value(trace, VARIABLES["score"])
+        return mask, trace.run(score_mod, "score_mod", score, *_indices(trace))
     finally:
         trace.close()
 

@@ -72,7 +72,7 @@ def _trace_tanh(value: Value) -> Value:
     """attention-gym's approximate tanh, inside an autograd.Function whose backward is tanh's."""
     value.trace.known_functions += 1
     with torch.enable_grad():
-        return value.trace.emit(f"tanh({value.name})", Kind(value.dtype))
+        return value.trace.emit(("tanh", value.name), Kind(value.dtype))
 
 
 def _converter(dtype: torch.dtype, value: Any, **_: Any) -> Any:

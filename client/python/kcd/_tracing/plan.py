@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +13,23 @@ from torch._C._functorch import is_legacy_batchedtensor
 from .._attachments import any_subclass, is_profiling, is_watched, profiled
 from .._library import Error
 from . import devices
-from .casts import NARROW
+from .casts import LATE, NARROW
 from .fusion import STATISTIC_IN_USE, Fusion
 from .program import program_of
 from .sources import Sources
+from .terms import (
+    ASSIGN,
+    LIST,
+    TENSORS,
+    VALUES,
+    Name,
+    Term,
+    differentiated_in,
+    names_in,
+    render,
+    text_from,
+)
 from .trace import Traced, dtype_name
-
-# The operands of a line that can get a gradient through it.
-_DIFFERENTIATED = re.compile(r"(?<!size\()(?<!item\()(?<!detach\()\b[tv]\d+\b")
-_TENSOR = re.compile(r"\bt(\d+)\b")
 
 # For each result, the slots of the tensors that its gradient reaches.
 Reach = Sequence[frozenset[int]]
@@ -29,16 +37,16 @@ Reach = Sequence[frozenset[int]]
 
 class Code(NamedTuple):
     # These come before the outputs.
-    lines: Sequence[str]
+    lines: Sequence[Term]
     # The expressions of the results, and the slots that each one's gradient reaches.
-    results: Sequence[str]
+    results: Sequence[Term]
     reach: Reach
     # As in a WholeTrace.
     scatters: bool
     # The slot of each running statistic, and its next value.
-    updates: Sequence[tuple[int, str]] = ()
+    updates: Sequence[tuple[int, Term]] = ()
     # What the forward pass also writes, if a gradient will want it.
-    statistics: Sequence[str] = ()
+    statistics: Sequence[Term] = ()
 
 
 class Plan:
@@ -51,11 +59,12 @@ class Plan:
         self.code, self._scatters = code, code.scatters
         results = [*code.results, *(value for _, value in code.updates)]
         self._outputs = [f"out{number}" for number in range(len(results))]
-        text = "\n".join([*code.lines, *map("{} = {}".format, self._outputs, results)])
+        stores = [(ASSIGN, *each) for each in zip(self._outputs, results, strict=True)]
+        text = text_from((*code.lines, *stores))
         self._sources = traced.sources()
         self._program = program_of(traced._replace(texts=(text,)))
         # A launch runs where its tensors are, and so needs at least one.
-        slots = sorted({*map(int, _TENSOR.findall(text))}) or [0]
+        slots = text.tensor_slots or (0,)
         self._slots = slots
         self._names = (*(self._program.names[slot] for slot in slots),)
         self._updated = [slot for slot, _ in code.updates]
@@ -66,6 +75,11 @@ class Plan:
         if code.statistics:
             more = code._replace(results=[*code.results, *code.statistics], statistics=())
             self._recording = Plan(more, traced)
+
+    @functools.cached_property
+    def stored_lines(self) -> list[str]:
+        """As the operator's settings have them."""
+        return [*map(render, self.code.lines)]
 
     def record(self, tensors: Sequence[Tensor], numbers: Sequence[Any], on_cpu: bool) -> Any:
         """Gives the results, and the statistics that the gradient takes."""
@@ -132,17 +146,18 @@ class Plan:
             return plan
         code, seeds = self.code, range(len(tensors) - len(results), len(tensors))
         saved = enumerate(code.statistics, seeds.start - len(code.statistics))
-        values, first = [*code.results, *(f"known({x}, t{at})" for at, x in saved)], len(code.lines)
-        lines = [*code.lines, *(f"v{at} = {x}" for at, x in enumerate(values, first))]
-        outputs = ", ".join(f"v{first + at}" for at in results)
-        given = ", ".join(f"t{slot}" for slot in seeds)
-        texts = [f"grad([{outputs}], t{slot}, [{given}])" for slot in slots]
+        values = [*code.results, *(("known", x, TENSORS[at]) for at, x in saved)]
+        first = len(code.lines)
+        lines = [*code.lines, *((ASSIGN, VALUES[at], x) for at, x in enumerate(values, first))]
+        outputs = LIST, *(VALUES[first + at] for at in results)
+        given = LIST, *(TENSORS[slot] for slot in seeds)
+        terms = [("grad", outputs, TENSORS[slot], given) for slot in slots]
         reach = frozenset(seeds).union(*(code.reach[at] for at in results))
         names, places = self._sources
         names = [*names, *[""] * len(code.statistics), *(f"grad_out{at}" for at in results)]
         sources = Sources(names, places)
         traced = Traced((), tensors, numbers, lambda: sources, are_mods=False)
-        plan = Plan(Code(lines, texts, [reach] * len(slots), code.scatters), traced)
+        plan = Plan(Code(lines, terms, [reach] * len(slots), code.scatters), traced)
         self._gradients[results, slots] = plan
         return plan
 
@@ -219,35 +234,35 @@ class Recorded(torch.autograd.Function):
 
 def plan_of(trace: Fusion, count: int) -> Plan:
     """The trace's last `count` lines are its results, and it is still open."""
-    lines: list[str] = []
+    terms: list[Term] = []
     sources = trace.find_sources()
     reach = {
-        f"t{at}": frozenset([at]) for at, x in enumerate(trace.tensors) if x.is_floating_point()
+        TENSORS[at]: frozenset([at]) for at, x in enumerate(trace.tensors) if x.is_floating_point()
     }
-    for name, _, text in (line.partition(" = ") for line in trace.lines):
+    for _, name, term in trace.lines:
         try:
-            lines.append(f"{name} = {devices.as_on_its_device(trace, name, text)}")
+            terms.append(devices.as_on_its_device(trace, name, term))
             is_float = trace.dtype_of(name).is_floating_point
         except (RuntimeError, TypeError, ValueError, OverflowError, IndexError) as error:
-            where = sources.places[len(lines)]
+            where = sources.places[len(terms)]
             raise Error(f"{where}: eager PyTorch refuses this: {error}") from None
-        operands = _DIFFERENTIATED.findall(text) if is_float else ()
-        reach[name] = frozenset().union(*(reach.get(each, ()) for each in operands))
+        operands = differentiated_in(term) if is_float else ()
+        reach[name] = frozenset().union(*[reach.get(each, ()) for each in operands])
 
-    results = [line.partition(" = ")[2] for line in lines[-count:]]
+    results: list[Name] = [name for _, _, name in trace.lines[-count:]]
     for result in results:
-        origin = trace.origin(result) if result[0] == "v" else None
+        origin = trace.origin(result) if result.family is VALUES else None
         if type(origin) is tuple and origin[0] is Tensor.to and origin[1][1] in NARROW:
             # The store rounds it, which leaves a kernel free to use its quicker forms.
             source, dtype = origin[1]
-            text = f"cast({source.name}, {dtype_name(dtype)}, rounding='late')"
-            lines[int(result[1:])] = f"{result} = {text}"
-    traced = Traced((), trace.tensors, trace.numbers, lambda: sources, are_mods=False)
-    updates = [(int(name[1:]), value.name) for name, value in trace.updates.items()]
-    for slot, _ in updates:
-        readers = [at for at, line in enumerate(lines) if str(slot) in _TENSOR.findall(line)]
+            terms[result.slot] = "cast", source.name, dtype_name(dtype), LATE
+    for name in trace.updates:
+        readers = [at for at, term in enumerate(terms) if name in names_in(term)]
         if len(readers) > 1:
             raise Error(f"{sources.places[readers[-1]]}: {STATISTIC_IN_USE}")
+    lines = [(ASSIGN, VALUES[at], term) for at, term in enumerate(terms[:-count])]
     reaches = [reach.get(x, frozenset()) for x in results]
-    statistics = [*dict.fromkeys(text for name, text in trace.statistics if reach.get(name))]
-    return Plan(Code(lines[:-count], results, reaches, trace.scatters, updates, statistics), traced)
+    updates = [(name.slot, value.name) for name, value in trace.updates.items()]
+    statistics = [*dict.fromkeys(term for name, term in trace.statistics if reach.get(name))]
+    traced = Traced((), trace.tensors, trace.numbers, lambda: sources, are_mods=False)
+    return Plan(Code(lines, results, reaches, trace.scatters, updates, statistics), traced)

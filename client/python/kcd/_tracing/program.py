@@ -15,6 +15,7 @@ from .. import _background, _library
 from .._attachments import require_memory
 from .._kernel import Kernel, compiler_for, prepare_tuning
 from .._library import Error
+from .terms import PASSED, TENSORS, Name, is_number
 from .trace import Traced
 
 _MOST_REMEMBERED = 512
@@ -23,7 +24,6 @@ _RESERVED_IN_ATTENTION = re.compile(
     r"(grad|full|out\d*)(_.*)?|(q|kv)_(idx|indices|num_blocks)|b|h|score|query|key|value|lse"
     r"|max_scores|batch|heads|query_length|key_length|dropout_seed"
 )
-_SLOT = re.compile(r"\b([fint])(\d+)\b")
 _PLACE = re.compile(r"(?:\w+\.(\w+), line (\d+), column \d+: )([^\n]*).*", re.DOTALL)
 
 # The request's `kernel` field, given the texts and the names of the captured tensors.
@@ -71,12 +71,12 @@ class Program:
             name = variable.rpartition(".")[2]
             usable = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
             taken = name in self.names or any(each.fullmatch(name) for each in reserved)
-            self.names.append(name if usable and not taken else f"t{slot}")
+            self.names.append(name if usable and not taken else TENSORS[slot].text)
         self._warned: set[str] = set()
         self._first = Variant(self, traced.numbers, {})
-        slots = _SLOT.findall("\n".join(self.texts))
-        self._used = sorted({int(slot) for kind, slot in slots if kind != "t"})
-        self._always_passed = [int(slot) for kind, slot in slots if kind == "n"]
+        numbers = {name for text in self.texts for name in text.names if is_number(name)}
+        self._used = sorted({name.slot for name in numbers})
+        self._always_passed = [name.slot for name in numbers if name.family is PASSED]
         self._changing = self._always_passed
         self._variants: dict[Hashable, Variant] = {}
         self._last: tuple[Sequence[Any] | None, tuple[Variant, dict[str, Any]]]
@@ -92,7 +92,7 @@ class Program:
         self._changing = changing = [
             slot for slot in self._used if numbers[slot] != first[slot] or slot in self._changing
         ]
-        passed = {f"n{slot}": numbers[slot] for slot in changing}
+        passed = {PASSED[slot].text: numbers[slot] for slot in changing}
         dtypes = {name: _scalar_dtype(number) for name, number in passed.items()}
         key = tuple(dtypes.items())
         variant = self._variants.get(key) or self._variants.setdefault(
@@ -106,7 +106,7 @@ class Program:
         found = _PLACE.fullmatch(message)
         if not found or not self._places:
             return message
-        before = self.texts[0].count("\n") + 1 if found[1] == "score_mod" and self.texts[0] else 0
+        before = len(self.texts[0].lines) if found[1] == "score_mod" else 0
         return f"{self._places[min(before + int(found[2]), len(self._places)) - 1]}: {found[3]}"
 
     def forget(self) -> None:
@@ -129,16 +129,17 @@ class Variant:
         self.kernels: dict[Hashable, Kernel] = {}
         self._started: dict[Hashable, Future[Kernel]] = {}
 
-    def _filled_in(self, slot: re.Match[str]) -> str:
-        if slot[1] == "t":
-            return self.program.names[int(slot[2])]
-        if f"n{slot[2]}" in self._scalars:
-            return f"n{slot[2]}"
-        return literal(self.numbers[int(slot[2])])
+    def _spell(self, name: Name) -> str:
+        if name.family is TENSORS:
+            return self.program.names[name.slot]
+        if not is_number(name):
+            return name.text
+        passed = PASSED[name.slot].text
+        return passed if passed in self._scalars else literal(self.numbers[name.slot])
 
     def _request(self, family: Family, operands: Mapping[str, Any]) -> dict[str, Any]:
         tensors = {name: x for name, x in operands.items() if isinstance(x, torch.Tensor)}
-        texts = [_SLOT.sub(self._filled_in, text) for text in self.program.texts]
+        texts = [text.spelled(self._spell) for text in self.program.texts]
         return {
             **next((target_of(x.device) for x in tensors.values()), {}),
             "tensors": [describe(name, tensor) for name, tensor in tensors.items()],

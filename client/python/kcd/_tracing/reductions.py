@@ -109,7 +109,7 @@ def cumsum(input: Any, dim: int, *, dtype: Any = None) -> Any:
     x.trace.folds = True
     if not x.ndim:
         return x
-    return cast(views.moved(x, "cumsum", views.dim_of(x, dim), x.shape), x.dtype, late=True)
+    return cast(views.moved(x, "cumsum", [str(views.dim_of(x, dim))], x.shape), x.dtype, late=True)
 
 
 def vector_norm(

@@ -1,7 +1,7 @@
-"""Records, as text in the expression language, what a Python function does to its arguments.
+"""Records, as terms of the expression language, what a Python function does to its arguments.
 
-In the text, the tensor in slot 3 is `t3`, the number in slot 3 is `i3` or `f3`, or `n3` if it is
-never compiled in, and line 3 assigns `v3`. So functions with the same meaning give the same text.
+Tensors, numbers and lines are named by their slots, so functions with the same meaning give the
+same terms.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import math
 import numbers
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,12 +18,25 @@ import torch
 from .._attachments import is_watched
 from . import sources as _sources
 from .sources import Sources, refusal
+from .terms import (
+    ALWAYS,
+    ASSIGN,
+    FLOATS,
+    INTEGERS,
+    LOOK_UP,
+    PASSED,
+    TENSORS,
+    VALUES,
+    VARIABLES,
+    Name,
+    Term,
+    Text,
+    text_from,
+)
 from .values import Value, Vector, as_row, untraceable
 
 _MAX_OPERATIONS = 10_000
 _AS_IS = contextlib.nullcontext()
-# True, but not a constant to the language.
-_ALWAYS = "b >= 0"
 OWN_GRADIENT = (
     "kcd differentiates a mod itself, so it cannot honour torch.no_grad() or an autograd.Function "
     "here; use plain operations"
@@ -37,13 +49,13 @@ class Kind(NamedTuple):
 
 
 _INDEX = Kind(torch.int64)
-_VARIABLES = dict.fromkeys(("b", "h", "q_idx", "kv_idx"), _INDEX) | {"score": Kind(torch.float32)}
+_VARIABLES = dict.fromkeys(VARIABLES.values(), _INDEX) | {VARIABLES["score"]: Kind(torch.float32)}
 
 
 class Traced(NamedTuple):
     """All that a kernel needs of some functions, at one call."""
 
-    texts: tuple[str, ...]
+    texts: tuple[Text, ...]
     tensors: Sequence[torch.Tensor]
     numbers: Sequence[Any]
     # Slow, so it is called only for new texts.
@@ -76,7 +88,8 @@ class Trace:
 
     def __init__(self, device: torch.device, sources: Sources | None = None) -> None:
         self.device = device
-        self.lines: list[str] = []
+        # Each is a term that assigns one of VALUES, or is a mod's result.
+        self.lines: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
         # Filled in, slowly, if there is one.
@@ -85,26 +98,26 @@ class Trace:
         self.differentiable = False
         # How many autograd.Functions it has met whose gradient is the one that kcd would take.
         self.known_functions = 0
-        self._slots: dict[int, str] = {}
+        self._slots: dict[int, Name] = {}
         # For each line, its Kind or a call that would give one in PyTorch. None once it has ended.
         self._origins: list[Any] | None = []
-        self._kinds: dict[str, Kind] = _VARIABLES.copy()
+        self._kinds: dict[Name, Kind] = _VARIABLES.copy()
 
     def close(self) -> None:
         """Also breaks the cycles that would keep captured tensors alive."""
         self._origins = None
 
-    def emit(self, text: str, origin: Any) -> Value:
+    def emit(self, term: Term, origin: Any) -> Value:
         """`origin` is the result's Kind, what gives it, or a PyTorch function with its arguments
-        and its keywords. The language's name for that and its operands' texts may follow.
+        and its keywords. The language's name for that and its operands' terms may follow.
         """
         origins = self._origins
         if origins is None:
             raise _outlived()
         if len(origins) == _MAX_OPERATIONS:
             raise refusal(f"this takes over {_MAX_OPERATIONS} operations; look up a table instead")
-        name = f"v{len(origins)}"
-        self.lines.append(f"{name} = {text}")
+        name = VALUES[len(origins)]
+        self.lines.append((ASSIGN, name, term))
         origins.append(origin)
         if self.sources is not None:
             self.sources.places.append(_sources.place())
@@ -123,8 +136,8 @@ class Trace:
         """Whether a fused function has turned gradients off or on, for now."""
         return False
 
-    def text(self, operand: Any) -> str | None:
-        """What stands for a scalar in the text, or None for anything with dimensions."""
+    def term(self, operand: Any) -> Name | str | None:
+        """What stands for a scalar in the code, or None for anything with dimensions."""
         kind = type(operand)
         if kind is Value:
             if operand.trace is not self:
@@ -132,26 +145,26 @@ class Trace:
             return operand.name  # type: ignore[no-any-return]
         if kind is int or kind is torch.SymInt:
             self.numbers.append(operand)
-            return f"i{len(self.numbers) - 1}"
+            return INTEGERS[len(self.numbers) - 1]
         if kind is float:
             # These do not compare as their bits do, so a change in them could go unseen.
             if not math.isfinite(operand) or (operand == 0 and math.copysign(1, operand) < 0):
                 return f"({operand})"
             self.numbers.append(operand)
-            return f"f{len(self.numbers) - 1}"
+            return FLOATS[len(self.numbers) - 1]
         if isinstance(operand, torch.Tensor):
             return self.whole_tensor(operand)
         if kind.__name__ in ("bool", "bool_", "SymBool"):
             return str(bool(operand))
         if isinstance(operand, numbers.Integral):
-            return self.text(int(operand))
+            return self.term(int(operand))
         if isinstance(operand, numbers.Real | torch.SymFloat):
-            return self.text(float(operand))
+            return self.term(float(operand))
         if kind.__module__.startswith("kcd."):
             return None
         raise refusal(f"a traced value meets a {kind.__name__}; use a tensor or a number")
 
-    def whole_tensor(self, tensor: torch.Tensor) -> str | None:
+    def whole_tensor(self, tensor: torch.Tensor) -> Name | None:
         if tensor.ndim:
             return None
         if tensor.is_cpu and self.device.type != "cpu" and not tensor.requires_grad:
@@ -162,28 +175,28 @@ class Trace:
         return self.promoted(self.slot(tensor), tensor.dtype).name
 
     def constant(self, number: Any, dtype: torch.dtype) -> Value:
-        return self.promoted(f"cast({self.text(number)}, {dtype_name(dtype)})", dtype)
+        return self.promoted(("cast", self.term(number), dtype_name(dtype)), dtype)
 
-    def promoted(self, text: str, dtype: torch.dtype) -> Value:
+    def promoted(self, term: Term, dtype: torch.dtype) -> Value:
         """A 0-d tensor. In a mod its dtype counts as much as that of a look-up, as in PyTorch."""
         if dtype is not torch.bool:
-            text = f"where({_ALWAYS}, {text}, {text})"
-        return self.emit(text, Kind(dtype))
+            term = "where", ALWAYS, term, term
+        return self.emit(term, Kind(dtype))
 
-    def slot(self, tensor: torch.Tensor) -> str:
+    def slot(self, tensor: torch.Tensor) -> Name:
         """The name of a captured tensor."""
         name = self._slots.get(id(tensor))
         if name is None:
             if tensor.device != self.device:
                 raise _sources.wrong_device(tensor, self.device)
-            name = self._slots[id(tensor)] = f"t{len(self.tensors)}"
+            name = self._slots[id(tensor)] = TENSORS[len(self.tensors)]
             self.tensors.append(tensor)
             if self.sources is not None:
                 self.sources.names.append(_sources.variable_of(tensor))
         return name
 
-    def look_up(self, tensor: torch.Tensor, indices: Sequence[str]) -> Value:
-        return self.emit(f"{self.slot(tensor)}[{', '.join(indices)}]", Kind(tensor.dtype))
+    def look_up(self, tensor: torch.Tensor, indices: Sequence[Term]) -> Value:
+        return self.emit((LOOK_UP, self.slot(tensor), *indices), Kind(tensor.dtype))
 
     def subscript(self, tensor: torch.Tensor, index: Any) -> Any:
         if type(index) is Value and index.trace is self and tensor.ndim == 1:
@@ -220,24 +233,24 @@ class Trace:
         if value.name not in self._kinds:
             if self._origins is None:
                 raise _outlived()
-            for line in range(len(self._kinds) - len(_VARIABLES), int(value.name[1:]) + 1):
-                self._kinds[f"v{line}"] = self._kind_from(self._origins[line])
+            for line in range(len(self._kinds) - len(_VARIABLES), value.name.slot + 1):
+                self._kinds[VALUES[line]] = self._kind_from(self._origins[line])
         return self._kinds[value.name]
 
     def _kind_from(self, origin: Any) -> Kind:
         kind = self.infer(*origin[:3]) if type(origin) is tuple else origin
         return kind() if callable(kind) else kind
 
-    def origin(self, name: str) -> Any:
+    def origin(self, name: Name) -> Any:
         """What `emit` was given for the line that assigns `name`."""
         assert self._origins is not None
-        return self._origins[int(name[1:])]
+        return self._origins[name.slot]
 
     def example(self, operand: Any) -> Any:
         """What PyTorch can take in place of an operand that is not a tensor."""
         return operand
 
-    def dtype_of(self, name: str) -> torch.dtype:
+    def dtype_of(self, name: Name) -> torch.dtype:
         return self.kind(Value(self, name)).dtype
 
     def infer(self, function: Callable[..., Any], args: Any, kwargs: Any = None) -> Kind:
@@ -255,18 +268,18 @@ class Trace:
             result = function(*map(example, args), **named)
         return Kind(result.dtype, broadcast_shapes(shapes))
 
-    def run(self, function: Callable[..., Any], what: str, *args: Value) -> str:
+    def run(self, function: Callable[..., Any], what: str, *args: Value) -> Text:
         """The text of a function that returns one value."""
         first = len(self.lines)
         try:
             result = function(*args)
         except TypeError as error:
             if (misfit := _sources.misfit(function, error, len(args))) is not None:
-                raise _sources.wrong_call(misfit, what, [each.name for each in args]) from None
+                raise _sources.wrong_call(misfit, what, [x.name.text for x in args]) from None
             raise
         if result is None or isinstance(result, (tuple, list)):
             raise refusal(f"{what} returns {result!r}; it must return one value", function)
-        while (text := self.text(result)) is None:
+        while (term := self.term(result)) is None:
             if result.shape[0] != 1:
                 shape = list(result.shape)
                 raise refusal(
@@ -276,10 +289,10 @@ class Trace:
         if self.sources is not None:
             self.sources.places.append(_sources.place(function))
         # A line of its own keeps `places` in step with the lines.
-        self.lines.append(text)
+        self.lines.append(term)
         assert self._origins is not None
         self._origins.append(_INDEX)
-        return "\n".join(self.lines[first:])
+        return text_from((*self.lines[first:],))
 
 
 def at_launch(index: Any, number: int) -> Any:
@@ -291,13 +304,8 @@ def at_launch(index: Any, number: int) -> Any:
         return torch.full_like(index, number)
     trace = index.trace
     trace.numbers.append(number)
-    return trace.emit(f"cast(n{len(trace.numbers) - 1}, int64)", _INDEX)
+    return trace.emit(("cast", PASSED[len(trace.numbers) - 1], "int64"), _INDEX)
 
 
 def _outlived() -> Exception:
     return refusal("a traced value was kept from another call; compute it again in this one")
-
-
-def reads(text: str, variable: str) -> bool:
-    """Whether a mod's traced text depends on one of its parameters."""
-    return re.search(rf"\b{variable}\b", text.replace(_ALWAYS, "")) is not None

@@ -11,6 +11,7 @@ import torch
 from .sources import refusal
 
 if TYPE_CHECKING:
+    from .terms import Name
     from .trace import Trace
 
 # A row is unrolled, element by element.
@@ -78,12 +79,12 @@ class Value(Symbolic):
 
     __slots__ = ("name",)
 
-    def __init__(self, trace: Trace, name: str) -> None:
+    def __init__(self, trace: Trace, name: Name) -> None:
         self.trace = trace
         self.name = name
 
     def __repr__(self) -> str:
-        return f"<traced {self.name}>"
+        return f"<traced {self.name.text}>"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -135,7 +136,7 @@ class Vector(Symbolic):
 
 
 class Row(Vector):
-    """Part of a captured tensor. Each of its dimensions has an index's text, or is a range."""
+    """Part of a captured tensor. Each of its dimensions has an index's term, or is a range."""
 
     __slots__ = ("_indices", "_tensor")
 
@@ -199,10 +200,10 @@ class Row(Vector):
             if type(index) is not int:
                 raise refusal("a slice cannot be indexed by a traced value; add its start instead")
             index = self._positions(dim)[index]
-        text = None if index is None else self.trace.text(index)
-        if text is None:
+        term = None if index is None else self.trace.term(index)
+        if term is None:
             raise refusal("kcd cannot trace this index; use one integer or slice for a dimension")
-        return text
+        return term
 
 
 _ALL = slice(None)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ import torch
 from .._attachments import under_dispatch_mode, unwatched
 from .casts import cast, symbolic, trace_of
 from .sources import refusal
+from .terms import LIST, Term
 from .trace import Kind
 from .values import Value, untraceable
 
@@ -50,13 +51,14 @@ def _size(given: Any) -> Any:
     return given if is_symbolic(given) else operator.index(given)
 
 
-def text_of(value: Value, sizes: Any) -> str:
-    """Of a size, of None, or of a list of sizes."""
+def term_of(value: Value, sizes: Any) -> Term:
+    """Of a size, of None, or of a list of sizes. A size may be a term already."""
     trace: Any = value.trace
     if type(sizes) is list:
-        texts = (text_of(value, each) for each in sizes) if trace.has_symbols else map(str, sizes)
-        return f"[{', '.join(texts)}]"
-    return str(sizes) if sizes is None or type(sizes) in (int, str) else trace.integer(sizes)
+        return LIST, *[str(each) if type(each) is int else term_of(value, each) for each in sizes]
+    if type(sizes) is tuple:
+        return sizes
+    return str(sizes) if sizes is None or type(sizes) is int else trace.integer(sizes)
 
 
 def shape_after(name: str, value: Value, *args: Any, **kwargs: Any) -> torch.Size:
@@ -66,13 +68,13 @@ def shape_after(name: str, value: Value, *args: Any, **kwargs: Any) -> torch.Siz
     return _on_hollow(function, value.shape, *others).shape  # type: ignore[no-any-return]
 
 
-def moved(value: Value, function: str, arguments: Any, shape: Sequence[int]) -> Value:
-    text = f"{function}({value.trace.text(value)}, {arguments})"
-    return value.trace.emit(text, Kind(value.dtype, tuple(shape)))
+def moved(value: Value, function: str, arguments: Iterable[Term], shape: Sequence[int]) -> Value:
+    term = function, value.trace.term(value), *arguments
+    return value.trace.emit(term, Kind(value.dtype, tuple(shape)))
 
 
-def sizes_of(value: Value, dims: Sequence[int]) -> str:
-    return f"[{', '.join(f'size({value.name}, {dim})' for dim in dims)}]"
+def sizes_of(value: Value, dims: Iterable[int]) -> list[Term]:
+    return [("size", value.name, str(dim)) for dim in dims]
 
 
 def dim_of(value: Value, dim: Any, more: int = 0) -> int:
@@ -85,19 +87,19 @@ def dim_of(value: Value, dim: Any, more: int = 0) -> int:
 def reshape(value: Value, shape: Sequence[int]) -> Value:
     sizes: list[Any] = [*shape]
     kept = len([*itertools.takewhile(bool, map(operator.eq, value.shape, shape))])
-    sizes[:kept] = (f"size({value.name}, {dim})" for dim in range(kept))
+    sizes[:kept] = sizes_of(value, range(kept))
     if kept < len(shape) and 0 not in shape:
-        sizes[kept] = "-1"
-    return moved(value, "reshape", text_of(value, sizes), shape)
+        sizes[kept] = -1
+    return moved(value, "reshape", [term_of(value, sizes)], shape)
 
 
 def unsqueeze(value: Value, dim: int) -> Value:
     at, shape = dim_of(value, dim, more=1), value.shape
-    return moved(value, "unsqueeze", at, (*shape[:at], 1, *shape[at:]))
+    return moved(value, "unsqueeze", [str(at)], (*shape[:at], 1, *shape[at:]))
 
 
 def arange(trace: Any, end: Any) -> Value:
-    return trace.emit(f"arange({trace.integer(end)})", Kind(torch.int64, (end,)))  # type: ignore[no-any-return]
+    return trace.emit(("arange", trace.integer(end)), Kind(torch.int64, (end,)))  # type: ignore[no-any-return]
 
 
 def _reshaping(name: str, input: Value, *args: Any, **kwargs: Any) -> Any:
@@ -120,14 +122,14 @@ def contiguous(value: Any, memory_format: Any = torch.contiguous_format) -> Any:
         # The result keeps its gradient only if it was contiguous already.
         value.trace.needs_autograd = True
     trace = value.trace
-    traced = functools.partial(trace.emit, f"contiguous({value.name})", lambda: trace.kind(value))
+    traced = functools.partial(trace.emit, ("contiguous", value.name), lambda: trace.kind(value))
     return trace.view(value, traced, torch.Tensor.contiguous, copies=True)
 
 
 def permuted(value: Value, function: Callable[[torch.Tensor], torch.Tensor]) -> Value:
     # Each dimension's size is its number.
     order = [*_on_hollow(function, (*range(value.ndim),)).shape]
-    return moved(value, "permute", order, [value.shape[dim] for dim in order])
+    return moved(value, "permute", [str(order)], [value.shape[dim] for dim in order])
 
 
 def _permuting(name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
@@ -141,7 +143,7 @@ def _expanding(name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
 def expand(input: Value, shape: Sequence[Any]) -> Value:
     old = (None,) * (len(shape) - input.ndim) + (*input.shape,)
     sizes = [-1 if before == size else size for before, size in zip(old, shape, strict=True)]
-    return moved(input, "expand", text_of(input, sizes), shape)
+    return moved(input, "expand", [term_of(input, sizes)], shape)
 
 
 def _bound(given: Any) -> Any:
@@ -156,13 +158,13 @@ def sliced(value: Value, dim: int, part: slice) -> Any:
     if step is not None and step < 1:
         raise refusal("a slice's step must be positive, as in PyTorch; to go backwards, use flip")
     shape = [*value.shape]
-    bounds = ", ".join(text_of(value, each) for each in (start, stop, step))
+    bounds = [term_of(value, each) for each in (start, stop, step)]
     if value.trace.has_symbols and any(map(is_symbolic, (shape[dim], start, stop, step))):
         trace: Any = value.trace
         shape[dim] = trace.unknown_size()
     else:
         shape[dim] = len(range(shape[dim])[start:stop:step])
-    return moved(value, "slice", f"{dim}, {bounds}", shape)
+    return moved(value, "slice", [str(dim), *bounds], shape)
 
 
 def select(input: Value, dim: int, index: int) -> Any:
@@ -170,7 +172,7 @@ def select(input: Value, dim: int, index: int) -> Any:
     size = shape.pop(dim)
     if type(size) is type(index) is int and not -size <= index < size:
         raise IndexError(f"index {index} is out of range for dimension {dim}, of size {size}")
-    return moved(input, "select", f"{dim}, {text_of(input, index)}", shape)
+    return moved(input, "select", [str(dim), term_of(input, index)], shape)
 
 
 def _narrow(input: Value, dim: int, start: int, length: int) -> Any:
@@ -210,7 +212,8 @@ def _integers(given: Sequence[Any]) -> list[int]:
 
 
 def _flip(input: Value, *given: Any, dims: Any = None) -> Value:
-    return moved(input, "flip", _integers(given if dims is None else [dims]), input.shape)
+    flipped = _integers(given if dims is None else [dims])
+    return moved(input, "flip", [str(flipped)], input.shape)
 
 
 def _roll(input: Value, shifts: Any, dims: Any = None) -> Value:
@@ -219,7 +222,7 @@ def _roll(input: Value, shifts: Any, dims: Any = None) -> Value:
         raise refusal(f"`roll` is given {len(shifts)} shifts for {len(dims)} dimensions")
     value = input if dims else reshape(input, [input.numel()])
     for shift, dim in zip(shifts, dims or [0], strict=True):
-        value = moved(value, "roll", f"{text_of(value, shift)}, {dim_of(value, dim)}", value.shape)
+        value = moved(value, "roll", [term_of(value, shift), str(dim_of(value, dim))], value.shape)
     return value if dims else reshape(value, input.shape)
 
 
@@ -228,7 +231,7 @@ def _repeat(input: Value, *given: Any, repeats: Any = None) -> Value:
     if len(counts) < input.ndim:
         raise refusal(f"`repeat` needs a count for each of {input.ndim} dimensions")
     sizes = (1,) * (len(counts) - input.ndim) + input.shape
-    return moved(input, "repeat", text_of(input, counts), [*map(operator.mul, sizes, counts)])
+    return moved(input, "repeat", [term_of(input, counts)], [*map(operator.mul, sizes, counts)])
 
 
 def _tile(input: Value, *given: Any, dims: Any = None) -> Value:
@@ -243,13 +246,13 @@ def repeat_interleave(input: Value, repeats: Any, dim: Any = None, **_: Any) -> 
         input, dim = reshape(input, [input.numel()]), 0
     dim, shape = dim_of(input, dim), [*input.shape]
     shape[dim] *= (repeats := operator.index(repeats))
-    return moved(input, "repeat_interleave", f"{repeats}, {dim}", shape)
+    return moved(input, "repeat_interleave", [str(repeats), str(dim)], shape)
 
 
 def _joined(name: str, values: Sequence[Value], dim: int, shape: Sequence[int]) -> Value:
     trace = values[0].trace
-    names = ", ".join(str(trace.text(each)) for each in values)
-    return trace.emit(f"{name}([{names}], {dim})", Kind(values[0].dtype, tuple(shape)))
+    names = LIST, *map(trace.term, values)
+    return trace.emit((name, names, str(dim)), Kind(values[0].dtype, tuple(shape)))
 
 
 def _values(tensors: Sequence[Any]) -> list[Value]:
@@ -310,8 +313,8 @@ def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: Any = N
         return input
     for at, width in enumerate(widths[: 2 * len(shape)]):
         shape[-1 - at // 2] += width
-    fill = input.trace.text(0 if value is None else value)
-    return moved(input, "pad", f"{text_of(input, widths)}, {fill}", shape)
+    fill: Any = input.trace.term(0 if value is None else value)
+    return moved(input, "pad", [term_of(input, widths), fill], shape)
 
 
 def interpolate(
@@ -362,7 +365,7 @@ def _triangle(name: str, input: Value, diagonal: int = 0) -> Any:
 
 
 def detach(input: Value) -> Value:
-    return input.trace.emit(f"detach({input.name})", lambda: input.trace.kind(input))
+    return input.trace.emit(("detach", input.name), lambda: input.trace.kind(input))
 
 
 def _each(operation: Operation, names: str) -> dict[str, Operation]:

@@ -24,6 +24,7 @@ from .._library import Error
 from .fused import Fused, device_among
 from .fused_operator import run_as_operator
 from .fusion import Fusion
+from .terms import Name
 from .trace import Kind
 from .values import Value
 
@@ -73,7 +74,7 @@ class _WatchedFusion(Fusion):
         with unwatched():
             return super().infer(function, args, kwargs)
 
-    def slot(self, tensor: Tensor) -> str:
+    def slot(self, tensor: Tensor) -> Name:
         if not _is_plain(tensor):
             raise Error("the operator takes no subclass of Tensor")
         return super().slot(tensor)

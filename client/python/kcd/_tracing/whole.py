@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import indexing, views
 from .sources import refusal
+from .terms import Name, Term
 from .trace import Kind, Trace
 from .values import Value, untraceable
 
@@ -26,21 +27,21 @@ class WholeTrace(Trace):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         # The 0-d tensors that are on the CPU, though the kernel is not.
-        self.from_cpu: set[str] = set()
+        self.from_cpu: set[Name] = set()
         # Whether it has a result that many elements go into, as a sum or a scan has.
         self.folds = False
         # Whether it or its gradient adds at indices, in an order that is fixed only on request.
         self.scatters = False
         # A few numbers for each row, which spare a gradient a pass over a layer's input. Each is
         # the name of that input, and an expression.
-        self.statistics: list[tuple[str, str]] = []
+        self.statistics: list[tuple[Name, Term]] = []
 
-    def integer(self, size: Any) -> str:
-        """The text of a size, a dimension or a bound."""
+    def integer(self, size: Any) -> Term:
+        """The term of a size, a dimension or a bound."""
         return str(operator.index(size))
 
-    def promoted(self, text: str, dtype: torch.dtype) -> Value:
-        return self.emit(text, Kind(dtype))
+    def promoted(self, term: Term, dtype: torch.dtype) -> Value:
+        return self.emit(term, Kind(dtype))
 
     def input_of(self, value: Any) -> Tensor | None:
         """The tensor that an operand is, if it is an input with dimensions or a view of one."""
@@ -99,6 +100,6 @@ class WholeTrace(Trace):
             return Kind(dtype, (*(n for at, n in enumerate(kept) if keepdim or at not in reduced),))
 
         self.folds = True
-        more = f", {self.text(correction)}" if name in ("var", "std") else ""
-        rest = "" if is_statistic else f", {bool(keepdim)}{more}"
-        return self.emit(f"{name}({self.text(value)}, {dims}{rest})", kind)
+        more = [self.term(correction)] if name in ("var", "std") else []
+        rest = [] if is_statistic else [str(bool(keepdim)), *more]
+        return self.emit((name, self.term(value), str(dims), *rest), kind)

@@ -78,10 +78,10 @@ def pooled(name: str, x: Value, window: Window, ceil_mode: bool, *more: Any) -> 
         count = span // max(stride, 1) + 1
         shape[dim] = count - (ceil_mode and (count - 1) * stride >= length + padding)
     lists = window[:3] if name == "avg_pool" else window
-    text = f"{name}({x.name}, {', '.join(map(str, (*lists, bool(ceil_mode), *more)))})"
+    term = name, x.name, *map(str, (*lists, bool(ceil_mode), *more))
     dtype = window.offsets_dtype() if name == "max_pool_offsets" else x.dtype
     trace.folds = True
-    return x.trace.emit(text, Kind(dtype, tuple(shape)))
+    return x.trace.emit(term, Kind(dtype, tuple(shape)))
 
 
 def max_pool(
@@ -102,7 +102,7 @@ def max_pool(
 
     def places(dim: int) -> Value:
         kind = Kind(torch.int64, (offsets.shape[dim],))
-        return input.trace.emit(f"arange(size({offsets.name}, {dim}))", kind)
+        return input.trace.emit(("arange", *views.sizes_of(offsets, [dim])), kind)
 
     return result, window.indices(offsets, input.shape[-rank:], places)
 
@@ -143,7 +143,7 @@ def unfold(input: Value, dimension: int, size: int, step: int) -> Any:
     dim, shape = views.dim_of(input, dimension), [*input.shape]
     size, step = operator.index(size), operator.index(step)
     shape[dim] = (shape[dim] - size) // max(step, 1) + 1
-    return views.moved(input, "unfold", f"{dim}, {size}, {step}", (*shape, size))
+    return views.moved(input, "unfold", map(str, (dim, size, step)), (*shape, size))
 
 
 _POOLS: dict[str, views.Operation] = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +14,8 @@ from .._attachments import may_have_tangents, refuse_tangent
 from .._kernel import Kernel
 from .._library import Error, warn_user
 from .._tracing.program import program_of, target_of
-from .._tracing.trace import Traced, reads
+from .._tracing.terms import Text
+from .._tracing.trace import Traced
 
 _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 # The named tensors whose fields are Attention's own. The others' are those of its `sequences`.
@@ -285,14 +285,9 @@ class Attend(torch.autograd.Function):
         return None, *gradients
 
 
-@functools.lru_cache(256)
-def _slots_in(text: str) -> tuple[int, ...]:
-    return tuple(sorted({int(slot) for slot in re.findall(r"\bt(\d+)", text)}))
-
-
 def learned_slots(traced: Traced) -> tuple[int, ...]:
     """Those of the score mod's tensors that require a gradient."""
-    return (*[s for s in _slots_in(traced.texts[1]) if traced.tensors[s].requires_grad],)
+    return (*[s for s in traced.texts[1].tensor_slots if traced.tensors[s].requires_grad],)
 
 
 @functools.lru_cache(256)
@@ -301,7 +296,7 @@ def with_learned(options: Options, learned: tuple[int, ...]) -> Options:
     return options._replace(learned=learned)
 
 
-def _with_fitted_lists(tensors: Sequence[Tensor], mask_text: str) -> Sequence[Tensor]:
+def _with_fitted_lists(tensors: Sequence[Tensor], mask_text: Text) -> Sequence[Tensor]:
     """For a block mask that was built for another batch, or for other heads, than the query's."""
     query, key, value, *lists = tensors
     for dim, variable in enumerate("bh"):
@@ -310,7 +305,7 @@ def _with_fitted_lists(tensors: Sequence[Tensor], mask_text: str) -> Sequence[Te
             continue
         if size > wanted:
             lists = [each.narrow(dim, 0, wanted) for each in lists]
-        elif size == 0 or reads(mask_text, variable):
+        elif size == 0 or mask_text.reads(variable):
             raise Error(
                 f"block_mask was built with {variable.upper()}={size}, and has no lists for the "
                 f"rest of the query's {wanted}; create one with {variable.upper()}={wanted}"

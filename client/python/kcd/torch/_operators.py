@@ -21,6 +21,7 @@ from torch import Tensor
 from .._custom_ops import BelowAutograd, add_node, freeze, register_autograd, settings_in
 from .._library import Error
 from .._tracing.sources import Sources
+from .._tracing.stored import read_text
 from .._tracing.trace import Traced
 from ._attention import (
     Attend,
@@ -44,7 +45,7 @@ def _freeze(traced: Traced, **settings: Any) -> tuple[list[int], str]:
 def thaw(captured: Sequence[Tensor], integers: Sequence[int], frozen: str) -> Traced:
     fields, remaining = settings_in(frozen), iter(integers)
     numbers = [next(remaining) if number is None else number for number in fields["floats"]]
-    return Traced(tuple(fields["texts"]), captured, numbers, lambda: Sources([], []))
+    return Traced((*map(read_text, fields["texts"]),), captured, numbers, lambda: Sources([], []))
 
 
 @functools.lru_cache(256)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._library import Error
-from .._tracing.trace import Traced, reads
+from .._tracing.terms import ASSIGN, PASSED, VARIABLES, text_from
+from .._tracing.trace import Traced
 from ._attention import BATCH_DIMS, HEAD_DIMS, Options, all_inputs
 from ._operators import Operators, build_lists_as_operator
 
@@ -133,10 +134,12 @@ class _Shards:
 
 def _starting_at(traced: Traced, starts: dict[str, int]) -> Traced:
     """The mods see global indices. The starts are passed at launch, so ranks share kernels."""
-    slots = enumerate(starts, len(traced.numbers))
-    shifts = {name: f"{name} = {name} + n{slot}" for slot, name in slots}
+    shifts = {
+        name: (ASSIGN, VARIABLES[name], ("+", VARIABLES[name], PASSED[slot]))
+        for slot, name in enumerate(starts, len(traced.numbers))
+    }
     texts = [
-        "\n".join([*(line for name, line in shifts.items() if reads(text, name)), text])
+        text_from((*(line for name, line in shifts.items() if text.reads(name)), *text.lines))
         for text in traced.texts
     ]
     return traced._replace(texts=(*texts,), numbers=[*traced.numbers, *starts.values()])

@@ -6,7 +6,7 @@ of packed sequences need no change.
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,14 +14,23 @@ from torch import Tensor
 
 from .._custom_ops import sample_by_sample, settings_in
 from .._library import Error
-from .._tracing.trace import Traced, reads
+from .._tracing.terms import (
+    ASSIGN,
+    INTEGERS,
+    TENSORS,
+    VARIABLES,
+    Name,
+    Term,
+    Text,
+    text_from,
+    with_first_index,
+)
+from .._tracing.trace import Traced
 from . import _operators
 from ._attention import HEAD_DIMS, Options
 from ._operators import Operators, build_lists_as_operator, call_of, thaw
 
 Dims = Sequence[int | None]
-
-_USE_OF_TENSOR = re.compile(r"\bt(\d+)\b(\[?)")
 
 
 def _samples_first(tensor: Tensor, dim: int | None, count: int) -> Tensor:
@@ -39,6 +48,16 @@ def _unfolded(tensor: Tensor, head_dim: int, count: int) -> Tensor:
     return tensor.unflatten(head_dim, (count, -1)).movedim(head_dim, 0)  # type: ignore[no-any-return,no-untyped-call]
 
 
+@functools.lru_cache(256)
+def _by_sample(text: Text, mapped: frozenset[Name], slot: int) -> Text:
+    """A mod for folded heads. The number in `slot` is that of one sample's heads."""
+    # An outer vmap rewrites the result again, and takes a later slot, and so another name.
+    h, heads, sample = VARIABLES["h"], INTEGERS[slot], f"sample{slot}"
+    lines: list[Term] = [(ASSIGN, sample, ("//", h, heads))] if mapped & text.names else []
+    lines += [(ASSIGN, h, ("%", h, heads))] if text.reads("h") else []
+    return text_from((*lines, *(with_first_index(line, mapped, sample) for line in text.lines)))
+
+
 def _for_all_samples(
     traced: Traced, dims: Dims, count: int, heads: int, learned: Collection[int] = ()
 ) -> Traced:
@@ -47,24 +66,11 @@ def _for_all_samples(
     A `learned` tensor is repeated for each sample, so that each has its own gradient.
     """
     mapped = {slot for slot, dim in enumerate(dims) if dim is not None}.union(learned)
-    # An outer vmap rewrites these texts again, and takes a later slot, and so another name.
-    divisor, sample = f"i{len(traced.numbers)}", f"sample{len(traced.numbers)}"
-
-    def with_sample(use: re.Match[str]) -> str:
-        if int(use[1]) not in mapped:
-            return use[0]
-        return f"{use[0]}{sample}, " if use[2] else f"{use[0]}[{sample}]"
-
-    def rewritten(text: str) -> str:
-        indexed = _USE_OF_TENSOR.sub(with_sample, text)
-        lines = [f"{sample} = h // {divisor}"] if indexed != text else []
-        lines += [f"h = h % {divisor}"] if reads(text, "h") else []
-        return "\n".join([*lines, indexed])
-
     tensors = [*traced.tensors]
     for slot in mapped:
         tensors[slot] = _samples_first(tensors[slot], dims[slot], count).contiguous()
-    texts = (*map(rewritten, traced.texts),)
+    names = frozenset(TENSORS[slot] for slot in mapped)
+    texts = (*(_by_sample(text, names, len(traced.numbers)) for text in traced.texts),)
     return traced._replace(texts=texts, tensors=tensors, numbers=[*traced.numbers, heads])
 
 

@@ -18,6 +18,7 @@ from ..._frameworks import Torch, TorchOnHost
 from ..._kernel import Kernel
 from ..._library import Error
 from ..._native import Calls, native
+from ..._tracing.terms import ASSIGN, render
 from ..._tracing.trace import dtype_name
 from .sizes import Size, Sizes, evaluate, layout_of, symbols_in
 from .tracing import RegionTrace
@@ -83,15 +84,16 @@ def plan_of(trace: RegionTrace, outputs: Sequence[Node], deterministic: bool) ->
         return Layout(node.meta["val"].dtype, *layout_of(node.meta["val"]))
 
     named = {f"out{at}": node for at, node in enumerate(outputs)}
+    stores = [(ASSIGN, name, trace.name(node)) for name, node in named.items()]
     return Plan(
         trace.device,
-        "\n".join(trace.lines + [f"{name} = {trace.name(x)}" for name, x in named.items()]),
+        "\n".join(map(render, trace.lines + stores)),
         deterministic and trace.scatters,
         tuple((name, layout(node)) for name, node in trace.inputs.items()),
         tuple((name, layout(node)) for name, node in named.items()),
         tuple((name, Layout(torch.uint8, (size,), (0,))) for size, name in trace.rulers.items()),
-        tuple((name, number.dtype) for number, name in trace.passed_numbers.items()),
-        tuple((name, size) for size, name in trace.passed_sizes.items()),
+        tuple((name.text, number.dtype) for number, name in trace.passed_numbers.items()),
+        tuple((name.text, size) for size, name in trace.passed_sizes.items()),
     )
 
 

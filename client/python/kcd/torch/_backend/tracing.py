@@ -19,6 +19,7 @@ from ..._tracing import devices
 from ..._tracing.aten import operation_for
 from ..._tracing.casts import cast
 from ..._tracing.program import literal
+from ..._tracing.terms import ASSIGN, INTEGERS, PASSED, TENSORS, Name, Term
 from ..._tracing.trace import Kind
 from ..._tracing.values import Value
 from ..._tracing.views import is_symbolic
@@ -26,7 +27,7 @@ from ..._tracing.whole import WholeTrace
 from .nodes import Unsupported, is_view, lends_first, results_of
 from .sizes import Size, layout_of, symbols_in, tidy
 
-_INFIX = {"Add": " + ", "Mul": " * ", "FloorDiv": " // ", "Mod": " % ", "PythonMod": " % "}
+_INFIX = {"Add": "+", "Mul": "*", "FloorDiv": "//", "Mod": "%", "PythonMod": "%"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +54,11 @@ class RegionTrace(WholeTrace):
         self._values: dict[Node, Any] = {}
         # The operands of the launch, by their names in the code.
         self.inputs: dict[str, Node] = {}
-        self.passed_numbers: dict[Number, str] = {}
-        self.passed_sizes: dict[Size, str] = {}
+        self.passed_numbers: dict[Number, Name] = {}
+        self.passed_sizes: dict[Size, Name] = {}
         # The lengths of tensors that are passed only so that the code can ask for them.
         self.rulers: dict[Size, str] = {}
-        self._measured: dict[Size, str] = {}
+        self._measured: dict[Size, Term] = {}
         # Those of the operator that is being traced.
         self.results: list[Any] = []
 
@@ -67,7 +68,7 @@ class RegionTrace(WholeTrace):
             for node in nodes:
                 self._values[node] = self._apply(node)
 
-    def name(self, node: Node) -> str:
+    def name(self, node: Node) -> Name:
         return self._values[node].name  # type: ignore[no-any-return]
 
     def _apply(self, node: Any) -> Any:
@@ -96,10 +97,10 @@ class RegionTrace(WholeTrace):
         self._note_kind(value.name, kind)
         return value
 
-    def _note_kind(self, name: str, kind: Kind) -> None:
+    def _note_kind(self, name: Name, kind: Kind) -> None:
         self._kinds[name] = kind
         for dim, size in enumerate(kind.shape):
-            self._measured.setdefault(size, f"size({name}, {dim})")
+            self._measured.setdefault(size, ("size", name, str(dim)))
 
     def _operand(self, node: Node) -> Any:
         if node not in self._values:
@@ -121,14 +122,14 @@ class RegionTrace(WholeTrace):
             value = self.constant(Number(node, wide), example.dtype)
             self.from_cpu.add(value.name)
             return value
-        name = f"t{len(self.inputs)}"
-        self.inputs[name] = node
+        name = TENSORS[len(self.inputs)]
+        self.inputs[name.text] = node
         self._note_kind(name, _kind_of(example))
         return Value(self, name)
 
-    def emit(self, text: str, origin: Any) -> Value:
-        value = super().emit(text, origin)
-        self.lines[-1] = f"{value.name} = {devices.as_on_its_device(self, value.name, text)}"
+    def emit(self, term: Term, origin: Any) -> Value:
+        value = super().emit(term, origin)
+        self.lines[-1] = ASSIGN, value.name, devices.as_on_its_device(self, value.name, term)
         return value
 
     def kind(self, value: Value) -> Kind:
@@ -141,15 +142,15 @@ class RegionTrace(WholeTrace):
             return 1.0 if operand.dtype.is_floating_point else 1
         return 1 if is_symbolic(operand) else operand
 
-    def text(self, operand: Any) -> str | None:
+    def term(self, operand: Any) -> Name | str | None:
         if isinstance(operand, Number):
-            return self.passed_numbers.setdefault(operand, f"n{len(self.passed_numbers)}")
+            return self.passed_numbers.setdefault(operand, PASSED[len(self.passed_numbers)])
         if is_symbolic(operand):
             self._require_known(operand)
-            return self.passed_sizes.setdefault(operand, f"i{len(self.passed_sizes)}")
+            return self.passed_sizes.setdefault(operand, INTEGERS[len(self.passed_sizes)])
         if type(operand) is int and not -(2**63) <= operand < 2**63:
             raise Unsupported("a number is too large for int64")
-        return literal(operand) if type(operand) in (int, float) else super().text(operand)
+        return literal(operand) if type(operand) in (int, float) else super().term(operand)
 
     def unknown_size(self) -> Size:
         """For a shape that a rule need not know. It cannot be written in the code."""
@@ -159,29 +160,29 @@ class RegionTrace(WholeTrace):
         if not symbols_in([size]) <= self._symbols:
             raise Unsupported("a size does not follow from those of the inputs")
 
-    def integer(self, size: Size) -> str:
+    def integer(self, size: Size) -> Term:
         """The language takes no scalar here, only literals and the sizes of tensors."""
         if not is_symbolic(size):
             return literal(operator.index(size))
         self._require_known(size)
         if size.is_Integer:
             return literal(int(size))
-        if text := self._measured.get(size):
-            return text
+        if term := self._measured.get(size):
+            return term
         function, parts = type(size).__name__, size.args
         if function == "floor":
             function, parts = "FloorDiv", sympy.together(parts[0]).as_numer_denom()
         elif function == "Pow" and parts[1].is_Integer and parts[1] > 0:
             function, parts = "Mul", [parts[0]] * parts[1]
         if function in _INFIX and all(each.is_integer for each in parts):
-            return f"({_INFIX[function].join(map(self.integer, parts))})"
+            return _INFIX[function], *map(self.integer, parts)
         if function in ("Min", "Max"):
             return functools.reduce(
-                f"{function.lower()}({{}}, {{}})".format, map(self.integer, parts)
+                lambda left, right: (function.lower(), left, right), map(self.integer, parts)
             )
         if not size.is_nonnegative:
             raise Unsupported("a dynamic size or bound may be negative")
-        return f"size({self.rulers.setdefault(size, f'ruler{len(self.rulers)}')}, 0)"
+        return "size", self.rulers.setdefault(size, f"ruler{len(self.rulers)}"), "0"
 
 
 def _kind_of(tensor: torch.Tensor) -> Kind:
