@@ -1,7 +1,14 @@
 """Softmaxes and norms as ATen has them, with the statistics that their gradients need.
 
-The forward formulas take tensors as well as traced values. So the backend can have AOTAutograd
-trace them, and keep a few numbers for each row in place of a whole result.
+kernels/program/layers.cc has these layers too, and kcd.fuse and the rows of aten.py call those
+wherever they can. These formulas serve where they cannot:
+
+- AOTAutograd has to see a statistic to keep it in place of a whole result, which halves what
+  cross-entropy keeps. So the forward formulas take tensors as well as traced values, and the
+  backend has them traced. A mod's softmax uses them too, since its kernel has no folds.
+- ATen gives a norm's gradient the reciprocal deviation and no `eps`, and a softmax's only the
+  result. The language's `grad` starts from the input, and `known` can give it neither of those, so
+  it would take up to two more passes over each row.
 """
 
 from __future__ import annotations
