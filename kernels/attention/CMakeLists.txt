@@ -2,14 +2,17 @@ target_sources(kcd_kernels PRIVATE
   attention.cc
   backward/backward.cc
   backward/captured_gradients.cc
+  backward/shape.cc
   common/kernel.cc
   common/named_operands.cc
   common/problem.cc
   common/sequences.cc
+  common/splits.cc
   forward/decode.cc
   forward/forward.cc
   forward/hopper.cc
   forward/outputs.cc
+  forward/parts.cc
   forward/tiling.cc
   mainloop/context.cc
   mainloop/key_walk.cc
@@ -19,5 +22,6 @@ target_sources(kcd_kernels PRIVATE
   mods/mask_bounds.cc
   mods/mods.cc
   mods/staged.cc
+  mods/table.cc
   sequences/index.cc
 )

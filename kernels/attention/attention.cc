@@ -79,6 +79,7 @@ absl::Status PlanAttention(const v1::CompileKernelRequest& request, const Operan
   // Without a score mod, kernels fold the scale into the exponent. That needs an ordinary positive
   // scale, and rounds too coarsely for float32.
   if (single || problem.scale < 0x1p-40F || problem.scale > 0x1p40F) mods.ForceScoreMod();
+  if (!single) mods.FindTable(problem);
   KCD_ASSIGN_OR_RETURN(Masking masking, Masking::Read(attention, problem, mods, operands, plan));
 
   std::optional<SequenceIndex> index;

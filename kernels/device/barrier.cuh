@@ -26,6 +26,12 @@ class Barrier {
                  : "memory");
   }
 
+  // The same, but leaves the arrival for later.
+  void Expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   // Returns once the phase of this parity is over. On a new barrier, phase 1 is.
   void Wait(unsigned parity) {
     asm volatile(
@@ -42,16 +48,16 @@ class Barrier {
   unsigned long long state_;
 };
 
-// Hands kStages buffers round between one thread that fills them and the threads that read them.
+// Hands kStages buffers round between the threads that fill them and those that read them.
 // Both sides number their uses of it from 0.
 template <int kStages>
 class Pipe {
  public:
   static int Stage(unsigned use) { return use % kStages; }
 
-  void Init(int readers) {
+  void Init(int readers, int writers = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].Init(1);
+      full_[stage].Init(writers);
       empty_[stage].Init(readers);
     }
   }

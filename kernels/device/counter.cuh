@@ -15,6 +15,16 @@ inline void CountUp(unsigned* counter) {
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// These two order nothing else. They suit a count of TMA's stores that have finished.
+inline void CountUpUnordered(unsigned* counter) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+inline unsigned PeekCount(const unsigned* counter) {
+  unsigned count;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 inline void AwaitCount(const unsigned* counter, unsigned count) {
   asm volatile(
       "{ .reg .pred early; .reg .b32 seen;\n"

@@ -33,6 +33,16 @@ unsigned Pack(float low, float high) {
   return pair;
 }
 
+// The first or the second of such a pair.
+template <class T>
+float Unpack(unsigned pair, int which) {
+  if constexpr (kIsHalf<T>) {
+    return op::Cast<float>(op::BitCast<T>(static_cast<unsigned short>(pair >> 16 * which)));
+  } else {
+    return __uint_as_float(which == 0 ? pair << 16 : pair & 0xffff0000);
+  }
+}
+
 template <class T, int kPairs>
 void PackFragment(const float (&from)[2 * kPairs], unsigned (&to)[kPairs]) {
 #pragma unroll

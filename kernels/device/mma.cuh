@@ -1,5 +1,4 @@
-// One warp's matrix products, on any GPU from sm_80 on: mma.sync for 16-bit floats and TF32, and
-// plain fused multiply-adds for IEEE float32.
+// One warp's matrix products, on any GPU from sm_80 on, through mma.sync.
 
 #pragma once
 
@@ -13,6 +12,7 @@ template <class T, int kColumns>
 struct RegisterOperand {
   void Set(const float (&fragment)[kColumns / 2]) { PackFragment<T>(fragment, pairs); }
   void SetPair(int pair, float first, float second) { pairs[pair] = Pack<T>(first, second); }
+  float operator[](int element) const { return Unpack<T>(pairs[element / 2], element % 2); }
 
   // Makes an element 0 otherwise.
   void KeepIf(int element, bool keep) {
@@ -44,6 +44,7 @@ struct RegisterOperand<float, kColumns> {
     values[2 * pair + 1] = second;
   }
 
+  float operator[](int element) const { return values[element]; }
   void KeepIf(int element, bool keep) { values[element] = keep ? values[element] : 0; }
 
   template <class Tile>
@@ -94,10 +95,16 @@ float At(const Operand& operand, int across, int term) {
                               : operand.tile.values[across][term];
 }
 
-inline unsigned ToTf32(float value) {
-  unsigned rounded;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
-  return rounded;
+// Rounds `value` to TF32. Unless kTf32, `low` gets what that leaves out, to a unit in the last
+// place of `value`. The tensor cores ignore its last 13 bits, so adding half of those rounds it.
+template <bool kTf32>
+void Split(float value, unsigned& high, unsigned& low) {
+  if constexpr (kTf32) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high) : "f"(value));
+  } else {
+    asm("cvt.rna.satfinite.tf32.f32 %0, %1;" : "=r"(high) : "f"(value));
+    low = __float_as_uint(value - __uint_as_float(high)) + 0x1000;
+  }
 }
 
 template <class T, int kTerms, int kM, int kCount, class A, class B>
@@ -127,70 +134,39 @@ void AddNarrow(float (&d)[kM][kCount], const A& a, const B& b) {
 }
 
 // The order of a sum's terms is free, so each lane takes the two that an accumulator would give it.
-template <int kTerms, int kCount, class A, class B>
-void AddTf32(float (&d)[kCount], const A& a, const B& b) {
+//
+// Unless kTf32, three products of the numbers' halves give float32's accuracy. The tensor cores
+// round toward zero, so they sum only 8 terms at a time. With kSwapped, the bits are those of the
+// transposed product.
+template <bool kTf32, bool kSwapped, int kTerms, int kCount, class A, class B>
+void AddFloats(float (&d)[kCount], const A& a, const B& b) {
   constexpr int kUnroll = InSharedMemory<A> ? 2 : kTerms;
 #pragma unroll kUnroll
   for (int first = 0; first < kTerms; first += 8) {
     const int term = first + Lane() % 4 * 2;
-    unsigned left[4];
+    unsigned left[2][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (InSharedMemory<A>) {
-        left[i] = ToTf32(At(a, FragmentRow(i % 2), term + i / 2));
+        Split<kTf32>(At(a, FragmentRow(i % 2), term + i / 2), left[0][i], left[1][i]);
       } else {
-        left[i] = ToTf32(a[0].values[first / 2 + i % 2 * 2 + i / 2]);
+        Split<kTf32>(a[0].values[first / 2 + i % 2 * 2 + i / 2], left[0][i], left[1][i]);
       }
     }
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      const int column = 2 * i + Lane() / 4;
-      const unsigned right[2] = {ToTf32(At(b, column, term)), ToTf32(At(b, column, term + 1))};
-      Step<float>(d + i, left, right);
-    }
-  }
-}
-
-// Short runs of terms, added up afterwards, round much less than one long one.
-template <int kTerms, int kCount, class A, class B>
-void AddIeee(float (&d)[kCount], const A& a, const B& b) {
-  // `run` stands for the elements of `d` from `first` on.
-  const auto add_term = [&](auto& run, int first, float top, float bottom, int term) {
-#pragma unroll
-    for (int i = 0; i < static_cast<int>(sizeof run / 4); ++i) {
-      run[i] = fmaf(i / 2 % 2 ? bottom : top, At(b, FragmentColumn(first + i), term), run[i]);
-    }
-  };
-  if constexpr (InSharedMemory<A>) {
-    constexpr int kRun = 8;
-#pragma unroll 1
-    for (int first = 0; first < kTerms; first += kRun) {
-      float run[kCount] = {};
-#pragma unroll
-      for (int term = first; term < first + kRun; ++term) {
-        add_term(run, 0, At(a, FragmentRow(0), term), At(a, FragmentRow(1), term), term);
+      unsigned right[2][2];
+      for (int j = 0; j < 2; ++j)
+        Split<kTf32>(At(b, 2 * i + Lane() / 4, term + j), right[0][j], right[1][j]);
+      if constexpr (kTf32) {
+        Step<float>(d + i, left[0], right[0]);
+      } else {
+        float run[4] = {};
+        Step<float>(run, left[!kSwapped], right[kSwapped]);
+        Step<float>(run, left[kSwapped], right[!kSwapped]);
+        Step<float>(run, left[0], right[0]);
+        for (int j = 0; j < 4; ++j) d[i + j] += run[j];
       }
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) d[i] += run[i];
-    }
-  } else {
-    // Here all the terms are one run, for as many columns at a time as there are spare registers.
-    constexpr int kWidth = kCount % 32 == 0 ? 32 : kCount % 16 == 0 ? 16 : 8;
-#pragma unroll
-    for (int first = 0; first < kCount; first += kWidth) {
-      float run[kWidth] = {};
-#pragma unroll 1
-      for (int owner = 0; owner < 4; ++owner) {
-#pragma unroll
-        for (int i = 0; i < kTerms / 2; ++i) {
-          if (i % 4 >= 2) continue;
-          add_term(run, first, __shfl_sync(kAllLanes, a[0].values[i], owner, 4),
-                   __shfl_sync(kAllLanes, a[0].values[i + 2], owner, 4),
-                   i / 4 * 8 + i % 2 + 2 * owner);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) d[first + i] += run[i];
     }
   }
 }
@@ -199,14 +175,13 @@ void AddIeee(float (&d)[kCount], const A& a, const B& b) {
 
 // d += a b over kTerms terms, for kM fragments one below the other. `b` is a SharedOperand, and `a`
 // is one too, or kM RegisterOperands. For floats kM is 1, and kTf32 chooses their precision.
-template <class T, bool kTf32, int kTerms, int kM, int kCount, class A, class B>
+template <class T, bool kTf32, int kTerms, bool kSwapped = false, int kM, int kCount, class A,
+          class B>
 void AddProduct(float (&d)[kM][kCount], const A& a, const B& b) {
   if constexpr (sizeof(T) == 2) {
     mma::AddNarrow<T, kTerms>(d, a, b);
-  } else if constexpr (kTf32) {
-    mma::AddTf32<kTerms>(d[0], a, b);
   } else {
-    mma::AddIeee<kTerms>(d[0], a, b);
+    mma::AddFloats<kTf32, kSwapped, kTerms>(d[0], a, b);
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/device/barrier.cuh"
+#include "kernels/device/fragment.cuh"
 #include "kernels/device/row_range.cuh"
 #include "kernels/device/shared_tile.cuh"
 
@@ -76,6 +77,13 @@ void PrefetchTile(const Box& box) {
   }
 }
 
+// The first use of a map would otherwise wait for it to come from memory.
+template <class... Maps>
+void PrefetchMaps(const Maps&... maps) {
+  const auto prefetch = [](const Box& box) { asm volatile("prefetch.tensormap [%0];" ::"l"(&box.map)); };
+  (prefetch(BoxOf(maps, {})), ...);
+}
+
 inline void PrefetchBytes(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 }
@@ -111,8 +119,39 @@ inline void CommitStores() { asm volatile("cp.async.bulk.commit_group;" ::: "mem
 // Returns once this thread's committed stores have read their shared memory.
 inline void AwaitStoresRead() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Returns once they have written, too.
-inline void AwaitStores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+// Returns once all but the kPending newest have written, too.
+template <int kPending = 0>
+void AwaitStores() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// A whole warp stores kColumns of a fragment (fragment.cuh), of which `pair(i)` gives each lane's
+// packed pair i. They pass through `tile`, which is the warp's own, in as many turns as that needs.
+// Lane 0 commits one store for each turn.
+template <int kColumns, class Tile, class Map, class Pair>
+void StoreThrough(Tile& tile, const Map& map, RowRange rows, int first_column, Pair pair) {
+#pragma unroll
+  for (int first = 0; first < kColumns; first += Tile::kColumns) {
+    if (Lane() == 0) AwaitStoresRead();
+    __syncwarp();
+#pragma unroll
+    for (int column = first; column < first + Tile::kColumns && column < kColumns; column += 16) {
+      const int i = column / 4;
+      const unsigned pairs[4] = {pair(i), pair(i + 1), pair(i + 2), pair(i + 3)};
+      StoreMatrices(tile.Fragment(0, column - first), pairs);
+    }
+    FenceForAsyncUnits();
+    __syncwarp();
+    if (Lane() != 0) continue;
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns && first + column < kColumns;
+         column += kPanelColumns) {
+      if (rows.first >= rows.end) break;
+      StoreBox(BoxOf(map, rows), first_column + first + column, tile.Panel(column / kPanelColumns));
+    }
+    CommitStores();
+  }
+}
 
 // Orders this thread's plain writes to global memory before TMA's accesses.
 inline void FenceGlobalForTma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

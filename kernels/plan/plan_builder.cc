@@ -11,8 +11,6 @@ namespace kcd {
 namespace {
 
 constexpr int64_t kWorkspaceAlignment = 256;
-// The count of an H100 SXM. It is only an example, and no planner branches on it.
-constexpr int64_t kExampleSmCount = 132;
 
 }  // namespace
 
@@ -114,9 +112,7 @@ bool PlanBuilder::Aligned(const PlanTensor& tensor, uint32_t bytes) {
   return true;
 }
 
-SymInt PlanBuilder::SmCount() {
-  return values_.Leaf(v1::Value::OP_SM_COUNT, 0, 0, kExampleSmCount);
-}
+SymInt PlanBuilder::SmCount() { return values_.Leaf(v1::Value::OP_SM_COUNT, 0, 0, kUsualSmCount); }
 
 absl::Status PlanBuilder::Require(SymBool condition, const std::string& message,
                                   std::initializer_list<SymInt> args) {
@@ -220,6 +216,9 @@ absl::StatusOr<PlannedKernel> PlanBuilder::Finish() && {
   plan().set_workspace_bytes(Index(workspace_bytes_));
   if (values_.overflowed()) {
     return InvalidArgument("the tensors' sizes are too large together for 64-bit offsets");
+  }
+  if (values_.guards_device()) {
+    return absl::InternalError("the planner branched on the count of multiprocessors");
   }
   return std::move(result_);
 }

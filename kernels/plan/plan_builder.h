@@ -16,6 +16,10 @@
 
 namespace kcd {
 
+// That of an H100 SXM or an H200. A request does not say which GPU will run it, so this chooses
+// among variants, and PlanBuilder::SmCount only sizes their launches.
+inline constexpr int kUsualSmCount = 132;
+
 struct PlanTensor {
   uint32_t index;
   std::string name;

@@ -1,5 +1,6 @@
 #include "kernels/plan/sym_int.h"
 
+#include <algorithm>
 #include <array>
 
 #include "proto/support/values.h"
@@ -167,6 +168,15 @@ void ValueProgram::Guard(SymBool condition, v1::Guard::Kind kind, const std::str
   guard.set_kind(kind);
   guard.set_message(message);
   for (const SymInt arg : args) guard.add_message_args(Index(arg));
+}
+
+bool ValueProgram::guards_device() const {
+  std::vector<bool> reads;
+  const auto is_read = [&](uint32_t index) -> bool { return reads[index]; };
+  for (const Value& value : plan_.values()) {
+    reads.push_back(value.op() == Value::OP_SM_COUNT || std::ranges::any_of(value.args(), is_read));
+  }
+  return std::ranges::any_of(guarded_, is_read);
 }
 
 uint32_t ValueProgram::Intern(const Key& key, const Value& value) {

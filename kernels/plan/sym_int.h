@@ -117,6 +117,8 @@ class ValueProgram {
 
   // Whether some value does not fit an int64 for the example.
   bool overflowed() const { return overflowed_; }
+  // Whether a guard reads the device. No request could then give a plan for some other devices.
+  bool guards_device() const;
 
  private:
   friend class SymInt;

@@ -76,14 +76,16 @@ def largest(tensor):
     return finite.abs().max().item() if finite.numel() else 0.0
 
 
-def assert_as_accurate(name, actual, exact, plain, *, times=2, magnitude=0.0):
-    """At most `times` the error of `plain`, plus one unit in the largest value's last place."""
+def assert_as_accurate(name, actual, exact, plain, *, times=2, magnitude=0.0, dtype=None):
+    """At most `times` the error of `plain`, plus one unit in the largest value's last place. That
+    place is in `dtype`, which by default is the result's."""
+    precision = torch.finfo(dtype or actual.dtype)
     assert actual.shape == exact.shape, name
     infinite = exact.isinf()
     assert torch.equal(actual[infinite].double(), exact[infinite]), f"{name}: infinities differ"
     assert actual[~infinite].isfinite().all(), f"{name}: not finite"
-    magnitude = max(magnitude, largest(exact), torch.finfo(actual.dtype).tiny)
-    unit = torch.finfo(actual.dtype).eps * 2 ** math.floor(math.log2(magnitude))
+    magnitude = max(magnitude, largest(exact), precision.tiny)
+    unit = precision.eps * 2 ** math.floor(math.log2(magnitude))
     error, plain_error = (largest(x.double() - exact) for x in (actual, plain))
     assert error <= times * plain_error + unit, (
         f"{name}: off by {error:.3g}; plain PyTorch by {plain_error:.3g}; one unit is {unit:.3g}"
@@ -273,8 +275,9 @@ class Case:
             # That of a captured tensor is summed from terms with the inputs' precision.
             assert_as_accurate(
                 f"grad_{name}",
-                actual.to(self.query.dtype),
+                actual,
                 *references,
                 times=3,
                 magnitude=magnitude,
+                dtype=self.query.dtype,
             )

@@ -14,6 +14,8 @@ SCORE_MODS = [
     "score + bias[b, (q_idx - kv_idx) % 13]",
     "where((q_idx + kv_idx) % 4 == 0, score * slopes[h], sigmoid(score) - 1)",
 ]
+# Sequences have no table of scores.
+TABLE = "score + pairs[h, q_idx, kv_idx]"
 MASK_MODS = [
     "",
     "q_idx + shift >= kv_idx",
@@ -22,6 +24,7 @@ MASK_MODS = [
     "(kv_idx // 64 + q_idx // 96 + h + b) % 3 == 0",
 ]
 DIMS = [(64, 64)] * 3 + [(128, 128)] * 3 + [(16, 16), (40, 72), (192, 128), (256, 256), (27, 27)]
+DIMS += [(32, 32), (80, 80), (96, 96)]
 LAYOUTS = ["plain"] * 3 + ["transposed", "sequence_major", "sliced"] * 2 + ["offset", "columns"]
 
 
@@ -42,7 +45,7 @@ def test_a_random_problem_matches_the_reference(torch, kcd, seed):
     kernel, draw = random.Random(seed // 5), random.Random(~seed)
     dim, value_dim = kernel.choice(DIMS)
     dtype = kernel.choice([torch.bfloat16] * 3 + [torch.float16] * 2 + [torch.float32])
-    score_mod, mask_mod = kernel.choice(SCORE_MODS), kernel.choice(MASK_MODS)
+    score_mod, mask_mod = kernel.choice([*SCORE_MODS, TABLE]), kernel.choice(MASK_MODS)
     options = {"portable": kernel.random() < 0.3, "deterministic": kernel.random() < 0.25}
     block_size = kernel.choice([None] * 5 + [(128, 128), (64, 32), (16, 256)])
     layout, learns = kernel.choice(LAYOUTS), kernel.random() < 0.5
@@ -50,10 +53,14 @@ def test_a_random_problem_matches_the_reference(torch, kcd, seed):
     batch, key_heads = draw.randint(1, 3), draw.randint(1, 3)
     heads = key_heads * draw.choice([1, 1, 2, 5])
     queries, keys = draw_length(draw), draw_length(draw)
+    if draw.random() < 0.15:
+        # So few tiles are split among blocks.
+        queries, keys = draw.sample([draw.randint(17, 130), draw.randint(1100, 4000)], 2)
     tables = {
         "slopes": torch.rand(heads, device="cuda") / 8,
         "cap": draw.choice([2.0, 30.0]),
         "bias": torch.randn(batch, 13, device="cuda"),
+        "pairs": torch.randn(heads, queries, keys, device="cuda").to(dtype),
         "shift": draw.choice([0, keys - queries, -40]),
         "doc": torch.randint(150, (max(queries, keys),), device="cuda").eq(0).cumsum(0),
     }
@@ -71,5 +78,5 @@ def test_a_random_problem_matches_the_reference(torch, kcd, seed):
         queries, keys, dim, dtype, value_dim=value_dim, batch=batch, heads=heads,
         key_heads=key_heads, key_batch=draw.choice([1, batch, batch]), layout=layout,
         score_mod=score_mod, mask_mod=mask_mod, captured=captured, blocks=blocks, options=options,
-        learned=tuple(name for name in ("slopes", "bias") if learns and name in captured),
+        learned=tuple(name for name in ("slopes", "bias", "pairs") if learns and name in captured),
     ).check()  # fmt: skip

@@ -116,12 +116,12 @@ def test_lists_that_point_out_of_range_are_reported(torch, kcd, support, queries
 
 
 def test_the_mesh_example_runs_through_lists_built_for_it(torch, kcd, support):
-    from tests.bench.workloads import mesh_tables
+    from tests.bench.attention_rows import Row, mesh_tables
 
     path = Path(__file__).parents[2] / "examples/mesh.json"
     request = json.loads(path.read_text())
     mask, length = request["attention"]["mask_mod"], request["tensors"][0]["shape"][2]
-    captured = mesh_tables(length)
+    captured = mesh_tables(Row(1, 1, length, 64))
     builder = {"mask_mod": mask, "shape": [1, 1, length, length]}
     built = kcd.compile(support.operands_of(captured) | {"build_block_mask": builder})(**captured)
     q, k, v, _ = torch.randn(1, 1, length, 256, device="cuda").half().split(64, -1)

@@ -23,6 +23,10 @@ PROBLEMS = {
     "portable": (333, 128, CAUSAL | {"options": {"portable": True}}),
     "unaligned": (150, 27, TABLE | {"layout": "offset"}),
     "dropout": (333, 64, CAUSAL | {"options": {"dropout": 0.1}}),
+    "latent_heads": (150, 192, CAUSAL | {"value_dim": 128}),
+    "bias": (150, 64, {"score_mod": "score + pairs[q_idx, kv_idx]", "learned": ("pairs",)}),
+    "split_keys": (20, 64, {"key_heads": 1, "keys": 1500}),
+    "split_queries": (1100, 40, {"key_heads": 1, "keys": 77}),
     "decode": (3, 96, TABLE | {"key_heads": 1}),
 }
 
@@ -33,10 +37,12 @@ def test_attention(torch, kcd, name):
 
     torch.manual_seed(0)
     queries, dim, fields = PROBLEMS[name]
-    keys = max(queries, 301)
+    fields = dict(fields)
+    keys = fields.pop("keys", max(queries, 301))
     tables = {
         "slopes": torch.rand(2, device="cuda") / 8,
         "doc": torch.arange(keys, device="cuda") // 200,
+        "pairs": torch.randn(queries, keys, device="cuda").bfloat16(),
     }
     captured = {name: x for name, x in tables.items() if name in str(fields)}
     if name == "dropout":

@@ -62,7 +62,8 @@ std::string Setting(const v1::CompileKernelRequest& request, const std::string& 
 
 // Binds the plan to the tensors of another request.
 absl::StatusOr<client::BoundPlan> BindTo(const v1::Artifact& artifact,
-                                         const v1::CompileKernelRequest& call) {
+                                         const v1::CompileKernelRequest& call,
+                                         int sm_count = kSmCount) {
   std::vector<client::TensorArgument> tensors;
   for (const v1::Tensor& tensor : call.tensors()) {
     tensors.push_back({tensor.name(),
@@ -72,7 +73,7 @@ absl::StatusOr<client::BoundPlan> BindTo(const v1::Artifact& artifact,
                        {tensor.strides().data(), static_cast<size_t>(tensor.strides_size())}});
   }
   KCD_ASSIGN_OR_RETURN(const auto operands, client::MatchOperands(artifact.plan(), tensors, {}));
-  return client::Bind(artifact.plan(), operands, kSmCount);
+  return client::Bind(artifact.plan(), operands, sm_count);
 }
 
 std::map<std::string, std::string> Sources(const v1::Artifact& artifact) {
@@ -252,6 +253,22 @@ TEST_CASE("An artifact serves just the shapes for which the planner would write 
   CHECK(refused > 0);
 }
 
+TEST_CASE("An artifact serves its own request on a GPU of any size") {
+  CHECK(rc::check([] {
+    const auto length = rc::gen::element(1, 20, 104, 197, 512, 3600);
+    const int64_t batch = *rc::gen::element(1, 2, 11), heads = *rc::gen::element(1, 12);
+    const int64_t dim = *rc::gen::element(64, 128);
+    const Shape query = {batch, heads, *length, dim};
+    auto request = Request("", query, {batch, heads, *length, dim});
+    if (*rc::gen::arbitrary<bool>()) {
+      request.mutable_attention()->set_backward(true);
+      for (const char* name : {"out", "grad_out"}) AddTensor(request, name, "bfloat16", query);
+      AddTensor(request, "lse", "float32", {batch, heads, query[2]});
+    }
+    RC_ASSERT(BindTo(Plan(request), request, *rc::gen::element(1, 16, 78, 114)).ok());
+  }));
+}
+
 TEST_CASE("Names, spacing and the scale cost no compile, and a score mod spares the mask's") {
   const auto sources = [](const std::string& name, const std::string& fields) {
     auto request = Request(fields);
@@ -349,7 +366,8 @@ TEST_CASE("A configuration sets attention's tile, or is refused with the reason"
     return request;
   };
   CHECK(Setting(configured("", 128), "tile") == "128 queries x 128 keys");
-  CHECK(Setting(configured("", 64), "tile") == "192 queries x 128 keys");
+  CHECK(Setting(configured("", 64), "tile") == "128 queries x 128 keys");
+  CHECK(Setting(Request("", {4, 16, 8192, 64}), "tile") == "192 queries x 128 keys");
   CHECK(Setting(configured("tile_queries=192", 128), "tile") == "192 queries x 64 keys");
   CHECK_THAT(Failure(PlanKernel(configured("stages=4", 128))), Has("do not fit in shared memory"));
   CHECK_THAT(Failure(PlanKernel(configured("tile_queries=192", 256))), Has("registers"));

@@ -48,7 +48,7 @@ class Epilogue {
     ForMyStrips(earlier, warp, [&](Strip strip, RowRange queries, float4* values) {
       // There are registers for few loads at a time, so those should not wait for memory.
       if (Lane() == 0) PrefetchBytes(values, 16 * kDim * sizeof(float));
-      sums().Convert<16, kHeadDim>(strip, queries, params_.scale, params_.grad_query);
+      sums().Convert<kDim % 32 == 0 && kSumsApart ? 32 : 16, kHeadDim>(strip, queries, params_.scale, params_.grad_query);
     });
   }
 
@@ -57,9 +57,11 @@ class Epilogue {
     if (has_later()) CountUp(&sums().progress[owner_].summed);
   }
 
+  // Whether some tile's warps will wait for this one's Report.
+  bool has_later() const { return owner_ + sums().margin < sums().owners; }
+
  private:
   const QuerySums<kDim>& sums() const { return params_.query_sums; }
-  bool has_later() const { return owner_ + sums().margin < sums().owners; }
   unsigned full_count() const { return kEpilogueWarps * params_.order.tiles_per_head; }
 
   template <class Action>

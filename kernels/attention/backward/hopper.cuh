@@ -8,284 +8,251 @@
 //   dV += P' dO    dK += dS' Q    dQ = dS K
 //
 // Each warpgroup has 64 keys of its own, and the two meet only for dQ, which sums over all the
-// keys: dS goes through shared memory, and each computes half. At a head dim past 128, 64 keys'
+// keys: dS goes through shared memory, and each computes half. At the widest head dims, 64 keys'
 // gradients fill the registers of both, so they share those keys and take half of the columns each.
+//
+// At narrow head dims, the products are too short to hide that meeting. With kSumsApart, a third
+// warpgroup then computes all of dQ, and the consumers never wait for each other.
+//
+// At wide head dims, shared memory's bandwidth is the limit, and the order of the products matters
+// little. A step's dQ goes to the sums while its dK runs.
+//
+// Three more forms follow the registers that there are:
+//
+//   kWeighsFirst    P' is computed while dP' runs, and dS' while dV does.
+//   kHoldsKeys      K and V stay in registers, which halves what S' and dP' read of shared memory.
+//   kRoundsWeights  There is no room for S' beside dP', so that waits until P' is packed.
 //
 // Needs the generated Params, Captures, mods and constants (backward.cc).
 
 #pragma once
 
-#include "kernels/attention/backward/epilogue.cuh"
-#include "kernels/attention/backward/key_rows.cuh"
-#include "kernels/device/tma.cuh"
-#include "kernels/device/wgmma.cuh"
+#include "kernels/attention/backward/query_share.cuh"
 
 namespace kcd {
 
-constexpr int kConsumerWarps = 8;
-constexpr bool kSharesKeys = kTileKeys == kWarpgroupRows;
-constexpr int kOwnColumns = kSharesKeys ? kDim / 2 : kDim;
-constexpr bool kSplitsQueries = kTileQueries == 2 * kWarpgroupRows;
-constexpr int kSumColumns = kSplitsQueries ? kDim : kDim / 2;
+constexpr int kSharers = kTileKeys == kWarpgroupRows ? 2 : 1;
+constexpr int kOwnKeyColumns = kKeyColumns / kSharers;
+constexpr int kOwnValueColumns = kValueColumns / kSharers;
+constexpr int kKeySteps = kPaddedHeadDim / 16;
+constexpr int kValueSteps = kPaddedValueDim / 16;
 
-using KeyTile = SharedTile<kTileKeys, kDim>;
-using QueryTile = SharedTile<kTileQueries, kDim>;
+// One consumer warp's work on a tile of keys. `use` counts steps through all of the block's tiles.
+class Consumer {
+ public:
+  Consumer(const Params& params, const Captures& captures, Shared& shared, unsigned tile, int warp)
+      : params_(params),
+        shared_(shared),
+        job_(shared.jobs[tile % 2]),
+        keys_(shared.key[tile % kKeyStages]),
+        tile_(tile),
+        warp_(warp),
+        share_(params, shared, tile, warp),
+        rows_(params, captures, first_key(), owns_keys()) {}
 
-struct Shared {
-  KeyTile key;
-  KeyTile value;
-  QueryTile query[kStages];
-  QueryTile grad_out[kStages];
-  // dS is double-buffered, since one warpgroup may write the next while the other still reads the
-  // last.
-  SharedTile<kTileKeys, kTileQueries> grad_scores[2];
-  // Each warp's share of dQ, on its way to the sums.
-  float4 shares[kConsumerWarps][kStagesSums ? kSumColumns * 4 : 1];
-  QueryTerms terms[kStages][kTileQueries / 2];
-  float shifts[kStages][kTileQueries];
-  Step steps[kStages];
-  Pipe<kStages> pipe;
-  // Announces tiles of keys to the consumer and epilogue warps. A rank of -1 ends the work.
-  Work work[2];
-  Pipe<2> work_pipe;
-  // Opens when all of a tile's shares of dQ have arrived in the sums.
-  Barrier summed[2];
-  Pipe<1> key_pipe;
-  // With sequences: the tile that each of `work` stands for, and its FirstRowOf.
-  Work key_tiles[2];
-  int first_rows[2];
-};
-static_assert(sizeof(Shared) == kSharedBytes);
-
-inline const Work& OwnedKeys(const Shared& shared, unsigned tile) {
-  return (kHasSequences ? shared.key_tiles : shared.work)[tile % 2];
-}
-
-inline long long RowOfStep(const Params& params, const Shared& shared, unsigned tile,
-                           const Step& step, int query) {
-  return RowOfSums(params, kHasSequences ? shared.first_rows[tile % 2] : 0, step.b, step.h, query);
-}
-
-// Loads one step's tiles for the consumers. Returns false for the step that marks the end.
-inline bool SendStep(const Params& params, Shared& shared, Step step, unsigned tile, unsigned use) {
-  const int stage = use % kStages;
-  const auto& sums = params.query_sums;
-  const long long row = RowOfStep(params, shared, tile, step, step.first_query);
-  const bool shifted =
-      step.first_query >= 0 && (kWeighEveryRow || sums.IsShifted<kTileQueries>(row));
-  Barrier& landed = shared.pipe.Claim(use);
-  step.shifted = shifted;
-  shared.steps[stage] = step;
-  if (step.first_query < 0) {
-    landed.Arrive();
-    return false;
-  }
-  const int shift_bytes = step.shifted ? sizeof shared.shifts[0] : 0;
-  landed.ArriveExpecting(2 * QueryTile::kBytes + sizeof shared.terms[0] + shift_bytes);
-  const RowRange queries = Sequence(params, step.b).Queries(step.h, step.first_query);
-  LoadTile(shared.query[stage], BoxOf(params.query, queries), landed);
-  LoadTile(shared.grad_out[stage], BoxOf(params.grad_out, queries), landed);
-  LoadBytes(shared.terms[stage], sums.terms + row / 2, sizeof shared.terms[0], landed);
-  if (step.shifted) LoadBytes(shared.shifts[stage], sums.shifts + row, shift_bytes, landed);
-  return true;
-}
-
-// The producer takes the next tile of keys while the consumers are at the last step of the one
-// before.
-inline void RunProducer(const Params& params, Shared& shared) {
-  unsigned use = 0;
-  for (unsigned tile = 0;; ++tile) {
-    const unsigned ticket = atomicAdd(params.query_sums.tickets, 1);
-    const Work work = ticket < params.order.tiles ? params.order.At(ticket) : Work{0, 0, -1};
-    const Work keys = KeyTileOf<kTileKeys>(params, work);
-    Barrier& announced = shared.work_pipe.Claim(tile);
-    shared.work[tile % 2] = work;
-    if constexpr (kHasSequences) {
-      shared.key_tiles[tile % 2] = keys;
-      shared.first_rows[tile % 2] = FirstRowOf(params, keys.b);
-    }
-    announced.Arrive();
-    if (work.rank < 0) return;
-
-    const auto box = [&](const auto& map) {
-      // Reading it again spares registers.
-      const Work own = kHasSequences ? shared.key_tiles[tile % 2] : keys;
-      return BoxOf(map, Sequence(params, own.b).Keys(own.h, own.rank * kTileKeys));
-    };
-    PrefetchTile<KeyTile>(box(params.key));
-    PrefetchTile<KeyTile>(box(params.value));
-    Epilogue(params, work).AwaitCleared();
-    QueryWalk walk(params, kHasSequences ? shared.key_tiles[tile % 2] : keys);
-    for (bool first = true;; first = false) {
-      const bool more = SendStep(params, shared, walk.Next(), tile, use++);
-      if (first) {
-        Barrier& landed = shared.key_pipe.Claim(tile);
-        landed.ArriveExpecting(2 * KeyTile::kBytes);
-        LoadTile(shared.key, box(params.key), landed);
-        LoadTile(shared.value, box(params.value), landed);
-      }
-      if (!more) break;
-    }
-  }
-}
-
-inline void RunEpilogue(const Params& params, Shared& shared, int warp) {
-  for (unsigned tile = 0;; ++tile) {
-    shared.work_pipe.Await(tile);
-    const Work keys = shared.work[tile % 2];
-    if (keys.rank < 0) return;
-    const Epilogue epilogue(params, keys);
-    epilogue.Clear(warp);
-    epilogue.Convert(warp);
-    shared.summed[tile % 2].Wait(tile / 2 % 2);
-    shared.work_pipe.Release(tile);
-    epilogue.Report();
-  }
-}
-
-inline void AddToSums(const Params& params, float4* staging, long long row, int column,
-                      const float (&share)[kSumColumns / 2], int turn) {
-  if constexpr (kDeterministic) {
-    params.query_sums.AddInOrder(row, column, share, turn);
-  } else if constexpr (kStagesSums) {
-    if (Lane() == 0) AwaitStoresRead();
-    __syncwarp();
+  void Run(unsigned& use) {
+    shared_.key_pipe.Await(tile_);
+    const bool has_steps = Uniform(job_.has_steps);
+    if (kHoldsKeys || !has_steps) shared_.value_pipe.Await(tile_);
+    if constexpr (kHoldsKeys) {
 #pragma unroll
-    for (int i = 0; i < kSumColumns / 2; i += 4) {
-      staging[i * 8 + Lane()] = {share[i], share[i + 1], share[i + 2], share[i + 3]};
+      for (int i = 0; i < kKeySteps; ++i)
+        LoadMatrices(keys_.Fragment(warp_key(), 16 * i), held_keys_ + 4 * i);
+#pragma unroll
+      for (int i = 0; i < kValueSteps; ++i) {
+        LoadMatrices(shared_.value.Fragment(warp_key(), 16 * i), held_values_ + 4 * i);
+      }
     }
-    FenceForAsyncUnits();
-    __syncwarp();
-    if (Lane() == 0) {
-      AddFloats(params.query_sums.Fragment(row, column), staging, 16 * kSumColumns * sizeof(float));
-      CommitStores();
+    if (has_steps) {
+      // Or else ptxas computes the descriptors in every lane.
+      use = Uniform(use);
+      for (bool is_first = true; RunStep(use++, is_first);) is_first = false;
+      FinishProducts<0>(grad_key_);
+      Pin(grad_value_);
+      shared_.pipe.Release(use - 1);
+    } else {
+      shared_.value_pipe.Release(tile_);
     }
-  } else {
-    params.query_sums.Add(row, column, share);
+    shared_.key_pipe.Release(tile_);
+    rows_.Finish();
+    StoreGradients();
+    constexpr int kTurns =
+        (kOwnKeyColumns - 1) / kStagingColumns + (kOwnValueColumns - 1) / kStagingColumns + 2;
+    if constexpr (!kSumsApart) HasParts(params_) ? share_.Report<0>() : share_.Report<kTurns>();
   }
-}
 
-// The named barrier at which a warpgroup waits for all of a step's dS. The other only signals it,
-// so the two can run half a step apart, and one's products hide the other's arithmetic.
-inline int GradScoresBarrier(int group, unsigned use) { return 1 + group + use % 2 * 2; }
+ private:
+  int group() const { return warp_ / 4; }
+  int group_key() const { return kSharers == 1 ? group() * kWarpgroupRows : 0; }
+  int warp_key() const { return group_key() + warp_ % 4 * 16; }
+  int first_key() const { return job_.keys.tile * kTileKeys + warp_key(); }
+  int sharer() const { return kSharers == 1 ? 0 : group(); }
+  bool owns_keys() const { return sharer() == 0; }
 
-// `use` counts steps through all of the block's tiles.
-inline void RunTile(const Params& params, const Captures& captures, Shared& shared, unsigned tile,
-                    unsigned& use, int warp) {
-  const Work& keys = OwnedKeys(shared, tile);
-  const int group = warp / 4;
-  const int group_key = kSharesKeys ? 0 : group * kWarpgroupRows;
-  const int warp_key = group_key + warp % 4 * 16;
-  const int own_column = kSharesKeys ? group * kOwnColumns : 0;
-  const int sum_query = kSplitsQueries ? group * kWarpgroupRows : 0;
-  const int sum_column = kSplitsQueries ? 0 : group * kSumColumns;
-  const bool owns_keys = !kSharesKeys || group == 0;
-  KeyRows rows(params, captures, keys.rank * kTileKeys + warp_key, owns_keys);
+  template <int kSteps, class Own, class Tile>
+  void StartScores(float (&to)[kScoreCount], const unsigned* held, const Own& own,
+                   const Tile& tile) {
+    if constexpr (kHoldsKeys) {
+      StartProduct<Element, kSteps>(to, held, SumOverColumns(tile), false);
+    } else {
+      StartProduct<Element, kSteps>(to, SumOverColumns(own, group_key()), SumOverColumns(tile),
+                                    false);
+    }
+  }
 
-  float grad_key[kOwnColumns / 2] = {};
-  float grad_value[kOwnColumns / 2] = {};
-  shared.key_pipe.Await(tile);
-  for (;; ++use) {
+  // Adds to the warpgroup's columns of dK or dV.
+  template <int kCount, class Tile>
+  void StartGradient(float (&to)[kCount], const RegisterOperand<Element, kTileQueries>& left,
+                     const Tile& tile) {
+    StartProduct<Element, kTileQueries / 16>(to, left.pairs,
+                                             SumOverRows(tile, sharer() * 2 * kCount), true);
+  }
+
+  // Returns whether another step follows. It leaves its dK running, and its stage in use.
+  bool RunStep(unsigned use, bool is_first) {
     const int stage = use % kStages;
-    shared.pipe.Await(use);
-    const Step step = shared.steps[stage];
-    if (Uniform(step.first_query) < 0) break;
+    const GradOutTile& grad_out = shared_.grad_out[stage];
+    shared_.pipe.Await(use);
+    // Once products run, a load from shared memory waits for hundreds of cycles.
+    const Step step = shared_.steps[use % kStepSlots];
+    const bool is_last = Uniform(step.last);
+    const TileTerms terms = {shared_.terms[stage], shared_.shifts[stage],
+                             Uniform(step.shifted) != 0};
+    FinishProducts<0>();
+    if (!is_first) shared_.pipe.Release(use - 1);
 
     float scores[kScoreCount];
     float gradients[kScoreCount];
-    StartProduct<Element, (kHeadDim + 15) / 16>(scores, SumOverColumns(shared.key, group_key),
-                                                SumOverColumns(shared.query[stage]), false);
-    StartProduct<Element, (kValueDim + 15) / 16>(gradients, SumOverColumns(shared.value, group_key),
-                                                 SumOverColumns(shared.grad_out[stage]), false);
-    const FragmentMask mask = rows.Enter(step);
-    const TileTerms terms = {shared.terms[stage], shared.shifts[stage], step.shifted != 0};
-    if (!ScoreMod::kPresent && Uniform(terms.shifted)) {
-      FinishProducts<0>(scores);
-      terms.Shift(scores);
-    }
-    FinishProducts<0>(scores);
-    Pin(gradients);
-    const Derivatives derivatives = rows.Differentiate(scores, gradients, step, terms, mask);
-    const unsigned* weights = derivatives.weights[0].pairs;
-    const unsigned* grad_scores = derivatives.grad_scores[0].pairs;
+    const auto start_gradients = [&] {
+      if (!kHoldsKeys && is_first) shared_.value_pipe.Await(tile_);
+      StartScores<kValueSteps>(gradients, held_values_, shared_.value, grad_out);
+    };
+    StartScores<kKeySteps>(scores, held_keys_, keys_, shared_.query[stage]);
+    if constexpr (!kRoundsWeights) start_gradients();
+    const FragmentMask mask = rows_.Enter(step);
+    const auto table = shared_.table.Read<true>(stage, warp_key());
+    FinishProducts<kWeighsFirst && !kRoundsWeights ? 1 : 0>(scores);
+    if constexpr (!kWeighsFirst) Pin(gradients);
+    if (!ScoreMod::kPresent && terms.shifted) terms.Shift(scores);
+    const auto [weights, grad_scores] =
+        rows_.Differentiate(scores, gradients, step, terms, mask, table, [&](const auto& weights) {
+          if constexpr (kRoundsWeights) start_gradients();
+          StartGradient(grad_value_, weights, grad_out);
+          FinishProducts<1>(gradients);
+        });
+    if (is_last) shared_.value_pipe.Release(tile_);
 
-    auto& all_grad_scores = shared.grad_scores[use % 2];
-    if (owns_keys) {
+    Barrier* const written = kSumsApart ? &shared_.scores_pipe.Claim(use) : nullptr;
+    if (owns_keys()) {
 #pragma unroll
       for (int query = 0; query < kTileQueries; query += 16) {
-        StoreMatrices(all_grad_scores.Fragment(warp_key, query), grad_scores + query / 4);
+        StoreMatrices(shared_.grad_scores[use % 2].Fragment(warp_key(), query),
+                      grad_scores[0].pairs + query / 4);
       }
     }
+    // A wide share of dQ does not fit in registers beside the operands of dV and dK.
+    constexpr bool kIsWide = kSumColumns > 64 || kRoundsWeights;
+    if constexpr (!kWeighsFirst) StartGradient(grad_value_, weights[0], grad_out);
+    if constexpr (kSumsApart || kIsWide)
+      StartGradient(grad_key_, grad_scores[0], shared_.query[stage]);
     FenceForAsyncUnits();
-    ArriveNamed(GradScoresBarrier(1 - group, use), kConsumerWarps * 32);
-    StartProduct<Element, kTileQueries / 16>(grad_value, weights,
-                                             SumOverRows(shared.grad_out[stage], own_column), true);
-    StartProduct<Element, kTileQueries / 16>(grad_key, grad_scores,
-                                             SumOverRows(shared.query[stage], own_column), true);
-    SyncNamed(GradScoresBarrier(group, use), kConsumerWarps * 32);
-
-    // A wide share of dQ does not fit in registers beside the operands of the dV and dK products.
-    if constexpr (kSumColumns > 64) FinishProducts<0>(grad_key);
-    float share[kSumColumns / 2];
-    StartProduct<Element, kTileKeys / 16>(share, SumOverRows(all_grad_scores, sum_query),
-                                          SumOverRows(shared.key, sum_column), false);
-    FinishProducts<1>(grad_key);
-    Pin(grad_value);
-    shared.pipe.Release(use);
-    FinishProducts<0>(share);
-    const int query = step.first_query + sum_query + warp % 4 * 16;
-    AddToSums(params, shared.shares[warp], RowOfStep(params, shared, tile, step, query), sum_column,
-              share, step.turn);
+    if constexpr (kSumsApart) {
+      written->Arrive();
+    } else {
+      SyncNamed(1, kConsumerWarps * 32);
+      if constexpr (kIsWide) FinishProducts<0>();
+      Share share;
+      share_.Start(share, use);
+      if constexpr (!kIsWide) StartGradient(grad_key_, grad_scores[0], shared_.query[stage]);
+      FinishProducts<kIsWide ? 0 : 1>(share);
+      share_.Add(share, use);
+      if constexpr (kMoreColumns != 0) share_.AddMore(use);
+    }
+    return !is_last;
   }
-  shared.key_pipe.Release(tile);
-  shared.pipe.Release(use++);
 
-  rows.Finish();
-  const int first_key = keys.rank * kTileKeys + warp_key;
-  const auto own = [&] { return Sequence(params, keys.b).Keys(keys.h, first_key); };
-  params.grad_key.StoreFragment(own(), own_column, grad_key, {params.scale, params.scale});
-  params.grad_value.StoreFragment(own(), own_column, grad_value, {1, 1});
-  if (Lane() == 0) AwaitStores();
-  shared.summed[tile % 2].Arrive();
-}
-
-inline void RunConsumer(const Params& params, const Captures& captures, Shared& shared, int warp) {
-  unsigned use = 0;
-  for (unsigned tile = 0;; ++tile) {
-    shared.work_pipe.Await(tile);
-    if (Uniform(OwnedKeys(shared, tile).rank) < 0) return;
-    RunTile(params, captures, shared, tile, use, warp);
-    shared.work_pipe.Release(tile);
+  void StoreGradients() {
+    const KeyShare keys = job_.keys;
+    const int key_column = sharer() * kOwnKeyColumns;
+    const int value_column = sharer() * kOwnValueColumns;
+    if (HasParts(params_)) {
+      StoreKeyPart(params_, keys, first_key(), key_column, grad_key_);
+      StoreKeyPart(params_, keys, first_key(), kKeyColumns + value_column, grad_value_);
+      return;
+    }
+    const RowRange rows = Sequence(params_, keys.b).Keys(keys.h, first_key());
+    Staging& staging = shared_.staging[warp_];
+    StoreThrough<kOwnValueColumns>(staging, params_.grad_value, rows, value_column, [&](int i) {
+      return Pack<Element>(grad_value_[2 * i], grad_value_[2 * i + 1]);
+    });
+    StoreThrough<kOwnKeyColumns>(staging, params_.grad_key, rows, key_column, [&](int i) {
+      const float scale = params_.scale;
+      // As in StoreFragment, a scale of 0 gives zeros even from NaN.
+      return Pack<Element>(grad_key_[2 * i] * scale, grad_key_[2 * i + 1] * scale) &
+             (scale == 0 ? 0 : ~0U);
+    });
   }
-}
 
-extern "C" __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
+  const Params& params_;
+  Shared& shared_;
+  const Job& job_;
+  const KeyTile& keys_;
+  unsigned tile_;
+  int warp_;
+  QueryShare share_;
+  KeyRows rows_;
+  float grad_key_[kOwnKeyColumns / 2] = {};
+  float grad_value_[kOwnValueColumns / 2] = {};
+  // Unused without kHoldsKeys.
+  unsigned held_keys_[4 * kKeySteps] = {};
+  unsigned held_values_[4 * kValueSteps] = {};
+};
+
+// With the fewest, the producer spills a few words, but it has the time.
+constexpr int kProducerRegisters = kRoundsWeights ? 24 : 40;
+constexpr int kSummerRegisters = 72;
+constexpr int kConsumerRegisters =
+    ((kSumsApart ? 512 - kSummerRegisters : 504) - kProducerRegisters) / 2;
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_backward(const __grid_constant__ Params params,
                        const __grid_constant__ Captures captures) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   if (threadIdx.x == 0) {
+    PrefetchMaps(params.query, params.key, params.value, params.grad_out, params.grad_key,
+                 params.grad_value);
     shared.pipe.Init(kConsumerWarps * 32);
-    shared.key_pipe.Init(kConsumerWarps * 32);
-    shared.work_pipe.Init((kConsumerWarps + kEpilogueWarps) * 32);
-    for (Barrier& barrier : shared.summed) barrier.Init(kConsumerWarps * 32);
+    shared.key_pipe.Init(kWorkingWarps * 32);
+    shared.value_pipe.Init(kConsumerWarps * 32);
+    shared.scores_pipe.Init(kSummingWarps * 32, kConsumerWarps * 32);
+    shared.job_pipe.Init((kWorkingWarps + kEpilogueWarps) * 32);
+    for (Barrier& barrier : shared.summed) barrier.Init(kSummingWarps * 32);
     FenceForAsyncUnits();
   }
   __syncthreads();
-  AwaitPreviousKernel();
+  OverlapLaunches();
 
   const int warp = WarpIndex();
-  if (warp >= kConsumerWarps) {
-    ShrinkRegisters<40>();
-    if (warp > kConsumerWarps) {
-      RunEpilogue(params, shared, warp - kConsumerWarps - 1);
+  if (warp >= kWorkingWarps) {
+    ShrinkRegisters<kProducerRegisters>();
+    if (warp > kWorkingWarps) {
+      RunEpilogue(params, shared, warp - kWorkingWarps - 1);
     } else if (Lane() == 0) {
-      RunProducer(params, shared);
+      RunProducer(params, captures, shared);
     }
-  } else {
-    GrowRegisters<232>();
-    RunConsumer(params, captures, shared, warp);
+    return;
   }
+  if (kSumsApart && warp >= kConsumerWarps) {
+    ShrinkRegisters<kSummerRegisters>();
+    RunSummer(params, shared, warp);
+  } else {
+    GrowRegisters<kConsumerRegisters>();
+    unsigned use = 0;
+    ForJobs(shared,
+            [&](unsigned tile) { Consumer(params, captures, shared, tile, warp).Run(use); });
+  }
+  if (Lane() == 0) AwaitStoresRead();
 }
 
 }  // namespace kcd

@@ -5,7 +5,7 @@
 
 #pragma once
 
-#include "kernels/attention/backward/places.cuh"
+#include "kernels/attention/backward/key_parts.cuh"
 #include "kernels/attention/backward/query_walk.cuh"
 #include "kernels/attention/mainloop/dropout.cuh"
 #include "kernels/attention/masking/find_mask.cuh"
@@ -40,6 +40,15 @@ struct Derivatives {
   RegisterOperand<Element, kTileQueries> grad_scores[1];
 };
 
+// For a whole warp, whose fragment has the step's queries from `query` on, and kSeesAllKeys.
+template <int kCount>
+void StoreGradQuery(const Params& params, const Step& step, int query, int column,
+                    const float (&fragment)[kCount]) {
+  params.grad_query.StoreFragment(
+      Sequence(params, step.b).Queries(step.h, step.first_query + query), column, fragment,
+      {params.scale, params.scale});
+}
+
 // Each method is for the whole warp. The mods' faults are the forward pass's to report.
 class KeyRows {
  public:
@@ -48,7 +57,7 @@ class KeyRows {
   KeyRows(const Params& params, const Captures& captures, int first_key, bool counts)
       : params_(params), captures_(captures), first_key_(first_key), counts_(counts) {}
 
-  // Starts a step, and may overlap its products. Returns the mask if kMaskComesFirst.
+  // Starts a step, and may overlap its products. Returns its mask.
   FragmentMask Enter(const Step& step) {
     __builtin_assume(step.first_query >= 0 && step.first_query < 1 << 30);
     if (ScoreMod::kPresent && (step.b != b_ || step.h != h_)) {
@@ -60,40 +69,67 @@ class KeyRows {
       for (int r = 0; r < 2; ++r) columns_[r] = ScoreMod::AtColumn(captures_, head_, Key(r));
     }
     if constexpr (kDropout) survivors_ = DrawSurvivors(step);
-    return step.masked && kMaskComesFirst ? Mask(step) : FragmentMask::All();
+    return step.masked ? Mask(step) : FragmentMask::All();
   }
 
   // Computes P' and dS' from `scores`, which is K Q', and `gradients`, which is V dO', and
-  // overwrites both. Without a score mod, the caller shifts the scores, where that branch delays
-  // nothing.
-  Derivatives Differentiate(float (&scores)[kScoreCount], float (&gradients)[kScoreCount],
-                            const Step& step, const TileTerms& terms, const FragmentMask& mask) {
+  // overwrites `scores`. Without a score mod, the caller shifts the scores, where that branch
+  // delays nothing.
+  //
+  // With kWeighsFirst, it calls `between` with P' before it first reads `gradients`. With
+  // kRoundsWeights too, dS' comes of that rounded P', so the scores' registers are free by then.
+  template <class Table, class Between>
+  Derivatives Differentiate(float (&scores)[kScoreCount], const float (&gradients)[kScoreCount],
+                            const Step& step, const TileTerms& terms, const FragmentMask& mask,
+                            const Table& table, Between between) {
     Derivatives result;
+    // The gradient of a weight, less the row's mean of those.
+    const auto excess = [&](int i) { return gradients[i] * DropoutFactor(i) - terms.Delta(i); };
+    const auto chain_pair = [&](int pair) {
+      const auto chain = [&](int i) {
+        return !ScoreMod::kUnitSlope && scores[i] == 0 ? 0 : scores[i] * excess(i);
+      };
+      result.grad_scores[0].SetPair(pair, chain(2 * pair), chain(2 * pair + 1));
+    };
 #pragma unroll
     for (int first = 0; first < kScoreCount; first += kRun) {
       ScoreMod::Result mods[kRun];
 #pragma unroll
       for (int i = first; ScoreMod::kPresent && i < first + kRun; ++i) {
-        mods[i - first] = Evaluate(i, step.first_query, scores[i]);
+        mods[i - first] = Evaluate(i, step.first_query, scores[i], table(i));
         scores[i] = mods[i - first].value;
       }
       if (ScoreMod::kPresent && (kWeighEveryRow || terms.shifted)) terms.Shift(scores, first, kRun);
+      float kept[2];
 #pragma unroll
       for (int i = first; i < first + kRun; ++i) {
-        WeighOne(scores[i], gradients[i], i, mods[i - first], terms, mask.Keeps(i));
+        const float unit = ScoreMod::kPresent ? kLog2E : params_.scale * kLog2E;
+        const float weight = FastExp2(fmaf(scores[i], unit, terms.Offset(i)));
+        const ScoreMod::Result& mod = mods[i - first];
+        kept[i % 2] = weight * DropoutFactor(i);
+        // Where the mod gave -inf, its slopes may be infinite or NaN.
+        scores[i] = ScoreMod::kUnitSlope || weight == 0 ? weight : weight * mod.slope;
+        if (ScoreMod::kSites > 0)
+          AddToSites(i, mod, mask.Keeps(i) && weight != 0, weight * excess(i));
         if (i % 2 == 0) continue;
-        result.weights[0].SetPair(i / 2, scores[i - 1], scores[i]);
-        result.grad_scores[0].SetPair(i / 2, gradients[i - 1], gradients[i]);
+        result.weights[0].SetPair(i / 2, kept[0], kept[1]);
+        if (!kWeighsFirst) chain_pair(i / 2);
       }
     }
     // Masking afterwards takes one copy of the mods, and gives zeros even where those gave NaN.
     if (step.masked) {
-      const FragmentMask kept = kMaskComesFirst ? mask : Mask(step);
+      Obey(mask, result.weights[0]);
+      if (!kWeighsFirst) Obey(mask, result.grad_scores[0]);
+    }
+    if constexpr (kWeighsFirst) {
+      between(result.weights[0]);
 #pragma unroll
-      for (int i = 0; i < kScoreCount; ++i) {
-        result.weights[0].KeepIf(i, kept.Keeps(i));
-        result.grad_scores[0].KeepIf(i, kept.Keeps(i));
+      for (int pair = 0; pair < kScoreCount / 2; ++pair) {
+        for (int i = 2 * pair; kRoundsWeights && i < 2 * pair + 2; ++i)
+          scores[i] = result.weights[0][i];
+        chain_pair(pair);
       }
+      if (step.masked) Obey(mask, result.grad_scores[0]);
     }
     return result;
   }
@@ -103,7 +139,7 @@ class KeyRows {
     if (ScoreMod::kSites == 0 || b_ < 0) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const ScoreMod::Result result = Evaluate(2 * r, 0, 0);
+      const ScoreMod::Result result = Evaluate(2 * r, 0, 0, 0);
 #pragma unroll
       for (int site = 0; site < ScoreMod::kSites; ++site) {
         if (ScoreMod::Moves(site)) continue;
@@ -115,11 +151,6 @@ class KeyRows {
   }
 
  private:
-  // Whether the mask is computed while the products run. That hides the mask's cost, but the widest
-  // fragments leave no registers to keep it in.
-  static constexpr bool kMaskComesFirst =
-      kScoreCount <= 32 || ScoreMod::kSites > 0 || kHasSequences;
-
   // How many scores go through the mod before any is shifted. Their slopes take a register each.
   static constexpr int kRun = kWeighEveryRow ? 2 : 8;
 
@@ -132,12 +163,12 @@ class KeyRows {
   }
 
   // Evaluates the score mod for element i of a fragment.
-  ScoreMod::Result Evaluate(int i, int first_query, float score) const {
+  ScoreMod::Result Evaluate(int i, int first_query, float score, float from_table) const {
     const int r = i / 2 % 2;
     const int first_distance = Key(0) - (first_query + FragmentColumn(0));
     return ScoreMod::At(
         captures_, head_, ScoreMod::AtRow(captures_, head_, first_query + FragmentColumn(i)),
-        columns_[r], first_distance + (8 * r - ColumnInLane(i)), score, params_.scale);
+        columns_[r], first_distance + (8 * r - ColumnInLane(i)), score, params_.scale, from_table);
   }
 
   template <class Sum>
@@ -163,20 +194,20 @@ class KeyRows {
     return survivors;
   }
 
-  // Turns a score, already modified and shifted, into its weight, and `gradient` from dP into dS.
-  void WeighOne(float& score, float& gradient, int i, const ScoreMod::Result& mod,
-                const TileTerms& terms, bool kept) {
-    const float dropout_factor = !kDropout ? 1 : survivors_.Keeps(i) ? params_.dropout_scale : 0;
-    const float unit = ScoreMod::kPresent ? kLog2E : params_.scale * kLog2E;
-    const float weight = FastExp2(fmaf(score, unit, terms.Offset(i)));
-    const float weighted = weight * (gradient * dropout_factor - terms.Delta(i));
-    // Where the mod gave -inf, its slope may be infinite or NaN.
-    const auto chain = [&](float slope) { return weight == 0 ? 0 : weighted * slope; };
-    score = weight * dropout_factor;
-    gradient = ScoreMod::kUnitSlope ? weighted : chain(mod.slope);
+  float DropoutFactor(int i) const {
+    return !kDropout ? 1 : survivors_.Keeps(i) ? params_.dropout_scale : 0;
+  }
+
+  static void Obey(const FragmentMask& mask, RegisterOperand<Element, kTileQueries>& operand) {
+#pragma unroll
+    for (int i = 0; i < kScoreCount; ++i) operand.KeepIf(i, mask.Keeps(i));
+  }
+
+  // `gradient` is that of element i's modified score.
+  void AddToSites(int i, const ScoreMod::Result& mod, bool counts, float gradient) {
 #pragma unroll
     for (int site = 0; site < ScoreMod::kSites; ++site) {
-      const float share = kept ? chain(mod.sites[site].slope) : 0;
+      const float share = counts ? gradient * mod.sites[site].slope : 0;
       if (ScoreMod::Moves(site)) {
         AddToSite(mod.sites[site].address, share);
       } else {

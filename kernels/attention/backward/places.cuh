@@ -44,17 +44,23 @@ RowRange QueriesOfStrip(const P& params, Strip strip) {
 
 inline bool IsSpare(RowRange queries) { return kHasSequences && queries.first >= queries.end; }
 
-// The sequence and the tile for a place in the order of work. A spare place gets a tile that is
-// past the end. A negative rank stays so.
+// A block's work: a tile of one head's keys, and the part of its steps (key_parts.cuh).
+struct KeyShare {
+  int b;
+  int h;
+  int tile;
+  unsigned part;
+};
+
+// That of a place in the order of work. A spare place gets a tile that is past the end.
 template <int kKeys, class P>
-Work KeyTileOf(const P& params, Work work) {
+KeyShare KeyShareOf(const P& params, Work work) {
   if constexpr (kHasSequences) {
-    if (work.rank < 0) return work;
     if (work.rank >= *params.key_pieces.count) return {0, work.h, params.keys / kKeys + 1};
     const Piece piece = params.key_pieces.pieces[work.rank];
     return {piece.b, work.h, piece.index};
   } else {
-    return work;
+    return {work.b, work.h, static_cast<int>(work.rank / params.parts), work.rank % params.parts};
   }
 }
 

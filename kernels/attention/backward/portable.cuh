@@ -50,7 +50,8 @@ inline void StartCopies(const Params& params, Shared& shared, const Step& step, 
 }
 
 // The warps share out dQ = dS K in pieces of 16 x kSumColumns.
-inline void AddToSums(const Params& params, const Shared& shared, const Step& step, int warp) {
+inline void AddToSums(const Params& params, const Shared& shared, const Step& step, int key_tile,
+                      int warp) {
   constexpr int kRowPieces = kTileQueries / 16;
 #pragma unroll 1
   for (int piece = warp; piece < kRowPieces * (kDim / kSumColumns); piece += kWarps) {
@@ -60,8 +61,10 @@ inline void AddToSums(const Params& params, const Shared& shared, const Step& st
     AddProduct<Element, kTf32, kTileKeys>(share, SumOverRows(shared.grad_scores, query),
                                           SumOverRows(shared.key, column));
     const long long row = RowOfSums(params, step.b, step.h, step.first_query + query);
-    if constexpr (kDeterministic) {
-      params.query_sums.AddInOrder(row, column, share[0], step.turn);
+    if constexpr (kSeesAllKeys) {
+      StoreGradQuery(params, step, query, column, share[0]);
+    } else if constexpr (kDeterministic) {
+      params.query_sums.AddInOrder(row, column, share[0], TurnOf(params, step, key_tile));
     } else {
       params.query_sums.Add(row, column, share[0]);
     }
@@ -86,11 +89,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   AwaitPreviousKernel();
-  const Work keys = KeyTileOf<kTileKeys>(params, OwnedKeys(params, shared));
+  const KeyShare keys = KeyShareOf<kTileKeys>(params, OwnedKeys(params, shared));
   const int warp = WarpIndex();
   const int warp_key = warp % kKeyWarps * 16;
   const int own_column = kSharers == 1 ? 0 : warp / kKeyWarps * kOwnColumns;
-  const int first_key = keys.rank * kTileKeys;
+  const int first_key = keys.tile * kTileKeys;
 
   const RowRange tile = Sequence(params, keys.b).Keys(keys.h, first_key);
   if (kHasSequences && tile.first >= tile.end) return;
@@ -117,13 +120,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const FragmentMask mask = rows.Enter(step);
     float scores[1][kScoreCount] = {};
     float gradients[1][kScoreCount] = {};
-    AddProduct<Element, kTf32, kPaddedHeadDim>(scores, SumOverColumns(shared.key, warp_key),
-                                               SumOverColumns(shared.query[stage]));
+    AddProduct<Element, kTf32, kPaddedHeadDim, true>(scores, SumOverColumns(shared.key, warp_key),
+                                                     SumOverColumns(shared.query[stage]));
     if (!ScoreMod::kPresent && terms.shifted) terms.Shift(scores[0]);
-    AddProduct<Element, kTf32, kPaddedValueDim>(gradients, SumOverColumns(shared.value, warp_key),
-                                                SumOverColumns(shared.grad_out[stage]));
-    const auto [weights, grad_scores] =
-        rows.Differentiate(scores[0], gradients[0], step, terms, mask);
+    AddProduct<Element, kTf32, kPaddedValueDim, true>(
+        gradients, SumOverColumns(shared.value, warp_key), SumOverColumns(shared.grad_out[stage]));
+    const auto [weights, grad_scores] = rows.Differentiate(scores[0], gradients[0], step, terms,
+                                                           mask, NoTable(), [](const auto&) {});
 
     if (own_column == 0) grad_scores[0].Store(shared.grad_scores, warp_key);
     AddProduct<Element, kTf32, kTileQueries>(grad_value, weights,
@@ -131,12 +134,17 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     AddProduct<Element, kTf32, kTileQueries>(grad_key, grad_scores,
                                              SumOverRows(shared.query[stage], own_column));
     __syncthreads();
-    AddToSums(params, shared, step, warp);
+    AddToSums(params, shared, step, keys.tile, warp);
     step = next;
   }
   AwaitCopies();
 
   rows.Finish();
+  if (HasParts(params)) {
+    StoreKeyPart(params, keys, first_key + warp_key, own_column, grad_key[0]);
+    StoreKeyPart(params, keys, first_key + warp_key, kKeyColumns + own_column, grad_value[0]);
+    return;
+  }
   const RowRange own = Sequence(params, keys.b).Keys(keys.h, first_key + warp_key);
   params.grad_key.StoreFragment(own, own_column, grad_key[0], {params.scale, params.scale});
   params.grad_value.StoreFragment(own, own_column, grad_value[0], {1, 1});

@@ -10,7 +10,7 @@
 // - The rounding of `out` leaves a row's score gradients all off in one direction, so they no
 //   longer sum to 0. A captured tensor's gradient adds up whole rows, and a slope such as ALiBi's
 //   distance multiplies that error by hundreds. In float32 it is the largest error. In both cases,
-//   kWeighEveryRow is set.
+//   kWeighEveryRow is set. A Table has an element for each score, so its gradient needs none.
 //
 // Needs the generated Params, Captures, mods and constants (backward.cc).
 
@@ -188,7 +188,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
     const int first_query = walk.first_query(0);
     RowTerms terms[2];
     ReadTerms(params, work, first_query, terms);
-    if (sums.OwnerOf(kHasSequences ? 0 : work.b, work.h) < sums.margin &&
+    if constexpr (kSeesAllKeys) {
+      // The main kernel does not write the queries that see no key.
+      const float zeros[kDim / 2] = {};
+      if (kMapped) {
+        params.grad_query.StoreFragment(walk.sequence().Queries(work.h, first_query), 0, zeros, {0, 0});
+      }
+    } else if (sums.OwnerOf(kHasSequences ? 0 : work.b, work.h) < sums.margin &&
         !IsSpare(walk.sequence().Queries(work.h, first_query))) {
       float4* to_clear = sums.Fragment(RowOfSums(params, work.b, work.h, first_query), 0);
       for (int i = Lane(); i < 16 * kDim / 4; i += 32) to_clear[i] = {};

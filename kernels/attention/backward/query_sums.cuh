@@ -37,6 +37,9 @@ struct Progress {
 // Every tile of keys adds its share of grad_query to float32 sums. They lie in the order of a
 // fragment's registers, so a warp adds one contiguous run.
 //
+// If one block takes all of a head's keys, kSeesAllKeys is set. It then writes grad_query itself.
+// Between its tiles, if it has several, it keeps sums that no other block sees.
+//
 // The sums belong to the head of keys that their queries attend to. Those heads are numbered
 // through the batch. The sums of the first `margin` are cleared by prepare.cuh, and those of the
 // last `margin` converted by convert.cuh. The main kernel sees to the rest.
@@ -90,12 +93,17 @@ struct QuerySums {
     return sums + (row * kDim + column * 16) / 4;
   }
 
-  // A whole warp calls this to add a fragment to the sums atomically.
+  unsigned* Semaphore(long long row, int column) const {
+    return semaphores + row / 16 * (kDim / 16) + column / 16;
+  }
+
+  // A whole warp calls this to add a fragment to the sums atomically. It may reach past kDim.
   template <int kCount>
   void Add(long long row, int column, const float (&fragment)[kCount]) const {
     float4* to = Fragment(row, column) + Lane();
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
+      if (kDim % (2 * kCount) != 0 && column + 2 * i >= kDim) break;
 #if __CUDA_ARCH__ >= 900
       asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + i * 8),
                    "f"(fragment[i]), "f"(fragment[i + 1]), "f"(fragment[i + 2]),
@@ -111,7 +119,7 @@ struct QuerySums {
   // every run. Those tiles must belong to blocks that have started.
   template <int kCount>
   void AddInOrder(long long row, int column, const float (&fragment)[kCount], int turn) const {
-    unsigned* done = semaphores + row / 16 * (kDim / 16) + column / 16;
+    unsigned* done = Semaphore(row, column);
     AwaitCount(done, turn);
     Add(row, column, fragment);
     CountUp(done);

@@ -4,7 +4,7 @@
 
 #pragma once
 
-#include "kernels/attention/common/sequence.cuh"
+#include "kernels/attention/backward/places.cuh"
 #include "kernels/attention/masking/tile_map.cuh"
 
 namespace kcd {
@@ -18,28 +18,42 @@ struct alignas(16) Step {
   unsigned masked : 1;
   // The map calls the tile partial.
   unsigned partial : 1;
-  // Some query has a shift. This is for Hopper's producer to set.
+  // Hopper's producer sets the rest: whether some query has a shift, whether no step follows, and
+  // the step's TurnOf.
   unsigned shifted : 1;
-  // How many tiles of keys add to these queries' sums before this one, for QuerySums::AddInOrder.
-  unsigned turn : 29;
+  unsigned last : 1;
+  unsigned turn : 28;
 };
 
+// How many lower tiles of keys add to the sums of a step's queries, for QuerySums::AddInOrder.
+inline unsigned TurnOf(const Params& params, const Step& step, unsigned key_tile) {
+  if constexpr (!kDeterministic || !kMapped) return key_tile;
+  const MapWord* line = params.map_by_query.Line(step.b, step.h, step.first_query / kTileQueries);
+  unsigned turn = __popc(line[key_tile / 32].visited() & ((1U << key_tile % 32) - 1));
+#pragma unroll 1
+  for (int word = 0; word < key_tile / 32; ++word) turn += __popc(line[word].visited());
+  return turn;
+}
+
 // Goes through every head, and every batch entry, that shares the keys, so that one block sums
-// their gradients. In `keys`, `b` and `h` are the key's, and the rank is the tile.
+// their gradients. The parts of a tile take its steps in turn.
 class QueryWalk {
  public:
   // `keys` must outlive the object. Hopper's producer has it in shared memory, to spare registers.
-  QueryWalk(const Params& params, const Work& keys)
+  QueryWalk(const Params& params, const KeyShare& keys)
       : params_(params), keys_(keys), tiles_(TilesOfLine<kMapped>(params.map, 0, 0, 0, 0)) {
-    if (kHasSequences && keys.rank * kTileKeys >= Sequence(params, keys.b).keys()) {
+    if (kHasSequences && keys.tile * kTileKeys >= Sequence(params, keys.b).keys()) {
       heads_begun_ = params.query_sums.sharers;
     }
   }
 
   Step Next() {
     const Sequence sequence(params_, keys_.b);
-    Visit visit = tiles_.Next();
-    while (visit.tile < 0) {
+    int to_pass = kHasSequences ? 0 : heads_begun_ == 0 ? keys_.part : params_.parts - 1;
+    Visit visit;
+#pragma unroll 1
+    while ((visit = tiles_.Next()).tile < 0 || to_pass-- > 0) {
+      if (visit.tile >= 0) continue;
       if (heads_begun_ == params_.query_sums.sharers) return {-1};
       if constexpr (kHasSequences) {
         h_ = keys_.h * params_.heads_per_key_head + heads_begun_;
@@ -48,31 +62,24 @@ class QueryWalk {
         h_ = keys_.h * params_.heads_per_key_head + heads_begun_ % params_.heads_per_key_head;
       }
       ++heads_begun_;
-      tiles_ = TilesOfLine<kMapped>(params_.map, b(), h_, keys_.rank,
+      tiles_ = TilesOfLine<kMapped>(params_.map, b(), h_, keys_.tile,
                                     (sequence.queries() + kTileQueries - 1) / kTileQueries);
-      visit = tiles_.Next();
     }
     const bool ragged = (visit.tile + 1) * kTileQueries > sequence.queries() ||
-                        (keys_.rank + 1) * kTileKeys > sequence.keys();
-    const int first_query = visit.tile * kTileQueries;
-    return {first_query, b(), h_, visit.partial || ragged, visit.partial, false, Turn(visit.tile)};
+                        (keys_.tile + 1) * kTileKeys > sequence.keys();
+    return {.first_query = visit.tile * kTileQueries,
+            .b = b(),
+            .h = h_,
+            .masked = visit.partial || ragged,
+            .partial = visit.partial};
   }
 
  private:
   // No two sequences share their keys.
   int b() const { return kHasSequences ? keys_.b : b_; }
 
-  // How many lower tiles of keys visit these queries.
-  unsigned Turn(int query_tile) const {
-    if constexpr (!kDeterministic || !kMapped) return keys_.rank;
-    const MapWord* line = params_.map_by_query.Line(b(), h_, query_tile);
-    unsigned turn = __popc(line[keys_.rank / 32].visited() & ((1U << keys_.rank % 32) - 1));
-    for (int word = 0; word < keys_.rank / 32; ++word) turn += __popc(line[word].visited());
-    return turn;
-  }
-
   const Params& params_;
-  const Work& keys_;
+  const KeyShare& keys_;
   decltype(TilesOfLine<kMapped>(TileMap(), 0, 0, 0, 0)) tiles_;
   unsigned heads_begun_ = 0;
   int b_ = 0;

@@ -34,13 +34,15 @@ int TileBytes(int rows, int columns, DType dtype) {
 }
 
 WorkOrder WorkOrder::Of(SymInt batch, SymInt heads, SymInt tiles_per_head, SymInt sharing_heads,
-                        SymInt streamed_bytes, PlanBuilder& plan) {
+                        SymInt streamed_bytes, bool is_uneven, PlanBuilder& plan) {
   // An H100's L2 has two halves of 25 MB, and a line that both halves' multiprocessors read is in
   // each.
   const int64_t section_bytes = int64_t{plan.Choose("section_mib", {16, 4, 32})} << 20;
   const SymInt all_heads = batch * heads;
-  return {heads, all_heads, tiles_per_head,
-          Min(Max(section_bytes / streamed_bytes, 1) * sharing_heads, all_heads)};
+  // The last section's short tiles must keep the other multiprocessors busy beside its longest.
+  const SymInt fewest = is_uneven ? 2 * plan.SmCount() / (tiles_per_head * sharing_heads) : 0;
+  const SymInt runs = Max(Max(section_bytes / streamed_bytes, fewest), 1);
+  return {heads, all_heads, tiles_per_head, Min(runs * sharing_heads, all_heads)};
 }
 
 Kernel::Kernel(PlanBuilder& plan, std::string symbol, std::string header)
@@ -147,11 +149,12 @@ void Kernel::Order(const WorkOrder& order) {
   params_.Struct("order", fields);
 }
 
-void Kernel::Launch(std::vector<SymInt> grid, int threads, int shared_bytes, bool may_start_early) {
+void Kernel::LaunchAtMost(std::vector<SymInt> grid, SymInt threads, int most, int shared_bytes,
+                          bool may_start_early) {
   if (shared_bytes > SharedMemoryLimit(plan_.target())) {
     plan_.RefuseConfiguration("the tiles do not fit in shared memory");
   }
-  Constant("kThreads", threads);
+  Constant("kThreads", most);
   if (shared_bytes != 0) Constant("kSharedBytes", shared_bytes);
   const std::string source = fmt::format(
       "{}\nnamespace kcd {{\n\n{}\n{}\n}}  // namespace kcd\n\n#include \"kernels/attention/{}\"\n",

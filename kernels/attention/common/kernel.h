@@ -26,9 +26,10 @@ struct WorkOrder {
   SymInt tiles_per_head;
   SymInt section_heads;
 
-  // Each run of `sharing_heads` streams the same `streamed_bytes`.
+  // Each run of `sharing_heads` streams the same `streamed_bytes`. With `is_uneven`, some tiles
+  // are much longer than others.
   static WorkOrder Of(SymInt batch, SymInt heads, SymInt tiles_per_head, SymInt sharing_heads,
-                      SymInt streamed_bytes, PlanBuilder& plan);
+                      SymInt streamed_bytes, bool is_uneven, PlanBuilder& plan);
 
   SymInt tiles() const { return all_heads * tiles_per_head; }
 };
@@ -68,7 +69,12 @@ class Kernel {
 
   // Adds the kernel's module and its launch to the plan.
   void Launch(std::vector<SymInt> grid, int threads, int shared_bytes = 0,
-              bool may_start_early = false);
+              bool may_start_early = false) {
+    LaunchAtMost(std::move(grid), threads, threads, shared_bytes, may_start_early);
+  }
+  // The same, for a kernel that takes any number of `threads` up to its kThreads, which is `most`.
+  void LaunchAtMost(std::vector<SymInt> grid, SymInt threads, int most, int shared_bytes,
+                    bool may_start_early);
 
  private:
   PlanBuilder& plan_;

@@ -1,11 +1,11 @@
-// The kernel that joins decode.cuh's partial results, in a fixed order. A block makes a row at a
+// The kernel that joins partial results (parts.cuh), in a fixed order. A block makes a row at a
 // time.
 //
-// Needs the generated Params and constants (decode.cc).
+// Needs the generated Params and constants (parts.cc).
 
 #pragma once
 
-#include "kernels/attention/forward/decode_parts.cuh"
+#include "kernels/attention/forward/parts.cuh"
 #include "kernels/attention/mainloop/softmax.cuh"
 
 namespace kcd {
@@ -27,6 +27,7 @@ inline void Combine(const Params& params, int b, int h, int query) {
   const auto [first_part, splits] = PartsOfRow(params, b, h, query);
   const RowSummary* parts = params.summaries + first_part;
   const int warp = threadIdx.x / 32;
+  const int warps = blockDim.x / 32;
 
   RowSummary row = {-Infinity(), 0, -Infinity()};
   for (int i = Lane(); i < splits; i += 32) {
@@ -39,7 +40,7 @@ inline void Combine(const Params& params, int b, int h, int query) {
   float sum = 0;
   float out[kPerLane] = {};
 #pragma unroll 4
-  for (int i = warp; i < splits; i += kWarps) {
+  for (int i = warp; i < splits; i += warps) {
     const RowSummary part = parts[i];
     const float weight = part.sum == 0 ? 0 : FastExp2((part.reference - row.reference) * kLog2E);
     sum = fmaf(weight, part.sum, sum);
@@ -56,11 +57,11 @@ inline void Combine(const Params& params, int b, int h, int query) {
   __syncthreads();
 
   const RowRange place = Sequence(params, b).Queries(h, query);
-  for (const float warp_sum : warp_sums) row.sum += warp_sum;
+  for (int i = 0; i < warps; ++i) row.sum += warp_sums[i];
   const float fade = kHasSinks ? row.AddSink(params.sinks.At(0, h, 0)) : 1;
-  for (int column = threadIdx.x; column < kValueDim; column += kThreads) {
+  for (int column = threadIdx.x; column < kValueDim; column += blockDim.x) {
     float total = 0;
-    for (const auto& warp_out : warp_outs) total += warp_out[column];
+    for (int i = 0; i < warps; ++i) total += warp_outs[i][column];
     params.out.Store(params.out.Row(place), column, total * (row.Factor() * fade));
   }
   if (kWritesLse && threadIdx.x == 0) params.lse.At(place) = row.Lse<true>();

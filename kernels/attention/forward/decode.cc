@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/attention/forward/parts.h"
+
 namespace kcd::attention {
 namespace {
-
-constexpr int kSummaryBytes = 12;
 
 bool MayKeepFloat8(const Problem& p, PlanBuilder& plan) {
   return p.has_float8_keys() && plan.target().sm >= 89 && p.head_dim <= kMostOwnColumns &&
@@ -65,7 +65,7 @@ Decoder::Decoder(const Context& context, const Outputs& outputs, const std::stri
                            .packed_heads = packed_heads_,
                            .splits = Max(blocks_ / (p.heads / packed_heads_), 1),
                            .least_split_keys = least_split_keys(),
-                           .finishes_unsplit = form_ == Form::kLatent});
+                           .finishes_unsplit = finishes_unsplit()});
   }
 }
 
@@ -96,12 +96,12 @@ void Decoder::Launch(const std::optional<TileMap>& map) {
 void Decoder::DescribeTensors(const Context& context, const Outputs& outputs,
                               Kernel& kernel) const {
   const Problem& p = context.problem;
+  kernel.View("out", outputs.out, p.value_dim);
   if (form_ == Form::kLatent) {
     const int box_keys = std::gcd(side(), p.sequences ? p.sequences->page_keys : 0);
     kernel.Boxes("key", p.key, box_keys, p.sequences != nullptr);
     kernel.Constant("kBoxKeys", box_keys);
     kernel.View("query", p.query, p.head_dim);
-    kernel.View("out", outputs.out, p.value_dim);
     DescribeQueryRows(context, outputs, {.no_calls = true}, kernel);
     return;
   }
@@ -112,7 +112,8 @@ void Decoder::DescribeTensors(const Context& context, const Outputs& outputs,
   } else {
     DescribeInputViews(p, kernel);
   }
-  DescribeQueryRows(context, {}, {}, kernel);
+  DescribeQueryRows(context, outputs, {}, kernel);
+  kernel.Flag("kFinishesUnsplit", finishes_unsplit());
   kernel.Constant("kStages", stages_);
   kernel.Flag("kKeepsFloat8", form_ == Form::kFloat8);
 }
@@ -132,29 +133,14 @@ void Decoder::LaunchSlice(const Context& context, const Outputs& outputs) {
   } else {
     columns = p.batch * fragments * packs;
     splits = Max(Min(blocks_ / columns, p.keys / least_split_keys()), 1);
-    combining_blocks = Select(splits == (is_latent ? 1 : 0), 0, Product(p.RowSizes()));
+    combining_blocks = Select(splits == (finishes_unsplit() ? 1 : 0), 0, Product(p.RowSizes()));
     parts = combining_blocks * splits;
   }
-  const v1::Address summaries = plan.Workspace(parts * kSummaryBytes);
-  const v1::Address sums = plan.Workspace(parts * RoundUp(p.value_dim, 16) * 4);
-  const auto describe_parts = [&](Kernel& kernel) {
-    kernel.Include("attention/mainloop/softmax.cuh");
-    kernel.Constant("kFragmentRows", side());
-    ParameterStruct& params = kernel.params();
-    params.Pointer("RowSummary*", "summaries", summaries);
-    params.Pointer("float*", "sums", sums);
-    params.Int32("heads", p.heads);
-    params.Uint32("packed_heads", packed_heads_);
-    if (index != nullptr) {
-      Describe(kernel, "partial_splits", index->partial_splits());
-    } else {
-      params.Int32("splits", splits);
-    }
-  };
+  const PartialResults partial(context, parts, splits, side(), packed_heads_);
 
   Kernel decode(plan, "attention_decode", is_latent ? "forward/latent.cuh" : "forward/decode.cuh");
   DescribeTensors(context, outputs, decode);
-  describe_parts(decode);
+  partial.Describe(decode);
   decode.Constant("kRunKeys", side());
   decode.Flag("kHasSpareRegisters", false);
   decode.Flag("kMasksAreStored", false);
@@ -169,15 +155,7 @@ void Decoder::LaunchSlice(const Context& context, const Outputs& outputs) {
   decode.params().Uint32("fragments", fragments);
   const bool follows_own_kernel = index != nullptr || (lists_ && !context.masking.has_lists());
   decode.Launch({columns, splits}, is_latent ? 256 : 32, SharedBytes(p), follows_own_kernel);
-
-  Kernel combine(plan, "attention_combine", "forward/combine.cuh");
-  context.DescribeProblem(combine);
-  describe_parts(combine);
-  DescribeSinks(p, combine);
-  combine.View("out", outputs.out, p.value_dim);
-  outputs.Describe(combine);
-  if (index != nullptr) Describe(combine, "combined_queries", index->combined_queries());
-  combine.Launch({combining_blocks}, 256, 0, true);
+  partial.LaunchCombine(outputs, combining_blocks);
 }
 
 }  // namespace kcd::attention

@@ -2,7 +2,8 @@
 //
 // The heads that share a key head are packed into the rows of one fragment, so that they share that
 // read too. The keys are cut into runs of 16, which suits a paged cache, and these are split evenly
-// among blocks of a single warp. Each leaves a partial result, and combine.cuh joins them.
+// among blocks of a single warp. Where there are several, each leaves a partial result, and
+// combine.cuh joins them.
 //
 // Needs the generated Params, Captures, mods and constants (decode.cc).
 
@@ -103,6 +104,16 @@ extern "C" __global__ void __launch_bounds__(32)
     rows.Poison();
   }
 
+  if (kFinishesUnsplit && share.splits == 1) {
+    float factors[2];
+    rows.Finish(factors);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      auto* row = params.out.Row(sequence.Queries(rows.h(r), rows.query(r)));
+      params.out.StoreFragmentRow(rows.exists(r) ? row : nullptr, 0, out[0], r, factors[r]);
+    }
+    return;
+  }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const RowSummary summary = rows.Summarise(r);

@@ -35,6 +35,10 @@ class Decoder {
   // The rows of a fragment, and the keys of a run.
   int side() const { return form_ == Form::kLatent ? 64 : 16; }
   int least_split_keys() const { return form_ == Form::kLatent ? 256 : 128; }
+  // Whether a block that has all of its rows' keys writes their results itself.
+  bool finishes_unsplit() const {
+    return form_ == Form::kLatent || (form_ == Form::kPlain && !context_.problem.sequences);
+  }
   int SharedBytes(const Problem& p) const;
   void DescribeTensors(const Context& context, const Outputs& outputs, Kernel& kernel) const;
   void LaunchSlice(const Context& context, const Outputs& outputs);

@@ -1,24 +1,13 @@
-// How the kernels for decoding share out their work, and where they leave a row's partial results,
-// one for each split of its keys.
+// How the kernels for decoding share out their work.
 //
 // Needs the generated Params and constants (decode.cc).
 
 #pragma once
 
-#include "kernels/attention/common/sequence.cuh"
+#include "kernels/attention/forward/parts.cuh"
 #include "kernels/device/fragment.cuh"
 
 namespace kcd {
-
-struct Parts {
-  long long first;
-  int count;
-};
-
-// How many fragments a sequence's queries fill, for each set of heads that are packed together.
-inline int FragmentsOf(const Params& params, const Sequence& sequence) {
-  return (sequence.queries() * params.packed_heads + kFragmentRows - 1) / kFragmentRows;
-}
 
 // A block's work: one fragment of a pack of heads, over one split of the keys.
 struct Share {
@@ -75,24 +64,6 @@ Share OwnShare(const P& params) {
     return {static_cast<int>(blockIdx.x / params.fragments / packs),
             static_cast<int>(blockIdx.x / params.fragments % packs * params.packed_heads),
             static_cast<int>(blockIdx.x % params.fragments * kFragmentRows), blockIdx.y, gridDim.y};
-  }
-}
-
-// The query must exist, and have partial results.
-template <class P>
-Parts PartsOfRow(const P& params, int b, int h, int query) {
-  if constexpr (kHasSequences) {
-    // Each piece has a fragment of rows for each pack of heads.
-    const PieceRange range = params.partial_splits.ranges[b];
-    const int fragments = FragmentsOf(params, Sequence(params, b));
-    const int splits = range.count / fragments;
-    const long long row = 1LL * kFragmentRows * fragments * (h / params.packed_heads) +
-                          query * params.packed_heads + h % params.packed_heads;
-    return {1LL * kFragmentRows * range.first * (params.heads / params.packed_heads) + row * splits,
-            splits};
-  } else {
-    const long long row = (static_cast<long long>(b) * params.heads + h) * params.queries + query;
-    return {row * params.splits, params.splits};
   }
 }
 

@@ -27,7 +27,24 @@ class PlainProducts {
   explicit PlainProducts(const QueryTile& queries) : queries_(queries) {}
 
   void Score(Scores& scores, const KeyTile& keys) const {
-    AddProduct<T, kTf32, kPaddedHeadDim>(scores, SumOverColumns(queries_), SumOverColumns(keys));
+    if constexpr (sizeof(T) == 2 || kTf32) {
+      AddProduct<T, kTf32, kPaddedHeadDim>(scores, SumOverColumns(queries_), SumOverColumns(keys));
+    } else {
+      // A lone query's lse shows all of a score's error. These sums round less than the tensor
+      // cores.
+#pragma unroll 1
+      for (int first = 0; first < kPaddedHeadDim; first += 8) {
+#pragma unroll
+        for (int i = 0; i < kRunKeys / 2; ++i) {
+          const float* query = queries_.values[FragmentRow(i / 2 % 2)] + first;
+          const float* key = keys.values[FragmentColumn(i)] + first;
+          float run = 0;
+#pragma unroll
+          for (int term = 0; term < 8; ++term) run = fmaf(query[term], key[term], run);
+          scores[0][i] += run;
+        }
+      }
+    }
   }
 
   static void AddValues(Output& out, const Scores& weights, const ValueTile& values) {
@@ -46,7 +63,7 @@ class PlainProducts {
   }
 
  private:
-  const QueryTile& queries_;
+  const SharedTile<16, kPaddedHeadDim, sizeof(T)>& queries_;
 };
 
 // For float8 keys and values, which stay so in shared memory, where a pair counts as one 16-bit

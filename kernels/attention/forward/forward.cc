@@ -32,7 +32,7 @@ std::optional<TileMap> LaunchPortable(const Context& whole, const Outputs& outpu
     kernel.View("out", slice.outputs.out, p.value_dim);
     shape.Describe(p, kernel);
     DescribeQueryRows(context, slice.outputs, context.TileMods(false), kernel);
-    tiling = DescribeTiles(context, shape.tile, kernel);
+    tiling = DescribeTiles(context, shape.tile, PlainOrder(context, shape.tile), kernel);
     kernel.Launch({tiling.tiles}, shape.threads(), shape.SharedBytes(p), tiling.may_start_early);
   }
   return tiling.map;

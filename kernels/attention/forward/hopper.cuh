@@ -12,6 +12,10 @@
 // the next tile's first step. So the tensor cores never drain, and the body is compiled once.
 // The warpgroups ping-pong, which keeps one's softmax beside another's products.
 //
+// Where tiles are too few to fill the GPU, kSplitsKeys shares each one's keys among several blocks,
+// whose results combine.cuh joins. Where queries are too few to fill a tile, kPacksHeads fills it
+// from the heads that share their keys.
+//
 // Past a head dim of 256 there is room for only 64 queries. With kSplitsValues, both warpgroups
 // then compute their scores, and each keeps half of the output's columns.
 //
@@ -23,6 +27,7 @@
 #pragma once
 
 #include "kernels/attention/forward/hopper_producer.cuh"
+#include "kernels/attention/forward/parts.cuh"
 
 namespace kcd {
 
@@ -58,39 +63,48 @@ struct FinishedRows {
   int query;
   int b;
   int h;
+  int split;
 };
 
-// The epilogue: stores a warp's rows through shared memory. `out` must already be normalised.
-inline void StoreOutput(const Params& params, OutTile& tile, const FinishedRows& rows,
-                        int own_column, const float (&out)[kOutCount]) {
-  const RowRange place = Sequence(params, rows.b).Queries(rows.h, rows.query);
+// Ends the softmax of a warp's rows. With kSplitsKeys, it is the split's.
+template <class P>
+FinishedRows FinishRows(const P& params, QueryRows& rows, int split) {
+  FinishedRows finished = {{}, rows.query(0), rows.b(), rows.h(0), split};
+  if constexpr (kSplitsKeys) {
 #pragma unroll
-  for (int first = 0; first < kStoredColumns; first += kOutColumns) {
-    if (Lane() == 0) AwaitStoresRead();
-    __syncwarp();
-#pragma unroll
-    for (int column = first; column < first + kOutColumns && column < kStoredColumns;
-         column += 16) {
-      unsigned pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = out + column / 2 + 2 * i;
-        // A row with no key may have summed stale memory. Choosing between Pack and 0 would branch.
-        pairs[i] = Pack<Element>(pair[0], pair[1]) & (rows.factor[i % 2] == 0 ? 0 : ~0U);
-      }
-      StoreMatrices(tile.Fragment(0, column - first), pairs);
+    for (int r = 0; r < 2; ++r) {
+      const RowSummary summary = rows.Summarise(r);
+      finished.factor[r] = summary.sum == 0 ? 0 : rows.OutputScale();
+      if (!rows.exists(r) || Lane() % 4 != 0) continue;
+      params.summaries[PartsOfRow(params, rows.b(), rows.h(r), rows.query(r)).first + split] = summary;
     }
-    FenceForAsyncUnits();
-    __syncwarp();
-    if (Lane() == 0 && place.first < place.end) {
+  } else {
+    rows.Finish(finished.factor);
+  }
+  return finished;
+}
+
+// The epilogue: stores a warp's rows. `out` must already be multiplied by their factors.
+template <class P>
+void StoreOutput(const P& params, OutTile& tile, const FinishedRows& rows, int own_column,
+                 const float (&out)[kOutCount]) {
+  if constexpr (kSplitsKeys) {
 #pragma unroll
-      for (int column = 0; column < kOutColumns && first + column < kStoredColumns;
-           column += kPanelColumns) {
-        StoreBox(BoxOf(params.out, place), own_column + first + column,
-                 tile.Panel(column / kPanelColumns));
+    for (int r = 0; r < 2; ++r) {
+      if (rows.query + 8 * r >= params.queries) continue;
+      const long long part = PartsOfRow(params, rows.b, rows.h, rows.query + 8 * r).first + rows.split;
+      float* to = params.sums + part * kPaddedValueDim;
+#pragma unroll
+      for (int i = 2 * r; i < kOutCount; i += 4) {
+        *reinterpret_cast<float2*>(to + FragmentColumn(i)) = {out[i], out[i + 1]};
       }
-      CommitStores();
     }
+  } else {
+    const RowRange place = Sequence(params, rows.b).Queries(rows.h, rows.query);
+    StoreThrough<kStoredColumns>(tile, params.out, place, own_column, [&](int i) {
+      // A row with no key may have summed stale memory. Choosing between Pack and 0 would branch.
+      return Pack<Element>(out[2 * i], out[2 * i + 1]) & (rows.factor[i % 2] == 0 ? 0 : ~0U);
+    });
   }
 }
 
@@ -120,6 +134,7 @@ inline void RunConsumer(const Params& params, const Captures& captures, Shared& 
   unsigned queries[4 * kKeySteps] = {};
 
   unsigned tiles_done = 0;
+  int split = 0;
   bool starts_tile = true;
   bool has_output = false;
   for (unsigned use = 0;; ++use) {
@@ -154,10 +169,12 @@ inline void RunConsumer(const Params& params, const Captures& captures, Shared& 
     const unsigned flags = Uniform(step.key_and_flags);
     FinishedRows finished;
     if (starts_tile) {
-      finished = {{}, rows.query(0), rows.b(), rows.h(0)};
-      rows.Finish(finished.factor);
-      rows.Start(step.b, step.h, step.first_query + warp_row);
+      finished = FinishRows(params, rows, split);
+      const Strip strip = StripAt(params, step.h, step.first_row + warp_row);
+      rows.Start(step.b / SplitsOf(params), strip.h, strip.first_query);
+      split = step.b % SplitsOf(params);
     }
+    const auto table = shared.table.Read<false>(stage, warp_row);
     const int first_key = Step::FirstKeyIn(flags);
     FragmentMask mask;
     if (flags & Step::kMasked) {
@@ -169,7 +186,7 @@ inline void RunConsumer(const Params& params, const Captures& captures, Shared& 
     FinishProducts<1>(scores);
     shared.key_pipe.Release(use);
     if (flags & Step::kLast) shared.query_pipe.Release(tiles_done++);
-    rows.ModifyAndMask(scores, first_key, flags & Step::kMasked, mask);
+    rows.ModifyAndMask(scores, first_key, flags & Step::kMasked, mask, table);
     float rescale[2];
     const bool clears = kHidesKeys && flags & Step::kClears;
     const bool must_rescale = rows.softmax().Weigh(scores, rescale, clears);
@@ -229,7 +246,7 @@ extern "C" __global__ void __launch_bounds__((kConsumerGroups + 1) * kWarpgroupT
   const int warp = WarpIndex();
   if (warp >= kConsumerWarps) {
     ShrinkRegisters<kProducerRegisters>();
-    if (warp == kConsumerWarps && Lane() == 0) Producer(params, shared).Run();
+    if (warp == kConsumerWarps && Lane() == 0) Producer(params, captures, shared).Run();
     if constexpr (kPageKeys != 0) {
       if (warp == kConsumerWarps + 1) shared.key_loader.Run(params, params.key, shared.key);
       if (warp == kConsumerWarps + 2) shared.value_loader.Run(params, params.value, shared.value);

@@ -8,6 +8,7 @@
 #include "kernels/attention/forward/page_loader.cuh"
 #include "kernels/attention/forward/unseen_values.cuh"
 #include "kernels/attention/masking/tile_map.cuh"
+#include "kernels/attention/mods/table_tile.cuh"
 #include "kernels/device/tma.cuh"
 #include "kernels/device/wgmma.cuh"
 
@@ -38,17 +39,38 @@ struct alignas(16) Step {
     kClears = 128,  // The values of keys with no weight are to be cleared (unseen_values.cuh).
   };
 
-  // A tile's first key is a multiple of 64 below 2^30, or of 32 below 2^29, which leaves 8 bits for
-  // the flags.
-  static constexpr int kZeros = kTileKeys == 32 ? 5 : 6;
-  static unsigned WordOf(int first_key) { return static_cast<unsigned>(first_key) << 8 - kZeros; }
-  static int FirstKeyIn(unsigned word) { return word >> 8 << kZeros; }
+  // There are fewer than 2^24 tiles of keys, which leaves 8 bits for the flags.
+  static unsigned WordOf(int key_tile) { return static_cast<unsigned>(key_tile) << 8; }
+  static int FirstKeyIn(unsigned word) { return (word >> 8) * kTileKeys; }
 
   unsigned key_and_flags;
-  int first_query;
+  // The tile of queries: its first row, and the `b` and `h` of its Work.
+  int first_row;
   int b;
   int h;
 };
+
+// The 16 queries of a warp. They start past the last query if there are none.
+struct Strip {
+  int h;
+  int first_query;
+};
+
+// With kPacksHeads, `h` is a head of keys, and rows count through the strips of all its heads.
+inline Strip StripAt(const Params& params, int h, unsigned row) {
+  if constexpr (!kPacksHeads) return {h, static_cast<int>(row)};
+  const unsigned padded = (params.queries + 15) / 16 * 16;
+  const bool exists = row / padded < params.heads_per_key_head;
+  return {static_cast<int>(h * params.heads_per_key_head + (exists ? row / padded : 0)),
+          static_cast<int>(exists ? row % padded : padded)};
+}
+
+// With kSplitsKeys, a Work's `b` counts the splits of each entry of the batch.
+template <class P>
+unsigned SplitsOf(const P& params) {
+  if constexpr (kSplitsKeys) return params.splits;
+  return 1;
+}
 
 // The producer's latest tiles, by their place in the WorkOrder.
 class TileHistory {
@@ -108,6 +130,7 @@ struct Shared {
   KeyTile key[kStages];
   ValueTile value[kStages];
   OutTile out[kConsumerWarps];
+  TableTiles<kStages, kTileQueries, kTileKeys> table;
   Step steps[kStages];
   Pipe<kQueryStages> query_pipe;
   Pipe<kStages> key_pipe;
@@ -120,9 +143,10 @@ static_assert(sizeof(Shared) == kSharedBytes);
 
 class Producer {
  public:
-  Producer(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
+  Producer(const Params& params, const Captures& captures, Shared& shared) : params_(params), captures_(captures), shared_(shared) {}
 
   void Run() {
+    PrefetchMaps(params_.query, params_.key, params_.value, params_.out);
     if constexpr (kMapped || kHasSequences) AwaitPreviousKernel();
     SendTiles();
     if constexpr (kPageKeys != 0) {
@@ -141,7 +165,7 @@ class Producer {
       } else {
         const bool is_final = !kHidesKeys || recompute.begun;
         Send({Step::kFlush | Step::kBlank | Step::kMasked | (is_final ? Step::kFinal : 0),
-              params_.queries, 0, 0},
+              kPacksHeads ? 1 << 30 : params_.queries, 0, 0},
              {-1});
         if (is_final) return;
         recompute.flushed.Wait(0);
@@ -167,23 +191,34 @@ class Producer {
     return kMapped || kHasSequences ? atomicInc(params_.work_counter, ~0U) : index;
   }
 
+  // Those that a tile of queries visits, or with kSplitsKeys one split of it.
+  auto KeyTilesOf(Work work, int b, unsigned tiles) const {
+    const int line = kPacksHeads ? 0 : work.rank;
+    if constexpr (kSplitsKeys) {
+      const unsigned splits = SplitsOf(params_);
+      const auto start = [&](unsigned split) { return tiles * split / splits; };
+      return TilesOfPart<kMapped>(params_.map, b, work.h, line, start(work.b % splits),
+                                  start(work.b % splits + 1));
+    } else {
+      return TilesOfLine<kMapped>(params_.map, b, work.h, line, tiles);
+    }
+  }
+
   // Sends all the steps of one tile of queries. Returns the next tile's index, which it fetches
   // while it waits to send the last step.
   unsigned LoadQueryTile(unsigned index, unsigned use) {
     const Work work = QueryTileAt(params_, index);
     const int tile = work.rank;
-    const Sequence sequence(params_, work.b);
-    const int key_h = work.h / params_.heads_per_key_head;
-    auto keys = TilesOfLine<kMapped>(params_.map, work.b, work.h, tile,
-                                     (sequence.keys() + kTileKeys - 1) / kTileKeys);
+    const int b = work.b / SplitsOf(params_);
+    const Sequence sequence(params_, b);
+    const int key_h = kPacksHeads ? work.h : work.h / params_.heads_per_key_head;
+    auto keys = KeyTilesOf(work, b, (sequence.keys() + kTileKeys - 1) / kTileKeys);
     Visit visit = keys.Next();
-    Load(shared_.query[use % kQueryStages],
-         BoxOf(params_.query, sequence.Queries(work.h, tile * kTileQueries)),
-         shared_.query_pipe.Claim(use));
+    LoadQueries(shared_.query[use % kQueryStages], sequence, work, shared_.query_pipe.Claim(use));
     do {
       const Visit next = keys.Next();
       const int key = visit.tile * kTileKeys;
-      unsigned word = key < 0 ? Step::kBlank | Step::kMasked : Step::WordOf(key);
+      unsigned word = key < 0 ? Step::kBlank | Step::kMasked : Step::WordOf(visit.tile);
       if (visit.partial) word |= Step::kPartial | Step::kMasked;
       if (visit.faulty) word |= Step::kFaulty;
       if (key + kTileKeys > sequence.keys()) word |= Step::kMasked;
@@ -193,10 +228,19 @@ class Producer {
         word |= Step::kLast;
         index = NextTicket(index);
       }
-      Send({word, tile * kTileQueries, work.b, work.h}, {key, key_h, work.b});
+      Send({word, tile * kTileQueries, work.b, work.h}, {key, key_h, b});
       visit = next;
     } while (visit.tile >= 0);
     return index + gridDim.x;
+  }
+
+  void LoadQueries(QueryTile& tile, const Sequence& sequence, Work work, Barrier& landed) const {
+    landed.ArriveExpecting(QueryTile::kBytes);
+#pragma unroll 1
+    for (int row = 0; row < kTileQueries; row += kPacksHeads ? 16 : kTileQueries) {
+      const Strip strip = StripAt(params_, work.h, work.rank * kTileQueries + row);
+      LoadTile(tile, BoxOf(params_.query, sequence.Queries(strip.h, strip.first_query)), landed, row);
+    }
   }
 
   // Loads this step's keys, and the values of the step before.
@@ -204,6 +248,10 @@ class Producer {
     const int stage = steps_sent_ % kStages;
     Barrier& keys_landed = shared_.key_pipe.Claim(steps_sent_);
     shared_.steps[stage] = step;
+    if (kHasTable && place.key >= 0) {
+      shared_.table.Load(params_, captures_, stage, place.b, step.h, step.first_row, place.key,
+                         keys_landed);
+    }
     LoadKeys(shared_.key[stage], params_.key, shared_.key_loader, place, keys_landed);
     Barrier& values_ready = shared_.value_pipe.Claim(steps_sent_);
     const bool clears = kHidesKeys && previous_flags_ & Step::kClears;
@@ -234,17 +282,13 @@ class Producer {
     } else if (place.key < 0) {
       landed.Arrive();
     } else {
-      Load(tile, BoxOf(map, Sequence(params_, place.b).Keys(place.h, place.key)), landed);
+      landed.ArriveExpecting(Tile::kBytes);
+      LoadTile(tile, BoxOf(map, Sequence(params_, place.b).Keys(place.h, place.key)), landed);
     }
   }
 
-  template <class Tile>
-  static void Load(Tile& tile, const Box& box, Barrier& landed) {
-    landed.ArriveExpecting(Tile::kBytes);
-    LoadTile(tile, box, landed);
-  }
-
   const Params& params_;
+  const Captures& captures_;
   Shared& shared_;
   unsigned steps_sent_ = 0;
   KeyPlace previous_ = {-1};

@@ -13,7 +13,13 @@ void LaunchIndex(const Context& context, const Outputs& outputs, std::optional<T
   context.index->Launch();
 }
 
-Tiling DescribeTiles(const Context& context, TileSize tile, Kernel& kernel) {
+WorkOrder PlainOrder(const Context& context, TileSize tile) {
+  return OrderOfQueryTiles(context, context.index != nullptr
+                                        ? context.index->query_pieces()->capacity
+                                        : CeilDiv(context.problem.queries, tile.queries));
+}
+
+Tiling DescribeTiles(const Context& context, TileSize tile, const WorkOrder& order, Kernel& kernel) {
   const Problem& p = context.problem;
   const SequenceIndex* index = context.index;
   const std::optional<TileMap> map = context.masking.Map(tile, false);
@@ -21,9 +27,6 @@ Tiling DescribeTiles(const Context& context, TileSize tile, Kernel& kernel) {
   context.DescribeQueryPieces(kernel);
   kernel.Flag("kMapped", map.has_value());
   Describe(kernel, "map", map);
-  const WorkOrder order =
-      OrderOfQueryTiles(context, index != nullptr ? index->query_pieces()->capacity
-                                                  : CeilDiv(p.queries, tile.queries));
   kernel.Order(order);
   // There is no tile if every sequence is decoded.
   const bool decodes = index != nullptr && index->splits();

@@ -18,7 +18,10 @@ struct Tiling {
 // Adds the launches that index the sequences, if there are any. Without `tile`, all are decoded.
 void LaunchIndex(const Context& context, const Outputs& outputs, std::optional<TileSize> tile);
 
+// The order of work if each tile has one head's queries, and all of their keys.
+WorkOrder PlainOrder(const Context& context, TileSize tile);
+
 // Gives a kernel its map, its masks and its order of work.
-Tiling DescribeTiles(const Context& context, TileSize tile, Kernel& kernel);
+Tiling DescribeTiles(const Context& context, TileSize tile, const WorkOrder& order, Kernel& kernel);
 
 }  // namespace kcd::attention

@@ -11,7 +11,7 @@ void RowOutputs::Describe(Kernel& kernel) const {
   kernel.Rows("max_scores", max_scores);
 }
 
-void DescribeQueryRows(const Context& context, const RowOutputs& outputs, Mods::Use use,
+void DescribeQueryRows(const Context& context, const RowOutputs& outputs, const Mods::Use& use,
                        Kernel& kernel) {
   const Problem& p = context.problem;
   context.DescribeProblem(kernel);
@@ -42,7 +42,7 @@ WorkOrder OrderOfQueryTiles(const Context& context, SymInt tiles_per_head) {
   const Problem& p = context.problem;
   const SymInt streamed = p.keys * (p.head_dim + p.value_dim) * SizeOf(p.dtype);
   return WorkOrder::Of(p.sequences ? 1 : p.batch, p.heads, tiles_per_head, p.heads_per_key_head(),
-                       streamed, context.plan);
+                       streamed, context.masking.MasksAnything(), context.plan);
 }
 
 int TilesBytes(const Problem& p, int queries, int keys) {

@@ -18,7 +18,7 @@ struct RowOutputs {
 };
 
 // Gives `kernel` the constants and parameters that query_rows.cuh needs, except for the masks.
-void DescribeQueryRows(const Context& context, const RowOutputs& outputs, Mods::Use use,
+void DescribeQueryRows(const Context& context, const RowOutputs& outputs, const Mods::Use& use,
                        Kernel& kernel);
 
 // Gives `kernel` kHasSinks and `sinks`.

@@ -80,17 +80,17 @@ class QueryRows {
   }
 
   // `mask` is read only if `masked`. A fault counts only where it keeps the score.
-  template <int kCount>
+  template <int kCount, class Table = NoTable>
   void ModifyAndMask(float (&scores)[kCount], int first_key, bool masked,
-                     const FragmentMask& mask) {
+                     const FragmentMask& mask, const Table& table = {}) {
     if (kScalesKeys && __any_sync(kAllLanes, key_scale_ != 1))
       ScaleRows(scores, {key_scale_, key_scale_});
     int faults[2] = {};
     // A second copy of the mod is slow to compile, but spares full tiles a test for each score.
     if (ScoreMod::kFaultsVary && masked) {
-      Modify(scores, first_key, mask, faults);
+      Modify(scores, first_key, mask, table, faults);
     } else if (ScoreMod::kPresent) {
-      Modify(scores, first_key, FragmentMask::All(), faults);
+      Modify(scores, first_key, FragmentMask::All(), table, faults);
     }
     if (masked) {
 #pragma unroll
@@ -133,13 +133,16 @@ class QueryRows {
   // What a float8 value is multiplied by.
   float ValueScale() const { return kScalesValues ? ScaleIn(params_.value_scale) : 1; }
 
+  // What a row's sum of weighted values is multiplied by, apart from the softmax's own factor.
+  float OutputScale() const { return (kDropout ? params_.dropout_scale : 1) * ValueScale(); }
+
   // Summarises both rows, writes their lse and max_scores, and gives the factors that normalise
   // their outputs.
   void Finish(float (&factors)[2]) {
     RowSummary both[2] = {Summarise(0), Summarise(1)};
     for (int r = 0; r < 2; ++r) {
       const float fade = kHasSinks ? both[r].AddSink(params_.sinks.At(0, h_[r], 0)) : 1;
-      factors[r] = both[r].Factor() * fade * (kDropout ? params_.dropout_scale : 1) * ValueScale();
+      factors[r] = both[r].Factor() * fade * OutputScale();
     }
     // Two lanes of the four write one row each.
     const bool second = Lane() % 2 != 0;
@@ -168,8 +171,8 @@ class QueryRows {
     return mask;
   }
 
-  template <int kCount>
-  void Modify(float (&scores)[kCount], int first_key, const FragmentMask& counted,
+  template <int kCount, class Table>
+  void Modify(float (&scores)[kCount], int first_key, const FragmentMask& counted, const Table& table,
               int (&faults)[2]) const {
     const int first_distance = first_key + FragmentColumn(0) - query_[0];
 #pragma unroll
@@ -178,7 +181,7 @@ class QueryRows {
       const ScoreMod::Result result =
           ScoreMod::At(captures_, heads_[r], rows_[r],
                        ScoreMod::AtColumn(captures_, heads_[r], first_key + FragmentColumn(i)),
-                       first_distance + (ColumnInLane(i) - r * gap_), scores[i], params_.scale);
+                       first_distance + (ColumnInLane(i) - r * gap_), scores[i], params_.scale, table(i));
       scores[i] = result.value;
       faults[r] |= counted.Keeps(i) ? result.faults : 0;
     }

@@ -24,6 +24,7 @@ class Masking {
 
   bool has_lists() const { return lists_.has_value(); }
   bool MasksAnything() const { return lists_ || mods_.has_mask(); }
+  SymBool IsSameForAllHeads() const { return DistinctMasks(mods_, extent_, lists_).heads == 1; }
 
   // Adds the launches that make a tile map. Returns nothing if nothing is masked.
   std::optional<TileMap> Map(TileSize tile, bool by_key);

@@ -87,12 +87,36 @@ class ListedTiles {
 // As ListedTiles, for a line in which nothing is masked.
 class AllTiles {
  public:
-  explicit AllTiles(int tiles) : left_(tiles) {}
-  Visit Next() { return {--left_}; }
+  explicit AllTiles(int end, int first = 0) : left_(end), first_(first) {}
+  Visit Next() { return {--left_ < first_ ? -1 : left_}; }
 
  private:
   int left_;
+  int first_;
 };
+
+// For ListedTiles: a line in which only the tiles from `first` up to `end` are visited.
+struct PartOfLine {
+  const MapWord* words;
+  int first;
+  int end;
+
+  MapWord operator[](int index) const {
+    const auto below = [&](int tile) { return __funnelshift_lc(~0U, 0, max(tile - index * 32, 0)); };
+    const unsigned kept = below(end) & ~below(first);
+    return kept == 0 ? MapWord{} : MapWord{words[index].listed & kept, words[index].partial & kept};
+  }
+};
+
+// As TilesOfLine, for the tiles from `first` up to `end`.
+template <bool kMapped>
+auto TilesOfPart(const TileMap& map, int b, int h, int line, int first, int end) {
+  if constexpr (kMapped) {
+    return ListedTiles(PartOfLine{map.Line(b, h, line), first, end}, end);
+  } else {
+    return AllTiles(end, first);
+  }
+}
 
 template <bool kMapped>
 auto TilesOfLine(const TileMap& map, int b, int h, int line, int tiles) {

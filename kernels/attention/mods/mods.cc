@@ -205,30 +205,58 @@ void Mods::WriteForMapping(Kernel& kernel) const {
   kernel.Text(MaskBoundsText(graph_, StageMask(mask_), mask_));
 }
 
-void Mods::WriteForward(Kernel& kernel, Use use) const {
-  const std::vector roots = {score_.node, score_.faults};
-  const Stage fault_stage = StageOf(graph_[score_.faults]);
+std::vector<NodeId> Mods::WithTable(std::vector<NodeId> values, const Use& use) {
+  if (!use.table || !table_) return values;
+  std::map<NodeId, NodeId> replacements = table_->in_range;
+  // The look-ups that remain keep their clamps, which the padding of a tile needs.
+  for (const NodeId id : graph_.Reachable(values)) {
+    if (graph_[id].op == Op::kLoad) replacements[id] = id;
+  }
+  replacements[graph_.Cast(DType::kFloat32, table_->load)] =
+      graph_.Variable(kFromTable, DType::kFloat32);
+  return graph_.Substitute(values, replacements);
+}
+
+std::string Mods::TableHeadText(const Use& use) const {
+  constexpr std::string_view kFunction =
+      "  static int2 TableHead(const Captures& captures, int b, int h) {{\n{}"
+      "    return {{{}, {}}};\n  }}\n";
+  if (!use.table || !table_) return fmt::format(kFunction, "", 0, 0);
+  expr::Emitter emitter(graph_, {.no_calls = true});
+  for (const NodeId id : graph_.Reachable(table_->head)) {
+    if (graph_[id].op == Op::kVariable) emitter.Bind(id, graph_[id].operand == kB ? "b" : "h");
+  }
+  const std::string body = emitter.Emit(table_->head, "    ");
+  return fmt::format(kFunction, body, emitter.Ref(table_->head[0]), emitter.Ref(table_->head[1]));
+}
+
+void Mods::WriteForward(Kernel& kernel, const Use& use) {
+  const std::vector roots = WithTable({score_.node, score_.faults}, use);
+  const Stage fault_stage = StageOf(graph_[roots[1]]);
   WriteCommon(kernel, roots, use);
   kernel.Text(ModText(
       "ScoreMod", roots, StageScore(roots, use),
       fmt::format("  static constexpr bool kPresent = {};\n"
                   "  static constexpr bool kFaultsVary = {};\n"
-                  "  struct Result {{ float value; int faults; }};\n",
-                  has_score_mod_, fault_stage == Stage::kColumn || fault_stage == Stage::kElement),
+                  "  struct Result {{ float value; int faults; }};\n{}",
+                  has_score_mod_, fault_stage == Stage::kColumn || fault_stage == Stage::kElement,
+                  TableHeadText(use)),
       [&](const expr::Emitter& emitter) {
         return fmt::format("{}, {}", emitter.Ref(roots[0]), emitter.Ref(roots[1]));
       }));
 }
 
-void Mods::WriteBackward(Kernel& kernel, Use use) {
+void Mods::WriteBackward(Kernel& kernel, const Use& use) {
   std::vector inputs = {score_variable_};
   for (const Site& site : sites_) inputs.push_back(site.load);
-  std::vector slopes =
+  // The slopes, and then the score.
+  std::vector values =
       expr::Gradients(graph_, score_.node, graph_.Float(DType::kFloat32, 1), inputs);
-  for (NodeId& slope : slopes) slope = graph_.Cast(DType::kFloat32, slope);
+  for (NodeId& slope : values) slope = graph_.Cast(DType::kFloat32, slope);
+  values.push_back(score_.node);
+  values = WithTable(std::move(values), use);
 
-  std::vector roots = slopes;
-  roots.push_back(score_.node);
+  std::vector roots = values;
   // A site moves if its address changes along a row of a backward kernel's fragments.
   std::string moves = "false";
   for (size_t i = 0; i < sites_.size(); ++i) {
@@ -243,16 +271,17 @@ void Mods::WriteBackward(Kernel& kernel, Use use) {
       "  static constexpr int kSites = {};\n"
       "  static constexpr bool Moves(int site) {{ return {}; }}\n"
       "  struct Site {{ float slope; {} address; }};\n"
-      "  struct Result {{ float value; float slope; Site sites[kSites + 1]; }};\n",
-      has_score_mod_, graph_.ConstantValue(slopes[0]) == 1.0, sites_.size(), moves, sum_pointer_);
+      "  struct Result {{ float value; float slope; Site sites[kSites + 1]; }};\n{}",
+      has_score_mod_, graph_.ConstantValue(values[0]) == 1.0, sites_.size(), moves, sum_pointer_,
+      TableHeadText(use));
   kernel.Text(
       ModText("ScoreMod", roots, StageScore(roots, use), fields, [&](const expr::Emitter& emitter) {
         std::string sites;
         for (size_t i = 0; i < sites_.size(); ++i) {
-          sites += fmt::format("{{{}, captures.gradient{} + {}}}, ", emitter.Ref(slopes[i + 1]),
+          sites += fmt::format("{{{}, captures.gradient{} + {}}}, ", emitter.Ref(values[i + 1]),
                                sites_[i].gradient, emitter.Ref(sites_[i].offset));
         }
-        return fmt::format("{}, {}, {{{}}}", emitter.Ref(score_.node), emitter.Ref(slopes[0]),
+        return fmt::format("{}, {}, {{{}}}", emitter.Ref(values.back()), emitter.Ref(values[0]),
                            sites);
       }));
 }
@@ -294,7 +323,7 @@ StagedMod Mods::StageMask(const expr::TypedNode& mask) const {
   return bounded(Stage::kRow) + bounded(Stage::kColumn) > kMostBoundedTerms ? stage(0) : staged;
 }
 
-StagedMod Mods::StageScore(std::span<const NodeId> roots, Use use) const {
+StagedMod Mods::StageScore(std::span<const NodeId> roots, const Use& use) const {
   const auto follows_score = [this](NodeId id) {
     return (graph_[id].depends_on & expr::VariableBit(kScore)) != 0;
   };
@@ -304,19 +333,31 @@ StagedMod Mods::StageScore(std::span<const NodeId> roots, Use use) const {
   return StagedMod(graph_, roots, options, options.in_pieces ? kMostTermsOfLongMod : kAnyTerms);
 }
 
-void Mods::WriteCommon(Kernel& kernel, std::vector<NodeId> score_roots, Use use) const {
+void Mods::WriteCommon(Kernel& kernel, std::vector<NodeId> score_roots, const Use& use) const {
   kernel.Include("device/scalar.cuh");
   std::vector<NodeId> roots = std::move(score_roots);
-  const bool with_gradients = !roots.empty();
+  const bool has_scores = !roots.empty();
   const expr::TypedNode& mask = use.with_mask ? mask_ : no_mask_;
   const std::vector mask_roots = {mask.node, mask.faults};
   std::ranges::copy(mask_roots, std::back_inserter(roots));
+  if (has_scores) {
+    kernel.Flag("kHasTable", use.table.has_value());
+    kernel.Type("TableElement", use.table ? use.table->dtype : DType::kBFloat16);
+    kernel.Text("struct NoTable { float operator()(int) const { return 0; } };\n");
+  }
+  if (use.table && table_) {
+    std::ranges::copy(table_->head, std::back_inserter(roots));
+    plan_.Setting("table", fmt::format("`{}` is loaded in tiles", use.table->name));
+    kernel.Boxes("table", *use.table, use.table_queries, /*ragged=*/false);
+    kernel.params().Array("int", "table_ends", 4,
+                          std::array{use.table->sizes[kBatch] - 1, use.table->sizes[kHead] - 1});
+  }
 
   ParameterStruct captures(plan_, "Captures");
   captures.Pointer("int*", "fault",
                    plan_.HasFaults() ? std::optional(plan_.FaultWord()) : std::nullopt);
   captures_.AddMembers(graph_, roots, captures);
-  for (size_t i = 0; with_gradients && i < gradients_.size(); ++i) {
+  for (size_t i = 0; has_scores && i < gradients_.size(); ++i) {
     captures.Pointer(sum_pointer_, fmt::format("gradient{}", i), gradients_[i]);
   }
   kernel.SecondParameter(captures);
@@ -349,7 +390,8 @@ std::string Mods::ModText(std::string_view name, std::span<const NodeId> roots,
       "  static Result At(const Captures& captures, const Head& head, const Row& row,\n"
       "                   const Column& column{}) {{\n{}    return {{{}}};\n  }}\n}};\n",
       name, staged.EarlyStages(), fields,
-      scores ? ", int distance, float product, float scale" : "", body, result(emitter));
+      scores ? ", int distance, float product, float scale, float from_table" : "", body,
+      result(emitter));
 }
 
 }  // namespace kcd::attention

@@ -3,7 +3,7 @@
 // A kernel gets the struct Captures, `ReportFaults(captures, faults)`, and the structs MaskMod and
 // ScoreMod. Each of those has the stages of staged.h, and then
 //
-//   static Result At(captures, head, row, column[, distance, product, scale]);
+//   static Result At(captures, head, row, column[, distance, product, scale, from_table]);
 //
 // where the score is product * scale. The result has the `value` and the `faults`. For the backward
 // pass, ScoreMod's has the `slope` with respect to the score instead, and one of `sites` for each
@@ -12,6 +12,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <span>
@@ -20,6 +21,7 @@
 
 #include "kernels/attention/common/kernel.h"
 #include "kernels/attention/mods/staged.h"
+#include "kernels/attention/mods/table.h"
 #include "kernels/expr/compiler.h"
 #include "kernels/plan/captures.h"
 
@@ -51,6 +53,18 @@ class Mods {
   absl::Status WantGradient(const PlanTensor& tensor, const PlanTensor& gradient,
                             const v1::Address& sums, bool wide);
 
+  // Looks for a Table in the score mod.
+  void FindTable(const Extent& extent) { table_ = Table::Find(graph_, score_.node, tensors_, extent); }
+  // As Table::ForTiles, or nothing if there is no table.
+  std::optional<PlanTensor> TableForTiles(const Extent& extent) const {
+    return table_ ? table_->ForTiles(extent, plan_) : std::nullopt;
+  }
+  // Whether some gradient that is wanted may add up several scores of one query.
+  bool HasGradientAlongRows() const {
+    return std::ranges::any_of(sites_, [&](auto& site) { return !table_ || site.load != table_->load; });
+  }
+  bool has_gradients() const { return !sites_.empty(); }
+
   bool has_score_mod() const { return has_score_mod_; }
   bool has_mask() const { return has_mask_; }
   bool MaskDependsOn(Variable variable) const;
@@ -70,13 +84,16 @@ class Mods {
     bool no_calls = false;
     // If this is false, the kernel's MaskMod keeps every position.
     bool with_mask = true;
+    // From TableForTiles, if the kernel loads the table in tiles of so many queries.
+    std::optional<PlanTensor> table;
+    int table_queries = 0;
   };
 
   void WriteMask(Kernel& kernel) const { WriteCommon(kernel, {}, {}); }
   // Writes MaskMod, and MaskBounds (mask_bounds.h).
   void WriteForMapping(Kernel& kernel) const;
-  void WriteForward(Kernel& kernel, Use use) const;
-  void WriteBackward(Kernel& kernel, Use use);
+  void WriteForward(Kernel& kernel, const Use& use);
+  void WriteBackward(Kernel& kernel, const Use& use);
 
  private:
   struct Site {
@@ -91,10 +108,14 @@ class Mods {
   bool HaveCostlyTerms(std::span<const expr::NodeId> roots) const;
   bool IsLong(const expr::TypedNode& mod) const;
   StagedMod StageMask(const expr::TypedNode& mask) const;
-  StagedMod StageScore(std::span<const expr::NodeId> roots, Use use) const;
+  StagedMod StageScore(std::span<const expr::NodeId> roots, const Use& use) const;
+  // Has `values` take the table's element from the kernel, if that loads it.
+  std::vector<expr::NodeId> WithTable(std::vector<expr::NodeId> values, const Use& use);
+  // The member TableHead of ScoreMod.
+  std::string TableHeadText(const Use& use) const;
   std::vector<expr::NodeId> MaskRoots() const { return {mask_.node, mask_.faults}; }
   // Writes all but ScoreMod, which is computed from `score_roots`.
-  void WriteCommon(Kernel& kernel, std::vector<expr::NodeId> score_roots, Use use) const;
+  void WriteCommon(Kernel& kernel, std::vector<expr::NodeId> score_roots, const Use& use) const;
   // `fields` become members of the struct, before `At`, which returns `{result}`.
   std::string ModText(std::string_view name, std::span<const expr::NodeId> roots,
                       const StagedMod& staged, std::string_view fields,
@@ -107,6 +128,7 @@ class Mods {
   std::vector<v1::Address> gradients_;
   std::string_view sum_pointer_ = "float*";
   std::vector<Site> sites_;
+  std::optional<Table> table_;
   expr::Graph graph_;
   expr::NodeId score_variable_ = -1;
   expr::TypedNode score_;

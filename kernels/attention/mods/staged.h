@@ -20,8 +20,9 @@
 
 namespace kcd::attention {
 
-// The numbers of a mod's variables. In a score mod, kDistance stands for kv_idx - q_idx.
-enum Variable { kScore, kB, kH, kQueryIndex, kKeyIndex, kDistance };
+// The numbers of a mod's variables. In a score mod, kDistance stands for kv_idx - q_idx, and
+// kFromTable for the score's element of a Table.
+enum Variable { kScore, kB, kH, kQueryIndex, kKeyIndex, kDistance, kFromTable };
 
 enum class Stage { kHead, kRow, kColumn, kElement };
 
