@@ -15,6 +15,14 @@ inline constexpr size_t kMaxFolds = 64;
 // A GPU's block can keep a row of this length in its registers, whatever the code.
 inline constexpr int64_t kLongestResidentRow = 8192;
 
+// About how many registers a thread takes for so many elements of a row with column sums, where an
+// element's inputs have `input_bytes`. Every other element keeps a float from pass to pass.
+constexpr int RegistersToCross(int elements, int input_bytes, int sums) {
+  return 40 + elements * (input_bytes + 4 * sums + 2) / 4;
+}
+// Up to this many, the spills of a thread that has 128 are few.
+inline constexpr int kMostRegistersToCross = 144;
+
 // A narrower matrix would leave most of a tile idle.
 inline constexpr int kLeastTiledSize = 16;
 

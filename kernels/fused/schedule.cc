@@ -98,7 +98,8 @@ void ScheduleBuilder::ChooseTiles(size_t first, size_t end, bool of_outputs) {
   s_.tile_dim = first;
   int shared_bytes = 0;
   for (Stream& stream : streams_) {
-    const int bytes = kTile * (kTile * stream.ElementBytes() + std::max(stream.ElementBytes(), 4));
+    const int bytes =
+        kLargestTile * (kLargestTile * stream.ElementBytes() + std::max(stream.ElementBytes(), 4));
     const bool may_turn = stream.IsInput() || (of_outputs && stream.role == Stream::Role::kOutput);
     if (!stream.tensor || !may_turn || stream.shift >= 0 || stream.per_row ||
         shared_bytes + bytes > kSharedBytes) {
@@ -170,7 +171,7 @@ SymBool ScheduleBuilder::IsAdjacent(const Stream& stream, size_t dim) const {
 
 // Whether every run along `dim` is aligned for its accesses, given that the tensor's start is.
 SymBool ScheduleBuilder::RunsAreAligned(const Stream& stream, size_t dim) const {
-  const int unit = AccessBytes(stream, s_.width) / stream.ElementBytes();
+  const int unit = AccessBytes(stream, s_.WidthOf(stream)) / stream.ElementBytes();
   SymBool aligned = true;
   for (const SymInt step : stream.shift_units) aligned = aligned && step % unit == 0;
   for (size_t other = 0; other < s_.sizes.size(); ++other) {
@@ -256,9 +257,7 @@ void ScheduleBuilder::ChooseWidth(int most_elements, Ragged ragged) {
   const std::vector<size_t> deciders = Deciders();
   const auto is_whole = [&](int width) {
     s_.width = width;
-    const SymBool whole =
-        s_.sizes[0] % width == 0 && (s_.tiled ? s_.sizes[s_.tile_dim] % width == 0 : true);
-    return width == 1 || Holds(whole && AreVectors(deciders));
+    return width == 1 || Holds(s_.sizes[0] % width == 0 && AreVectors(deciders));
   };
   const auto fits_ragged = [&](int width) {
     s_.width = width;
@@ -266,6 +265,17 @@ void ScheduleBuilder::ChooseWidth(int most_elements, Ragged ragged) {
     return TryStrays(deciders) ||
            (ragged == Ragged::kStraysOrFlatten && s_.sizes.size() > 1 && TryFlattening(deciders));
   };
+  // Single elements are the better way to move a transposed stream that is out of line.
+  const auto is_crosswise_whole = [&] {
+    SymBool whole = s_.sizes[s_.tile_dim] % s_.crosswise_width == 0;
+    for (const Stream& stream : streams_) {
+      if (stream.transposed) whole = whole && RunsAreAligned(stream, s_.tile_dim);
+    }
+    return s_.crosswise_width == 1 || Holds(whole);
+  };
+  if (s_.tiled) {
+    for (s_.crosswise_width = full; !is_crosswise_whole();) s_.crosswise_width /= 2;
+  }
   // One row always has strays, so that its length needs no guard.
   const bool is_one_row = s_.sizes.size() == 1 && ragged != Ragged::kNarrow;
   for (int width = full;; width /= 2) {
@@ -296,8 +306,8 @@ Access ScheduleBuilder::ChooseAccess(const Stream& stream) {
     const bool is_broadcast = stream.IsInput() && Holds(stream.strides[dim] == 0);
     return is_broadcast ? Access::kBroadcast : Access::kStrided;
   }
-  const int bytes = AccessBytes(stream, s_.width);
-  if (s_.width > 1 && bytes >= 4 && stream.role != Stream::Role::kScatterMax &&
+  const int bytes = AccessBytes(stream, s_.WidthOf(stream));
+  if (s_.WidthOf(stream) > 1 && bytes >= 4 && stream.role != Stream::Role::kScatterMax &&
       Holds(RunsAreAligned(stream, dim)) && plan_.Aligned(*stream.tensor, bytes)) {
     return Access::kVector;
   }

@@ -13,8 +13,8 @@
 namespace kcd::fused {
 
 inline constexpr int kVectorBytes = 16;
-// The side of the square in which a transposed operand is turned.
-inline constexpr int kTile = 64;
+// The side of the largest square in which a transposed operand is turned.
+inline constexpr int kLargestTile = 64;
 
 // Counts and offsets below this fit an int32, with room for a block to overshoot.
 inline constexpr int64_t kSmallLimit = (int64_t{1} << 31) - (1 << 16);
@@ -30,15 +30,20 @@ struct Schedule {
   // Whether some stream is transposed: contiguous along `tile_dim`, and not along dimension 0.
   bool tiled = false;
   size_t tile_dim = 1;
+  // The side of a square.
+  int tile = kLargestTile;
 
   // A run is this many neighbours along dimension 0. It has all of them, or none.
   int width = 1;
+  // The same along `tile_dim`, for the transposed streams.
+  int crosswise_width = 1;
   // If set, runs do not cover dimension 0. They start where this stream is aligned, and the
   // elements before and after them, the strays, are taken one by one.
   std::optional<size_t> aligned_to;
   // If not empty, `sizes` is the product of these, and runs go on from one row to the next.
   std::vector<SymInt> unflattened;
 
+  int WidthOf(const Stream& stream) const { return stream.transposed ? crosswise_width : width; }
   DType IndexType() const { return small ? DType::kInt32 : DType::kInt64; }
 };
 

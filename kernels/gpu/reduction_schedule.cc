@@ -5,6 +5,7 @@
 
 #include "kernels/fused/folding.h"
 #include "kernels/fused/rewrites.h"
+#include "kernels/gpu/tiles.h"
 
 namespace kcd::gpu {
 namespace {
@@ -62,7 +63,7 @@ class Chooser {
     must_be_resident_ = !crossed.empty() ||
                         (has(fused::Folded::Form::kPrefix) && has(fused::Folded::Form::kSuffix));
     const bool may_tile = !must_be_resident_ && !body_.HasScans() &&
-                          body_.Instructions() * kTileElements <= 4 * fused::kMostInstructions;
+                          body_.Instructions() * kFewestOfTile <= 2 * fused::kMostInstructions;
     const int across = may_tile ? across_ : -1;
     if (across >= 0) {
       std::erase(problem_.order, across);
@@ -88,8 +89,8 @@ class Chooser {
     g_.width = s_.width;
     depth_ = Product(s_.reduced.Of(s_.Steps(g_)));
     if (s_.tiled) {
-      g_.slots = kTileElements / s_.width;
-      if (g_.form == Form::kMixed) g_.team = fused::kTile / g_.slots;
+      g_.slots = ElementsOfTile(s_.tile) / s_.width;
+      if (g_.form == Form::kMixed) g_.team = s_.tile / g_.slots;
     } else {
       ChooseTeam();
     }
@@ -131,11 +132,12 @@ class Chooser {
     const int most_width = by_row ? most_elements_ : std::min(most_elements_, most_states);
     if (is_mixed) {
       builder_.ChooseTiles(s_.reduced.first, s_.reduced.end, /*of_outputs=*/true);
-    } else if (!by_row && most_width >= kTileElements && !body_.HasScans()) {
+    } else if (!by_row && most_width >= kFewestOfTile && !body_.HasScans()) {
       builder_.ChooseTiles(1, s_.kept.end, /*of_outputs=*/true);
     }
+    ChooseTileSide(s_, builder_, is_mixed ? 2 * most_elements_ : most_width, body_.InstructionsOfElement(), plan_);
     const bool may_stray = by_row && s_.reduced.end == 1 && !s_.Crosses() && !body_.HasScans();
-    builder_.ChooseWidth(most_width, may_stray ? fused::Ragged::kStrays : fused::Ragged::kNarrow);
+    builder_.ChooseWidth(s_.tiled ? std::min(most_width, ElementsOfTile(s_.tile)) : most_width, may_stray ? fused::Ragged::kStrays : fused::Ragged::kNarrow);
   }
 
   // The registers that a run of the inputs takes: of all of them, or of the widest tensor.
@@ -149,6 +151,11 @@ class Chooser {
           of_all ? bytes + own : std::max(bytes, own * static_cast<int>(stream.interleaved.size()));
     }
     return bytes;
+  }
+
+  int RegistersToCross(int elements) const {
+    const auto sums = static_cast<int>(std::ranges::count_if(body_.streams, IsColumnSum));
+    return fused::RegistersToCross(elements, InputBytes(true) / s_.width, sums);
   }
 
   // Whether an element takes long enough that many threads matter more than many loads in each.
@@ -167,7 +174,8 @@ class Chooser {
       if (IsBusy()) usual = std::min(usual, for_quarter);
     } else if (s_.Crosses()) {
       // A column sum's states take as many registers again.
-      usual = std::min(usual, for_half);
+      const bool fits = RegistersToCross(kMostElements / 2) <= fused::kMostRegistersToCross;
+      usual = std::min(usual, fits ? for_half : for_quarter);
     } else if (s_.width > 1 && builder_.Holds(depth_ <= kWarp / 2)) {
       // Each load of a warp then takes whole rows.
       usual = 1;
@@ -175,11 +183,10 @@ class Chooser {
       // Such rows wait at barriers, so their threads are many, and start all their loads at once.
       // Where one run for each does not fill the GPU, only the time to the last load counts.
       const SymInt runs = depth_ * Product(s_.kept.Of(s_.sizes));
-      const bool is_tiny =
-          builder_.Holds(depth_ <= kLargestTeam && runs <= int64_t{kSms} * kLargestTeam);
+      const bool is_tiny = builder_.Holds(runs <= int64_t{kSms} * kLargestTeam);
       const bool is_long = body_.InstructionsOfElement() > kLongElement && !body_.HasScans() &&
                            builder_.Holds(depth_ <= int64_t{kLargestTeam} * for_quarter);
-      usual = std::min(usual, is_tiny ? 1 : is_long ? for_quarter : for_half);
+      usual = std::min(usual, is_tiny ? Capacity(CeilDiv(depth_, kLargestTeam), for_half) : is_long ? for_quarter : for_half);
     }
     // Each scan keeps a sum for every element.
     const auto scans = std::ranges::count_if(body_.folds, &fused::Folded::IsScan);
@@ -249,13 +256,9 @@ class Chooser {
 
   // The blocks all run at once, so that their partial sums are few.
   void ChooseCrossing() {
-    constexpr int kSpareRegisters = 40;
-    const auto sums = static_cast<int>(std::ranges::count_if(body_.streams, IsColumnSum));
-    // Beside its sums and inputs, about every other element keeps a float from pass to pass.
-    const int registers = kSpareRegisters + g_.slots * (InputBytes(true) / 4 + s_.width * sums) +
-                          g_.slots * s_.width / 2;
+    const int registers = RegistersToCross(g_.slots * s_.width);
     // A few spills cost less than leaving one block alone on its multiprocessor.
-    const int usual = ResidentBlocks(registers <= 144 ? std::min(registers, 128) : registers, 8);
+    const int usual = ResidentBlocks(registers <= fused::kMostRegistersToCross ? std::min(registers, 128) : registers, 8);
     s_.resident_blocks = plan_.Choose("blocks_per_sm", {usual, std::max(usual - 1, 1), usual + 1});
     const SymInt batches = CeilDiv(Product(s_.crossed.Of(s_.sizes)), g_.Teams());
     const SymInt wanted = int64_t{kSms} * s_.resident_blocks / s_.Blocks(g_);
@@ -323,7 +326,7 @@ class Chooser {
     }
     // How many busy blocks fit is hard to foresee, so there are enough for several turns.
     const int resident = IsBusy()   ? kBusyBlocks
-                         : s_.tiled ? 3
+                         : s_.tiled && s_.tile == fused::kLargestTile ? 3 : s_.tiled ? 6
                                     : std::max(ResidentBlocks(registers, 4), 2);
     const SymInt blocks = s_.Blocks(g_);
     // Where rows alone fill the GPU, no value would change the kernel.
@@ -377,8 +380,8 @@ class Chooser {
 
 std::vector<SymInt> ReductionSchedule::Steps(const Geometry& of) const {
   std::vector<SymInt> steps = sizes;
-  steps[0] = of.HasSquares() ? CeilDiv(sizes[0], fused::kTile) : sizes[0] / of.width;
-  if (of.HasSquares()) steps[tile_dim] = CeilDiv(sizes[tile_dim], fused::kTile);
+  steps[0] = of.HasSquares() ? CeilDiv(sizes[0], tile) : sizes[0] / of.width;
+  if (of.HasSquares()) steps[tile_dim] = CeilDiv(sizes[tile_dim], tile);
   return steps;
 }
 

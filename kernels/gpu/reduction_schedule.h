@@ -35,7 +35,7 @@ struct Geometry {
   int Teams() const { return threads / team; }
   // The rows that a thread works on at once.
   int RowsOfThread() const {
-    return form == Form::kRow ? 1 : form == Form::kTiled ? kTileElements : width;
+    return form == Form::kRow ? 1 : form == Form::kTiled ? width * slots : width;
   }
 };
 

@@ -33,7 +33,7 @@ Runs RowWalk::Heads(Value condition) const {
     Spot spot{row_, row_exists_};
     if (g_.form == Form::kTiled) spot = TileRuns(b_, s_, row_).Locate(slot);
     if (g_.form == Form::kMixed) {
-      spot.at[0] = row_[0] * fused::kTile + team_.Number() * g_.width;
+      spot.at[0] = row_[0] * s_.tile + team_.Number() * g_.width;
       spot.exists = spot.at[0] < b_.Index(s_.sizes[0]);
     }
     spot.exists = spot.exists & condition;

@@ -20,7 +20,6 @@ using ir::Values;
 
 inline constexpr int kThreads = 256;
 inline constexpr int kWarp = 32;
-inline constexpr int kTileElements = fused::kTile * fused::kTile / kThreads;
 
 // Where one run lies.
 struct Spot {

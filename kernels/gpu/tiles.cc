@@ -6,29 +6,51 @@
 namespace kcd::gpu {
 namespace {
 
-using fused::kTile;
+int WidthAlong(size_t dim, const fused::Schedule& s) {
+  return dim == 0 ? s.width : s.crosswise_width;
+}
 
-// Where in a square a run starts: along the runs, and across them.
-Value Along(ir::Builder& b, int width) { return b.Thread() * width % kTile; }
-Value Across(ir::Builder& b, int width, Value slot) {
-  return b.Thread() * width / kTile + slot * (kThreads * width / kTile);
+// Where in a square a run along `dim` starts: along the runs, and across them.
+Value Along(size_t dim, ir::Builder& b, const fused::Schedule& s) {
+  return b.Thread() * WidthAlong(dim, s) % s.tile;
+}
+Value Across(size_t dim, ir::Builder& b, const fused::Schedule& s, Value slot) {
+  const int width = WidthAlong(dim, s);
+  return b.Thread() * width / s.tile + slot * (kThreads * width / s.tile);
 }
 
 // The padding puts the elements of a column in different banks.
-int Pitch(const fused::Stream& stream) { return kTile + std::max(4 / stream.ElementBytes(), 1); }
+int Pitch(const fused::Schedule& s, const fused::Stream& stream) {
+  return s.tile + std::max(4 / stream.ElementBytes(), 1);
+}
 
 Runs RunsAlong(size_t dim, fused::KernelBuilder& b, const fused::Schedule& s,
                const Values& square) {
   const auto locate = [&b, &s, square, dim, other = s.tile_dim - dim](Value slot) {
     Values at = square;
-    at[dim] = at[dim] * kTile + Along(b, s.width);
-    at[other] = at[other] * kTile + Across(b, s.width, slot);
+    at[dim] = at[dim] * s.tile + Along(dim, b, s);
+    at[other] = at[other] * s.tile + Across(dim, b, s, slot);
     return Spot{at, (at[dim] < b.Index(s.sizes[dim])) & (at[other] < b.Index(s.sizes[other]))};
   };
-  return {b, s, s.width, kTileElements / s.width, locate, dim};
+  const int width = WidthAlong(dim, s);
+  return {b, s, width, ElementsOfTile(s.tile) / width, locate, dim};
 }
 
 }  // namespace
+
+void ChooseTileSide(fused::Schedule& schedule, fused::ScheduleBuilder& builder, int most_elements,
+                    size_t instructions, PlanBuilder& plan) {
+  // A large square moves whole cache lines, but leaves room for few threads, and makes few blocks.
+  constexpr size_t kMostInstructions = 40;
+  constexpr int64_t kFewElements = 1 << 20;
+  constexpr int kLarge = fused::kLargestTile;
+  if (!schedule.tiled) return;
+  schedule.tile = kLarge / 2;
+  if (most_elements < ElementsOfTile(kLarge)) return;
+  const bool is_large =
+      instructions <= kMostInstructions && builder.Holds(Product(schedule.sizes) > kFewElements);
+  schedule.tile = plan.Choose("tile", {is_large ? kLarge : kLarge / 2, kLarge, kLarge / 2});
+}
 
 Runs TileRuns(fused::KernelBuilder& builder, const fused::Schedule& schedule,
               const Values& square) {
@@ -39,15 +61,16 @@ Transposer::Transposer(fused::KernelBuilder& builder, const fused::Schedule& sch
     : b_(builder), s_(schedule) {
   for (size_t i = 0; i < b_.body().streams.size(); ++i) {
     if (b_.stream(i).transposed)
-      tiles_[i] = b_.Shared(b_.StorageType(i), kTile * Pitch(b_.stream(i)));
+      tiles_[i] = b_.Shared(b_.StorageType(i), s_.tile * Pitch(s_, b_.stream(i)));
   }
 }
 
 ir::Place Transposer::PlaceOf(size_t stream, bool crosswise, Value slot, Value lane) const {
-  Value line = Along(b_, s_.width) + lane;
-  Value place = Across(b_, s_.width, slot);
+  const size_t dim = crosswise ? s_.tile_dim : 0;
+  Value line = Along(dim, b_, s_) + lane;
+  Value place = Across(dim, b_, s_, slot);
   if (crosswise) std::swap(line, place);
-  return tiles_.at(stream)[line * Pitch(b_.stream(stream)) + place];
+  return tiles_.at(stream)[line * Pitch(s_, b_.stream(stream)) + place];
 }
 
 void Transposer::Load(std::span<const size_t> streams, const Values& square, Runs& runs) const {

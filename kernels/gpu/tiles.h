@@ -10,6 +10,15 @@
 
 namespace kcd::gpu {
 
+// A thread's elements in a square of that side.
+constexpr int ElementsOfTile(int side) { return side * side / kThreads; }
+inline constexpr int kFewestOfTile = ElementsOfTile(fused::kLargestTile / 2);
+
+// Sets the side of a tiled schedule's squares. A thread's code may repeat for `most_elements`, and
+// each takes `instructions`.
+void ChooseTileSide(fused::Schedule& schedule, fused::ScheduleBuilder& builder, int most_elements,
+                    size_t instructions, PlanBuilder& plan);
+
 // `square` has the square's numbers in its two dimensions, and the coordinates in the others.
 Runs TileRuns(fused::KernelBuilder& builder, const fused::Schedule& schedule, const Values& square);
 

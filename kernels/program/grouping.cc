@@ -37,6 +37,18 @@ SymInt LengthOfRows(const Work& work) {
   return Product(work.shape) / Product(Kept(work.shape, work.dims));
 }
 
+// Whether a block's registers have room for a row of `length`, and for its column sums.
+bool CanCross(const fused::Problem& problem, int64_t length, size_t sums) {
+  constexpr int kMostThreads = 512;
+  int bytes = 0;
+  for (const fused::Stream& stream : problem.body.streams) {
+    const auto varies = [&](int dim) { return stream.strides[dim].example() != 0; };
+    if (stream.IsInput() && std::ranges::any_of(problem.Reduced(), varies)) bytes += stream.ElementBytes();
+  }
+  const auto elements = static_cast<int>((length - 1) / (8 * kMostThreads) + 1) * 8;
+  return fused::RegistersToCross(elements, bytes, static_cast<int>(sums)) <= fused::kMostRegistersToCross;
+}
+
 class Grouper {
  public:
   Grouper(TensorGraph& graph, std::span<const Write> outputs, const Captures& captures,
@@ -236,7 +248,8 @@ class Grouper {
         continue;
       Lowering lowering(graph_, buffers_, joined->work, captures_);
       lowering.Add(joined->frames[0]);
-      if (lowering.Finish().DimensionAcrossRows() >= 0) continue;
+      const fused::Problem& problem = lowering.Finish();
+      if (problem.DimensionAcrossRows() >= 0 || !CanCross(problem, length, work.folds.size())) continue;
       groups_[other] = std::move(*joined);
       sums.adds_parts = true;
       leaves_parts_[at] = other;

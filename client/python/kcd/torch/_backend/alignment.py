@@ -86,8 +86,8 @@ def _is_large(matrix: Any) -> bool:
 
 
 def _is_odd(node: Node) -> bool:
-    rows, columns = node.meta["val"].stride()
-    return bool(columns == 1 and rows % _ELEMENTS)
+    least, most = sorted(node.meta["val"].stride())
+    return bool(least == 1 and most % _ELEMENTS)
 
 
 def _add(graph: Graph, target: Any, like: Node, /, *args: Any, **kwargs: Any) -> Node:
@@ -98,7 +98,8 @@ def _add(graph: Graph, target: Any, like: Node, /, *args: Any, **kwargs: Any) ->
 
 def _room_for(node: Node) -> Node:
     matrix = node.meta["val"]
-    layout = [*matrix.shape], [-(-matrix.shape[1] // _ELEMENTS) * _ELEMENTS, 1]
+    padded = [-(-size // _ELEMENTS) * _ELEMENTS for size in matrix.shape]
+    layout = [*matrix.shape], [1, padded[0]] if matrix.stride(0) == 1 else [padded[1], 1]
     settings = {"dtype": matrix.dtype, "device": matrix.device}
     room = _add(node.graph, aten.empty_strided.default, node, *layout, **settings)
     room.meta["val"] = matrix.new_empty_strided(*layout)
