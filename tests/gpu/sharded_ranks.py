@@ -3,6 +3,7 @@
 Each rank holds every check's results against those of one device, and writes down any failure.
 """
 
+import faulthandler
 import functools
 import importlib
 import json
@@ -31,6 +32,7 @@ from torch.distributed.tensor import (
     Shard,
     distribute_tensor,
     init_device_mesh,
+    placement_types,
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -196,7 +198,7 @@ def a_tensor_parallel_layer_trains(mesh):
     model, x = Layer().to(DEVICE), learned(2, 40, 16)
     expected = step()
     plan = {"before": ColwiseParallel(use_local_output=False), "after": RowwiseParallel()}
-    parallelize_module(model, mesh["heads"], plan)
+    parallelize_module(model, mesh["heads"], plan, src_data_rank=None)
     assert_close(step(), expected)
 
 
@@ -223,8 +225,30 @@ CHECKS = [
 ]
 
 
+def exchange_through_the_host(patch):
+    """NCCL refuses ranks that share a GPU, and gloo crashes on some CUDA tensors."""
+    collectives = torch.ops._c10d_functional
+
+    def exchange(operator, tensor, *arguments):
+        return collectives.wait_tensor(operator(tensor.cpu(), *arguments)).to(tensor.device)
+
+    def reshard(tensor, gathered_dim, sharded_dim, mesh, mesh_dim):
+        parts = [torch.empty(tensor.shape, dtype=tensor.dtype) for _ in range(mesh.size(mesh_dim))]
+        distributed.all_gather(parts, tensor.cpu().contiguous(), mesh.get_group(mesh_dim))
+        shards = torch.cat(parts, gathered_dim).chunk(len(parts), sharded_dim)
+        return shards[mesh.get_local_rank(mesh_dim)].contiguous().to(tensor.device)
+
+    patch.setattr(placement_types, "shard_dim_alltoall", reshard)
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for name in ("all_gather_into_tensor", "all_reduce", "reduce_scatter_tensor"):
+        library.impl(name, functools.partial(exchange, getattr(collectives, name)), "CUDA")
+    return library
+
+
 def run_rank(rank, folder):
-    start_afresh(pytest.MonkeyPatch())
+    faulthandler.enable()
+    start_afresh(patch := pytest.MonkeyPatch())
+    _library = exchange_through_the_host(patch)
     store, patience = f"file://{folder}/store", timedelta(seconds=120)
     distributed.init_process_group("gloo", store, patience, RANKS, rank)
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("batch", "heads"))
@@ -250,3 +274,4 @@ if __name__ == "__main__":
         each.start()
     for each in ranks:
         each.join()
+    sys.exit(any(each.exitcode for each in ranks))

@@ -80,14 +80,15 @@ def test_numbers_and_tensors_in_arguments_cells_globals_and_defaults(watching, m
     assert check(x, y)
     function.__kwdefaults__["shift"] = 2
     assert check(x, y)
-    for scalar in (2.0, 7.0):
-        check(x, torch.tensor(scalar))
     gain = randn(4)
     assert check(x, y)
     gain = randn(4)
     assert check(x, y, calls=1)
     gain = x
     assert check(x, y)
+    # On a GPU these are traced at every call, which puts off the next recording.
+    for scalar in (2.0, 7.0):
+        check(x, torch.tensor(scalar))
 
 
 def test_lists_dicts_and_named_tuples(watching):
@@ -519,7 +520,7 @@ def test_a_mod_that_computes_its_table_can_be_checkpointed_from_its_first_call()
         score = lambda score, b, h, q, kv: score + (left @ right)[h, kv]  # noqa: E731
         return scaled_dot_product_attention(q, k, v, score_mod=score)
 
-    eager = functional.scaled_dot_product_attention(q, k, v, (left @ right)[:, None])
+    eager = (q @ k.mT / 4 + (left @ right)[:, None]).softmax(-1) @ v
     results = checkpoint(ours, use_reentrant=False), eager
     found = (torch.autograd.grad(each.sin().sum(), (left, right)) for each in results)
     assert_close(*found, rtol=1e-4, atol=1e-4)
