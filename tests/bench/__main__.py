@@ -15,7 +15,6 @@ from tests.bench import (
     attention,
     calls,
     decode,
-    dropout,
     fused,
     latency,
     layers,
@@ -33,7 +32,7 @@ from tests.bench.measure import Report
 SOLITARY = (tuning, latency, masks, scale)
 SUITES = {
     name: suite
-    for suite in (attention, decode, sequences, dropout, fused, calls, layers, models, *SOLITARY)
+    for suite in (attention, decode, sequences, fused, calls, layers, models, *SOLITARY)
     for name in suite.WORKLOADS
 }
 # Or else max-autotune's tables would bury the figures.
@@ -106,8 +105,6 @@ def main():
         status = run_all(names, arguments)
         costs = targets.read_costs([arguments.json])
     print(*targets.verdict(costs), sep="\n")
-    if not arguments.tuned and any(SUITES[name] is attention for name in names):
-        print("The targets count FlexAttention's max-autotune too; add --tuned")
     if arguments.charts:
         # It alone needs matplotlib.
         from tests.bench import charts

@@ -1,5 +1,12 @@
-"""Attention, forward and backward, beside FlexAttention, cuDNN and FlashAttention 2."""
+"""Attention beside FlashAttention 4, FlexAttention and SDPA's backends, on the GPU's time.
 
+The named rows have fixed sizes. Each drawn row follows from its number and $KCD_BENCH_SEED.
+"""
+
+import contextlib
+import importlib.util
+import os
+import random
 from functools import partial
 
 import kcd.torch
@@ -7,120 +14,187 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
-from tests.bench.measure import race, require_close
+from tests.bench import targets
+from tests.bench.attention_rows import ROWS, drawn
+from tests.bench.layers import SEED
+from tests.bench.measure import require_close
+from tests.bench.sides import Side, give_memory_back, race_apart
 from tests.bench.turns import alone
-from tests.bench.workloads import WORKLOADS
-from tests.gpu.attention_case import Case, evaluate, operands_of
+from tests.gpu.attention_case import FUNCTIONS, Case, operands_of
 
-BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash2": SDPBackend.FLASH_ATTENTION}
+WORKLOADS = (*ROWS, *targets.DRAWN_ATTENTION)
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash2": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 def as_function(parameters, text, tables):
-    return eval(f"lambda {parameters}: {text}", {"tanh": torch.tanh} | tables) if text else None
+    names = {name: getattr(torch, name) for name in FUNCTIONS} | tables
+    return eval(f"lambda {parameters}: {text}", names) if text else None
+
+
+def flash4():
+    """FlashAttention 4's functions, if it is installed."""
+    return importlib.util.find_spec("flash_attn") and importlib.import_module("flash_attn.cute")
+
+
+def first_of(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+def row_named(name):
+    return ROWS.get(name) or drawn(random.Random(f"{os.environ.get(SEED, 0)} {name}"))
+
+
+class Request(Side):
+    """The two passes from a request, for options that flex_attention does not have."""
+
+    def __init__(self, problem, options, **fields):
+        row = problem.row
+        tensors = dict(zip(("query", "key", "value"), problem.inputs, strict=True)) | problem.tables
+        self.arguments = {name: x.detach() for name, x in tensors.items()}
+        attention = {"score_mod": row.score_mod, "mask_mod": row.mask_mod} | options
+        request = operands_of(self.arguments) | fields
+        self.passes = [
+            kcd.compile(request | {"attention": attention | {which: True}})
+            for which in ("return_lse", "backward")
+        ]
+        super().__init__(lambda: self.passes[0](**self.arguments), problem.inputs)
+
+    def both(self):
+        out, lse = self.forward()
+        return self.passes[1](**self.arguments, out=out, lse=lse, grad_out=self.seed)
+
+    def outcome(self):
+        out, _ = self.forward()
+        self.draw_seed(out)
+        return [out, *self.both()]
 
 
 class Problem:
-    def __init__(self, workload):
-        self.workload = w = workload
-        self.tables = w.tables(w.length)
-        self.inputs = [
-            torch.randn(w.batch, heads, w.length, w.dim, device="cuda", dtype=w.dtype)
-            for heads in (w.heads, w.key_heads, w.key_heads)
-        ]
-        self.grad_out = torch.randn_like(self.inputs[0])
-        self.mask_mod = as_function("b, h, q_idx, kv_idx", w.mask_mod, self.tables)
+    def __init__(self, row):
+        self.row, self.tables = row, row.tables(row)
 
-    def rows(self, first, count):
-        """Those queries of the last head, as a problem of their own."""
-        w = self.workload
-        q, k, v = (x[-1:, -1:] for x in self.inputs)
-        mods = [
-            text.replace("q_idx", f"(q_idx + {first})").replace("[h]", "[-1]")
-            for text in (w.score_mod, w.mask_mod)
-        ]
-        return Case(q[:, :, first : first + count], k, v, *mods, captured=self.tables)
-
-    def teraflop_milliseconds(self):
-        w, kept = self.workload, 0
-        for first in range(0, w.length, 2048):
-            shape = (1, 1, min(2048, w.length - first), w.length)
-            kept += (
-                evaluate(self.rows(first, 0).mask_mod or "True", shape, self.tables).sum().item()
+        def tensor(heads, length, dim):
+            order = (0, 2, 1, 3) if row.projected else (0, 1, 2, 3)
+            x = torch.empty_permuted(
+                (row.batch, heads, length, dim), order, dtype=row.dtype, device="cuda"
             )
-        return 4 * w.dim * kept * w.batch * w.heads / 1e9
+            return x.normal_().requires_grad_(row.trains)
 
-    def with_options(self):
-        """The two passes from a request, for options that flex_attention does not have."""
-        w = self.workload
-        arguments = dict(zip(("query", "key", "value"), self.inputs, strict=True)) | self.tables
-        attention = {"score_mod": w.score_mod, "mask_mod": w.mask_mod} | w.options
-        request = operands_of(arguments)
-        forward = kcd.compile(request | {"attention": attention | {"return_lse": True}})
-        backward = kcd.compile(request | {"attention": attention | {"backward": True}})
-        out, lse = forward(**arguments)
-        return (
-            lambda: forward(**arguments)[0],
-            partial(backward, **arguments, out=out, lse=lse, grad_out=self.grad_out),
-        )
+        self.inputs = [
+            tensor(row.heads, row.queries, row.dim),
+            tensor(row.key_heads, row.keys, row.dim),
+            tensor(row.key_heads, row.keys, row.value_dim),
+        ]
+        self.leaves = [x for x in (*self.inputs, *self.tables.values()) if x.requires_grad]
+        # All sides get this one. masks.py compares it with PyTorch's own.
+        mask_mod = as_function("b, h, q_idx, kv_idx", row.mask_mod, self.tables)
+        batch = row.batch if "[b," in row.mask_mod else None
+        self.for_flex = {
+            "score_mod": as_function("score, b, h, q_idx, kv_idx", row.score_mod, self.tables),
+            "block_mask": mask_mod
+            and kcd.torch.create_block_mask(mask_mod, batch, None, row.queries, row.keys),
+            "enable_gqa": row.heads != row.key_heads,
+        }
 
-    def function(self, who):
-        w = self.workload
-        grouped = w.heads != w.key_heads
-        if who in BACKENDS:
+    def sdpa(self, function, backend=None):
+        row = self.row
+        with sdpa_kernel(backend) if backend else contextlib.nullcontext():
+            return function(
+                *self.inputs,
+                row.attn_mask and row.attn_mask(**self.tables),
+                row.dropout,
+                row.is_plain and bool(row.mask_mod),
+                enable_gqa=row.heads != row.key_heads,
+            )
 
-            def attend(*inputs):
-                with sdpa_kernel(BACKENDS[who]):
-                    return torch.nn.functional.scaled_dot_product_attention(
-                        *inputs, is_causal=bool(w.mask_mod), enable_gqa=grouped
-                    )
+    def flash(self):
+        options = self.row.flash or {"causal": bool(self.row.mask_mod)}
+        out = flash4().flash_attn_func(*(x.transpose(1, 2) for x in self.inputs), **options)
+        return first_of(out).transpose(1, 2)
 
-            return attend
-        # All get this one. masks.py compares it with PyTorch's own.
-        mask = self.mask_mod and kcd.torch.create_block_mask(
-            self.mask_mod, None, None, w.length, w.length, BLOCK_SIZE=w.block_size
-        )
-        score_mod = as_function("score, b, h, q_idx, kv_idx", w.score_mod, self.tables)
-        arguments = {"score_mod": score_mod, "block_mask": mask, "enable_gqa": grouped}
-        if who == "kcd":
-            return partial(kcd.torch.flex_attention, **arguments)
-        mode = "max-autotune-no-cudagraphs" if who == "flex-tuned" else None
-        return partial(torch.compile(flex_attention, dynamic=False, mode=mode), **arguments)
+    def own(self):
+        if self.row.options:
+            return Request(self, self.row.options)
+        if self.row.dropout:
+            return Side(partial(self.sdpa, kcd.torch.scaled_dot_product_attention), self.leaves)
+        return Side(partial(kcd.torch.flex_attention, *self.inputs, **self.for_flex), self.leaves)
 
-    def passes(self, who):
-        """The forward and the backward pass, as functions that have run once."""
-        if who == "kcd" and self.workload.options:
-            return self.with_options()
-        attend = self.function(who)
-        inputs = [x.detach().requires_grad_() for x in self.inputs]
-        out = attend(*inputs)
-        backward = partial(torch.autograd.grad, out, inputs, self.grad_out, retain_graph=True)
-        backward()
-        return partial(attend, *inputs), backward
+    def peers(self, tuned):
+        """Those that can express the row, though some may refuse its sizes."""
+        row, functions = self.row, {}
+        if "default" in row.peers:
+            return {"default": Request(self, {})}
+
+        def flex(mode=None, **options):
+            compiled = torch.compile(flex_attention, dynamic=False, mode=mode)
+            return partial(compiled, *self.inputs, **self.for_flex, **options)
+
+        if row.is_plain or row.attn_mask:
+            theirs = torch.nn.functional.scaled_dot_product_attention
+            functions |= {who: partial(self.sdpa, theirs, x) for who, x in BACKENDS.items()}
+        if not row.dropout:
+            functions["flex"] = flex()
+            functions |= {"flex-tuned": flex("max-autotune-no-cudagraphs")} if tuned else {}
+        if flash4() and not row.dropout and row.dtype != torch.float32:
+            if row.is_plain or row.flash:
+                functions["flash4"] = self.flash
+            elif len(self.leaves) <= 3:
+                functions["flex-flash"] = flex(kernel_options={"BACKEND": "FLASH"})
+        wanted = row.peers or functions
+        return {who: Side(x, self.leaves) for who, x in functions.items() if who in wanted}
 
     def check(self, ours, theirs):
-        out = ours[0]().detach()
-        for first in (0, self.workload.length - 200):
-            exact = self.rows(first, 200).reference(torch.float64)[0]
-            require_close("out", out[-1:, -1:, first : first + 200], exact, 0.005)
-        require_close("out", out, theirs[0](), 0.01)
-        for actual, expected in zip(ours[1](), theirs[1](), strict=True):
-            require_close("a gradient", actual, expected, 0.01)
+        """Against a peer's results and gradients, or with dropout against the same draws."""
+        row = self.row
+        if row.dropout:
+            torch.manual_seed(2)
+            case = Case(
+                *(x.detach()[:1, :2] for x in self.inputs),
+                mask_mod=row.mask_mod,
+                captured={"dropout_seed": torch.randint(1 << 62, (1,), device="cuda")},
+                options={"dropout": row.dropout},
+            )
+            actual = [x[:1, :2] for x in ours.outcome()]
+            gradients = case.reference(torch.float64, (ours.seed[:1, :2], 0))
+            expected = [case.reference(torch.float64)[0], *gradients]
+        else:
+            actual, expected = ours.outcome(), theirs.outcome()
+        for at, pair in enumerate(zip(actual, expected, strict=True)):
+            require_close(f"result {at}", *pair, 0.01)
+
+
+def working(peers):
+    """Those that take the problem, each of which has then been compiled."""
+    found, refusals = {}, {}
+    for who, side in peers.items():
+        try:
+            side.outcome()
+            found[who] = side
+        except Exception as error:
+            refusals[who] = str(error)[:500]
+        give_memory_back()
+    assert found, f"no peer takes the row: {refusals}"
+    return found
 
 
 def run(name, tuned, report):
-    # Otherwise a compiled backward pass can run only once.
-    torch._functorch.config.donated_buffer = False
-    workload = WORKLOADS[name]
-    problem = Problem(workload)
-    peers = workload.peers
-    if tuned and workload.tunes and "flex" in peers:
-        peers += ("flex-tuned",)
-    passes = {who: problem.passes(who) for who in ("kcd", *peers)}
-    torch.cuda.empty_cache()
+    problem = Problem(row := row_named(name))
+    sides = {"kcd": problem.own()}
+    sides["kcd"].outcome()
+    sides |= (peers := working(problem.peers(tuned)))
     with alone():
-        problem.check(passes["kcd"], passes[peers[0]])
-        work = problem.teraflop_milliseconds()
-        for index, (label, factor) in enumerate([("forward", 1), ("backward", 2.5)]):
-            times = race({who: both[index] for who, both in passes.items()})
-            report.add(f"{name} {label}", times, work * factor, "TFLOP/s")
-        torch.cuda.empty_cache()
+        problem.check(sides["kcd"], next(iter(peers.values())))
+        line = f"{name:22}"
+        for which in ("forward", "both")[: 1 + row.trains]:
+            device, host = race_apart({who: getattr(each, which) for who, each in sides.items()})
+            report.record(f"{name} {which}", device, "ms")
+            report.record(f"{name} {which} host", host, "ms")
+            best = min(peers, key=device.get)
+            line += (
+                f" | {which} {device['kcd']:.3f} ms {device[best] / device['kcd']:.2f}x {best:10}"
+            )
+        print(line + ("" if name in ROWS else f" {row}"), flush=True)

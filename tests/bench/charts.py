@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from pathlib import Path
 
 import matplotlib
@@ -17,6 +18,10 @@ PEERS = {
     "flex-tuned": "FlexAttention, tuned",
     "cudnn": "cuDNN",
     "flash2": "FlashAttention 2",
+    "flash4": "FlashAttention 4",
+    "flex-flash": "FlexAttention, FLASH",
+    "efficient": "SDPA, memory-efficient",
+    "default": "kcd's default",
     "sdpa": "SDPA",
     "operator": "one eager operator",
     "inductor-graphs": "torch.compile with CUDA graphs",
@@ -81,7 +86,7 @@ def draw(costs, folder):
     # Equal figures give equal files.
     with matplotlib.rc_context({"svg.hashsalt": "kcd", "svg.fonttype": "none"}):
         for title, figure in figures.items():
-            path = Path(folder) / f"{title.lower().replace(' ', '-')}.svg"
+            path = Path(folder) / f"{re.sub('[^a-z]+', '-', title.lower())}.svg"
             figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 

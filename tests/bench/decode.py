@@ -11,13 +11,13 @@ from torch.nn.attention.flex_attention import (
     noop_mask,
 )
 
-from tests.bench.measure import race, require_close
+from tests.bench.measure import require_close
+from tests.bench.sides import race_apart
 from tests.bench.turns import alone
 
 PAGE = 16
 # Sequences, keys in each, and whether they lie in one cache of shuffled pages.
 WORKLOADS = {
-    "decode-16x16k": (16, 16384, False),
     "decode-1x128k": (1, 131072, False),
     "decode-paged": (16, 16384, True),
 }
@@ -62,4 +62,4 @@ def run(name, _tuned, report):
     with alone():
         for who, result in results.items():
             require_close(who, result, results["sdpa"], 0.01)
-        report.add(name, race(functions), batch * keys * 8 * 128 * 4 / 1e6, "GB/s")
+        report.add(name, race_apart(functions)[0], batch * keys * 8 * 128 * 4 / 1e6, "GB/s")

@@ -2,8 +2,8 @@
 
 KCD_LIBRARY=build/lib/libkcd.so PYTHONPATH=client/python python -m tests.bench.host [PATTERN...]
 
-With no pattern it runs the requests. 'layer-*' and 'drawn-*' are layers.py's, made smaller, in
-the dtype that --dtype names.
+With no pattern it runs the requests. 'layer-*' and 'drawn-layer-*' are layers.py's, made smaller,
+in the dtype that --dtype names.
 """
 
 import argparse
@@ -87,14 +87,14 @@ def run_layer(name, dtype):
     """Gives the ratios to the faster peer, of the backend and of kcd.fuse, for each pass."""
     torch.compiler.reset()
     layer, args, description = layers.prepared(name, smaller, dtype)
-    sides = layers.checked_sides(layer, args, "inductor")
     line, ratios = f"{name:29}", {}
-    for which in ("forward", "both")[: 1 + layer.trains]:
-        times = race({who: getattr(each, which) for who, each in sides.items()}, launches=2)
-        peer = min(("inductor", "eager"), key=times.get)
-        ratios |= {(who, which): times[peer] / times[who] for who in ("kcd", "fuse")}
-        line += f" | {which} {times['kcd']:7.3f} ms to {peer:8}"
-        line += f" {ratios['kcd', which]:.2f}x/{ratios['fuse', which]:.2f}x"
+    with layers.checked_sides(layer, args, "inductor") as sides:
+        for which in ("forward", "both")[: 1 + layer.trains]:
+            times = race({who: getattr(each, which) for who, each in sides.items()}, launches=2)
+            peer = min(("inductor", "eager"), key=times.get)
+            ratios |= {(who, which): times[peer] / times[who] for who in ("kcd", "fuse")}
+            line += f" | {which} {times['kcd']:7.3f} ms to {peer:8}"
+            line += f" {ratios['kcd', which]:.2f}x/{ratios['fuse', which]:.2f}x"
     print(line + description, flush=True)
     return ratios
 

@@ -4,6 +4,7 @@ The named rows have fixed sizes. Each drawn row has a layer or a chain of operat
 layouts that follow from its number and $KCD_BENCH_SEED.
 """
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -91,8 +92,9 @@ def prepared(name, resize=None, dtype=torch.bfloat16):
     return layer, args, kind and f"  {kind} {[*sizes.values()]} {' '.join(tensors.layouts)}"
 
 
+@contextlib.contextmanager
 def checked_sides(layer, args, peer):
-    """Compiles each, and holds kcd's results to eager's."""
+    """Compiles each, waits for its turn alone, and holds kcd's results to eager's."""
     register()
     fused = kcd.fuse(layer.function)
     functions = {
@@ -119,13 +121,12 @@ def checked_sides(layer, args, peer):
         for who in ("kcd", "fuse"):
             for at, pair in enumerate(zip(sides[who].outcome(), expected, strict=True)):
                 require_right(f"result {at} of {who}", pair[:1], pair[1:], partial(precise, at))
-    return sides
+        yield sides
 
 
 def run(name, _tuned, report, tiny=False, peer="inductor"):
     layer, args, description = prepared(name, tiny_sizes if tiny else None)
-    sides = checked_sides(layer, args, peer)
-    with alone():
+    with checked_sides(layer, args, peer) as sides:
         line = f"{name:29}"
         for which in ("forward", "both")[: 1 + layer.trains]:
             device, host = race_apart({who: getattr(each, which) for who, each in sides.items()})

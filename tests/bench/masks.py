@@ -8,18 +8,18 @@ import kcd.torch
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from tests.bench import workloads
 from tests.bench.attention import as_function
+from tests.bench.attention_rows import MESH
 from tests.bench.measure import timed
 from tests.bench.solitary import own_caches
 from tests.bench.turns import alone
 
-WORKLOADS = {"mesh-mask": workloads.WORKLOADS["mesh"]}
+WORKLOADS = {"mesh-mask": MESH}
 
 
 def run(name, _tuned, report):
     w = WORKLOADS[name]
-    mask_mod = as_function("b, h, q_idx, kv_idx", w.mask_mod, w.tables(w.length))
+    mask_mod = as_function("b, h, q_idx, kv_idx", w.mask_mod, w.tables(w))
     with alone(), own_caches() as environment:
         os.environ.clear()
         os.environ.update(environment)
@@ -29,7 +29,7 @@ def run(name, _tuned, report):
         }
         cold, warm, masks = {}, {}, []
         for who, builder in builders.items():
-            build = partial(builder, mask_mod, None, None, w.length, w.length)
+            build = partial(builder, mask_mod, None, None, w.queries, w.keys)
             mask, cold[who] = timed(build)
             warm[who] = statistics.median(timed(build)[1] for _ in range(5))
             masks.append(mask)

@@ -1,4 +1,4 @@
-"""Packed and paged batches, wide heads and float8, beside the nearest that PyTorch has."""
+"""Packed and paged batches, wide heads and float8, beside FlashAttention and SDPA, unpaged."""
 
 import random
 from functools import partial
@@ -8,7 +8,9 @@ import kcd.torch
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from tests.bench.measure import race, require_close
+from tests.bench.attention import first_of, flash4
+from tests.bench.measure import require_close
+from tests.bench.sides import Side, race_apart
 from tests.bench.turns import alone
 
 PAGE = 16
@@ -28,6 +30,13 @@ def flash2(q, k, v, starts_q, starts_k, most_q, most_k):
     return torch.ops.aten._flash_attention_forward(q, k, v, *arguments)[0]
 
 
+def with_flash4(q, k, v, starts_q, starts_k, most_q, most_k):
+    """The same."""
+    tables = {"cu_seqlens_q": starts_q, "cu_seqlens_k": starts_k}
+    tables |= {"max_seqlen_q": most_q, "max_seqlen_k": most_k}
+    return first_of(flash4().flash_attn_varlen_func(q, k, v, **tables, causal=True))
+
+
 def in_pages(x, lengths, pool):
     """Packed rows as shuffled pages of a pool of so many rows, and their table."""
     columns = -(-max(lengths) // PAGE)
@@ -44,19 +53,14 @@ def in_pages(x, lengths, pool):
 def both_passes(name, report, functions, inputs, work):
     """The last of `functions` is the reference. `work` is the forward pass's TFLOP/s at 1 ms."""
     inputs = [x.requires_grad_() for x in inputs]
-    forward = {who: partial(function, *inputs) for who, function in functions.items()}
-    outs = {who: function() for who, function in forward.items()}
-    grad_out = torch.randn_like(outs["kcd"])
-    backward = {
-        who: partial(torch.autograd.grad, out, inputs, grad_out, retain_graph=True)
-        for who, out in outs.items()
-    }
-    found = [(outs[who], *function()) for who, function in backward.items()]
+    sides = {who: Side(partial(function, *inputs), inputs) for who, function in functions.items()}
+    found = [side.outcome() for side in sides.values()]
     with alone():
         for what, *results in zip(("out", *"qkv"), *found, strict=True):
             require_close(what, results[0], results[-1], 0.01)
-        report.add(f"{name} forward", race(forward), work, "TFLOP/s")
-        report.add(f"{name} backward", race(backward), 2.5 * work, "TFLOP/s")
+        for which, factor in (("forward", 1), ("both", 3.5)):
+            times, _ = race_apart({who: getattr(side, which) for who, side in sides.items()})
+            report.add(f"{name} {which}", times, factor * work, "TFLOP/s")
 
 
 def forward_only(name, report, functions, work, unit):
@@ -64,7 +68,7 @@ def forward_only(name, report, functions, work, unit):
     results = [function() for function in functions.values()]
     with alone():
         require_close(name, results[0], results[-1].view_as(results[0]), 0.01)
-        report.add(name, race(functions), work, unit)
+        report.add(name, race_apart(functions)[0], work, unit)
 
 
 def packed(count, least, most, name, report):
@@ -74,6 +78,7 @@ def packed(count, least, most, name, report):
     tables = starts, starts, max(lengths), max(lengths)
     functions = {
         "kcd": lambda *x: kcd.torch.flash_attn_varlen_func(*x, *tables, causal=True),
+        **({"flash4": lambda *x: with_flash4(*x, *tables)} if flash4() else {}),
         "flash2": lambda *x: flash2(*x, *tables),
     }
     inputs = [randn(sum(lengths), heads, 128) for heads in (32, 8, 8)]
@@ -93,8 +98,10 @@ def mixed(pool, name, report):
             kcd.torch.flash_attn_with_kvcache, q, k_pages, v_pages, cache_seqlens=int32(keys),
             block_table=table, causal=True, cu_seqlens_q=starts[0], max_seqlen_q=512,
         ),
-        "flash2 unpaged": partial(flash2, q, k, v, *starts, 512, max(keys)),
     }  # fmt: skip
+    peers = {"flash4": with_flash4} if flash4() else {}
+    for who, function in (peers | {"flash2": flash2}).items():
+        functions[who] = partial(function, q, k, v, *starts, 512, max(keys))
     forward_only(name, report, functions, sum(keys) * 8 * 128 * 4 / 1e6, "GB/s")
 
 

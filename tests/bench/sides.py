@@ -23,14 +23,17 @@ class Side:
     def both(self):
         return torch.autograd.grad(tree_leaves(self.forward())[0], self.leaves, self.seed)
 
+    def draw_seed(self, result):
+        torch.manual_seed(1)
+        self.seed = torch.randn(result.shape, device=DEVICE).to(result.dtype)
+
     def outcome(self):
         """The results and then the gradients. The first call compiles."""
         torch.manual_seed(2)
         results = tree_leaves(self.forward())
         if not self.leaves:
             return results
-        torch.manual_seed(1)
-        self.seed = torch.randn(results[0].shape, device=DEVICE).to(results[0].dtype)
+        self.draw_seed(results[0])
         gradients = torch.autograd.grad(results[0], self.leaves, self.seed)
         return [*(x.detach() for x in results), *gradients]
 

@@ -12,24 +12,34 @@ _MOST_NAMED = 40
 @dataclass
 class Target:
     row: str
-    # The ratio is to the fastest of these. The first must have been measured.
+    # The ratio is to the fastest of these. The first must have been measured, unless it is "*".
     peers: tuple
     least: float
     # Whether the workload may have no such row, as a drawn layer that does not train.
     optional: bool = False
 
 
-def both_passes(names, peers, forward, backward=None):
-    return [
-        Target(f"{name} {which}", peers, least)
-        for name in names
-        for which, least in (("forward", forward), ("backward", backward or forward))
-    ]
+def both_passes(names, peers, least):
+    return [Target(f"{name} {x}", peers, least) for name in names for x in ("forward", "both")]
 
 
 INDUCTOR = ("inductor",)
-FLEX = ("flex", "flex-tuned")
-DROPOUT = ("dropout-bert", "dropout-gpt2", "dropout-4k")
+SDPA = ("cudnn", "flash2", "efficient")
+# Any of these may be absent, since no peer takes every row.
+ATTENTION = ("*", "flash4", "flex-flash", "flex", "flex-tuned", *SDPA)
+_LONG = "dense causal window alibi softcap documents decode"
+_TRAINED_SHAPES = """
+    vit-197 vit-577 siglip bert-padded bert-128 swin pair-bias full-bias t5 cross-77 cross-64 flux
+    video llama-512 llama-2k gpt2 d96 d32 mla d256 gemma window-128 documents neighbours float32
+    float32-d16
+"""
+_SERVED_SHAPES = "chunk draft-32 draft-4 decode-1k decode-64x2k decode-256 decode-mqa"
+_WITH_MODS = "swin pair-bias full-bias t5 gemma float32 float32-d16"
+LONG = tuple(f"long-{name}" for name in _LONG.split())
+SHAPES = tuple(f"shape-{name}" for name in (_TRAINED_SHAPES + _SERVED_SHAPES).split())
+# Those with a score mod, or in float32.
+WITH_MODS = ("long-alibi", "long-softcap", *(f"shape-{name}" for name in _WITH_MODS.split()))
+DRAWN_ATTENTION = tuple(f"drawn-attention-{number:02}" for number in range(16))
 FUSED = (
     *("swiglu", "bias-gelu", "add-transposed", "sin-cos-unaligned"),
     *("permuted-dot", "rmsnorm", "softmax", "column-sum"),
@@ -44,8 +54,9 @@ _TRAINED = """
     pairwise-distance cumsum
 """
 FORWARD_ONLY = ("layer-float8-groups", "layer-foreach-adam", "layer-small-rmsnorm", "layer-argmax")
+SERVED = ("long-decode", *(f"shape-{name}" for name in _SERVED_SHAPES.split()))
 LAYERS = (*(f"layer-{name}" for name in _TRAINED.split()), *FORWARD_ONLY)
-DRAWN = tuple(f"drawn-{number:02}" for number in range(16))
+DRAWN = tuple(f"drawn-layer-{number:02}" for number in range(16))
 MODELS = tuple(f"model-{name}" for name in ("resnet18", "convnext", "vit", "bert", "t5", "qwen3"))
 SMALL_MODEL = "model-qwen3-8-tokens"
 _PASSES = ("forward", "both", "fuse forward", "fuse both")
@@ -53,18 +64,34 @@ _PASSES = ("forward", "both", "fuse forward", "fuse both")
 MEANS = {
     **{f"layers {which}": (LAYERS, which, PYTORCH) for which in _PASSES},
     **{f"drawn {which}": (DRAWN, which, PYTORCH) for which in _PASSES},
+    **{
+        f"{mean} {which}": (names, which, ATTENTION)
+        for mean, names in (
+            ("long", LONG),
+            ("shapes", SHAPES),
+            ("mods", WITH_MODS),
+            ("drawn attention", DRAWN_ATTENTION),
+        )
+        for which in _PASSES[:2]
+    },
     "models step": (MODELS, "step", PYTORCH),
     "models host": (MODELS, "host", INDUCTOR),
 }
 
 
-def layer_targets(names, mean, frontend=""):
-    rows = [
-        Target(f"{name} {frontend}{which}", PYTORCH, LEVEL, optional=(name in DRAWN and both))
+def level_rows(names, peers, frontend=""):
+    return [
+        Target(
+            f"{name} {frontend}{which}", peers, LEVEL, optional=name.startswith("drawn") and both
+        )
         for name in names
-        for both, which in enumerate(("forward", "both")[: 1 + (name not in FORWARD_ONLY)])
+        for both, which in enumerate(_PASSES[: 1 + (name not in FORWARD_ONLY + SERVED)])
     ]
-    return rows + [Target(f"{mean} {frontend}{x}", ("peer",), 1.15) for x in ("forward", "both")]
+
+
+def layer_targets(names, mean, frontend=""):
+    means = both_passes([f"{mean} {frontend}".strip()], ("peer",), 1.15)
+    return level_rows(names, PYTORCH, frontend) + means
 
 
 SOONER = {
@@ -94,19 +121,27 @@ GROUPS = {
         Target("host-fuse-module", INDUCTOR, LEVEL),
         Target("host-generate", ("sdpa",), 1.05),
     ],
-    "Attention beside FlexAttention": [
-        *both_passes(["dense", "causal", "dense-d64", "causal-d64"], FLEX, 1),
-        *both_passes(["window", "alibi", "softcap", "documents"], FLEX, 1.25, 1.2),
-        *both_passes(["causal-1k", "causal-2k", "causal-gqa"], FLEX, 1.1),
-        *both_passes(["causal-d256", "mesh"], FLEX, 1),
-        *both_passes(["causal-blocks64"], ("flex-tuned",), 1),
-        *(Target(f"decode-{name}", FLEX, 1) for name in ("16x16k", "1x128k", "paged")),
+    "Attention": [
+        *level_rows([*LONG, *SHAPES, "mesh"], ATTENTION),
+        *both_passes(["long"], ("peer",), 1.2),
+        *both_passes(["shapes"], ("peer",), 1.15),
+        *both_passes(["mods"], ("peer",), 1.3),
     ],
-    "Attention beside libraries": [
-        *both_passes(["dense", "causal"], ("cudnn",), 0.97, 0.95),
-        *both_passes(["portable-dense", "portable-causal"], ("flash2",), 0.85),
-        *both_passes(DROPOUT, ("cudnn", "flash2", "efficient"), 1),
-        *(Target(f"decode-{name}", ("sdpa",), 0.95) for name in ("16x16k", "1x128k")),
+    "Drawn attention": [
+        *level_rows(DRAWN_ATTENTION, ATTENTION),
+        *both_passes(["drawn attention"], ("peer",), 1.15),
+    ],
+    "Attention's other forms": [
+        *both_passes(["packed-short", "packed-long"], ("flash4", "flash2"), LEVEL),
+        *(Target(f"paged-mixed-{pool}", ("flash2", "flash4"), 0.95) for pool in ("262k", "1m")),
+        *(Target(f"decode-{name}", ("sdpa", "flex"), 0.95) for name in ("1x128k", "paged")),
+        *both_passes(["dropout-bert", "dropout-gpt2"], SDPA, LEVEL),
+        *both_passes(["wide-512"], ("sdpa",), 2),
+        *(Target(f"float8-{name}", ("kcd bfloat16",), 1.45) for name in ("dense", "causal")),
+        Target("float8-cache", ("kcd bfloat16",), 1.7),
+        # That is 0.9 for a backward pass that takes three quarters of the time.
+        Target("deterministic both", ("default",), 0.925),
+        *both_passes(["portable-dense", "portable-causal"], ("flash2",), LEVEL),
     ],
     "Pointwise and reductions": [
         *(Target(row, INDUCTOR, 0.97) for row in FUSED),
@@ -138,7 +173,9 @@ def read_costs(paths):
         first = measure.replace("both", "forward")
         found = [costs[row] for name in names if (row := f"{name} {measure}") in costs]
         if found and all(f"{name} {first}" in costs for name in names):
-            ratios = (min(each[who] for who in peers) / each["kcd"] for each in found)
+            ratios = (
+                min(each[who] for who in peers if who in each) / each["kcd"] for each in found
+            )
             costs[mean] = {"kcd": 1, "peer": statistics.geometric_mean(ratios)}
     return costs
 
@@ -146,9 +183,10 @@ def read_costs(paths):
 def standing(target, costs):
     """The fastest peer and kcd's ratio to it, or None if that was not measured."""
     found = costs.get(target.row, {})
-    if target.peers[0] not in found:
+    measured = [who for who in target.peers if who in found]
+    if not measured or target.peers[0] not in ("*", measured[0]):
         return None
-    peer = min((who for who in target.peers if who in found), key=found.get)
+    peer = min(measured, key=found.get)
     # A difference of two times can be 0 or less.
     return peer, found[peer] / found["kcd"] if found["kcd"] > 0 else math.inf
 

@@ -13,14 +13,14 @@ def costs_of(tmp_path, rows):
 
 def test_a_row_is_held_to_its_fastest_peer_and_a_missing_one_is_no_pass(tmp_path):
     rows = {
-        "alibi forward": {"kcd": 1, "flex": 2, "flex-tuned": 1.2},
-        "alibi backward": {"kcd": 1, "flex": 1.2},
-        "window forward": {"kcd": 1},
+        "long-alibi forward": {"kcd": 1, "flex": 2, "flex-flash": 0.9},
+        "long-alibi both": {"kcd": 1, "flex": 1.2},
+        "long-window forward": {"kcd": 1},
         "256-kernels": {"kcd": -0.1, "inductor": 20},
     }
     short, absent, count = targets.verdict(costs_of(tmp_path, rows))
-    assert short == "short: alibi forward is 1.200x flex-tuned, and should be 1.25x"
-    assert "window forward" in absent and "alibi backward" not in absent
+    assert short == "short: long-alibi forward is 0.900x flex-flash, and should be 0.98x"
+    assert "long-window forward" in absent and "long-alibi both" not in absent
     assert count.startswith("2 of ")
 
 
@@ -39,14 +39,15 @@ def test_the_mean_of_the_layers_is_to_each_rows_best_peer_and_needs_every_row(tm
 
 def test_a_chart_shows_each_ratio_and_marks_one_that_is_short(tmp_path):
     rows = {
-        "dense forward": {"kcd": 2, "cudnn": 1.8, "flex": 3},
+        "long-dense forward": {"kcd": 2, "cudnn": 1.8, "flex": 3},
+        "drawn-attention-00 forward": {"kcd": 2, "flex": 3},
         "workers 1": {"kcd": 50},
         "workers 2": {"kcd": 26},
     }
     charts.draw(costs_of(tmp_path, rows), tmp_path)
     drawn = {path.stem: path.read_text() for path in tmp_path.glob("*.svg")}
-    libraries = drawn.pop("attention-beside-libraries")
+    libraries = drawn.pop("attention")
     assert ">0.90<" in libraries and charts.SHORT in libraries
-    flex = drawn.pop("attention-beside-flexattention")
+    flex = drawn.pop("drawn-attention")
     assert ">1.50<" in flex and charts.SHORT not in flex
     assert [*drawn] == ["compile-rate"]

@@ -5,11 +5,12 @@ KCD_TEST_BENCH=all runs every one.
 
 import os
 import random
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.bench import layer_kinds, layers, models, sides, targets
+from tests.bench import attention_rows, layer_kinds, layers, models, sides, targets
 from tests.bench.measure import Report
 
 pytest_plugins = ["tests.gpu.backend_support"]
@@ -19,7 +20,10 @@ EVERYTHING = os.environ.get("KCD_TEST_BENCH") == "all"
 
 
 def costs_of(suite, name, folder):
-    suite.run(name, False, Report(folder / "figures"), tiny=True, peer="aot_eager")
+    with mock.patch.object(suite, "alone", wraps=suite.alone) as alone:
+        suite.run(name, False, Report(folder / "figures"), tiny=True, peer="aot_eager")
+    # A workload gets one turn.
+    alone.assert_called_once()
     return targets.read_costs([folder / "figures"])
 
 
@@ -28,6 +32,13 @@ def test_the_targets_name_every_workload():
     assert [*kinds] == [*targets.LAYERS] and len(kinds) == 26
     assert [name for name, trains in kinds.items() if not trains] == [*targets.FORWARD_ONLY]
     assert [*models.WORKLOADS] == [*targets.MODELS, targets.SMALL_MODEL]
+    rows = {
+        x: attention_rows.ROWS[x] for x in attention_rows.ROWS if x.startswith(("long", "shape"))
+    }
+    assert [*rows] == [*targets.LONG, *targets.SHAPES]
+    assert [name for name, row in rows.items() if not row.trains] == [*targets.SERVED]
+    with_mods = [name for name, row in rows.items() if row.score_mod or row.dtype == torch.float32]
+    assert with_mods == [*targets.WITH_MODS]
 
 
 @pytest.mark.parametrize(
