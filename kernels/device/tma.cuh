@@ -80,7 +80,9 @@ void PrefetchTile(const Box& box) {
 // The first use of a map would otherwise wait for it to come from memory.
 template <class... Maps>
 void PrefetchMaps(const Maps&... maps) {
-  const auto prefetch = [](const Box& box) { asm volatile("prefetch.tensormap [%0];" ::"l"(&box.map)); };
+  const auto prefetch = [](const Box& box) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&box.map));
+  };
   (prefetch(BoxOf(maps, {})), ...);
 }
 

@@ -40,15 +40,18 @@ int ChooseSlots(const fused::Schedule& schedule, const fused::Body& body, int mo
 }
 
 PointwiseSchedule ChooseSchedule(fused::Problem& problem, PlanBuilder& plan) {
-  const int most_elements = static_cast<int>(std::bit_floor(std::clamp<size_t>(
-      fused::kMostInstructions / problem.body.Instructions(), 1, ElementsOfTile(fused::kLargestTile))));
+  const int most_elements = static_cast<int>(
+      std::bit_floor(std::clamp<size_t>(fused::kMostInstructions / problem.body.Instructions(), 1,
+                                        ElementsOfTile(fused::kLargestTile))));
   PointwiseSchedule s;
   fused::ScheduleBuilder builder(s, problem, plan);
   builder.Merge(problem.order);
   if (most_elements >= kFewestOfTile) builder.ChooseTiles(1, s.sizes.size(), /*of_outputs=*/true);
   ChooseTileSide(s, builder, most_elements, problem.body.Instructions(), plan);
-  builder.ChooseWidth(s.tiled ? ElementsOfTile(s.tile) : most_elements, fused::Ragged::kStraysOrFlatten);
-  s.slots = s.tiled ? ElementsOfTile(s.tile) / s.width : ChooseSlots(s, problem.body, most_elements, plan);
+  builder.ChooseWidth(s.tiled ? ElementsOfTile(s.tile) : most_elements,
+                      fused::Ragged::kStraysOrFlatten);
+  s.slots = s.tiled ? ElementsOfTile(s.tile) / s.width
+                    : ChooseSlots(s, problem.body, most_elements, plan);
 
   s.steps = s.sizes;
   s.steps[0] = s.tiled ? CeilDiv(s.sizes[0], s.tile) : s.sizes[0] / s.width;

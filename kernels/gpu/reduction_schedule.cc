@@ -135,9 +135,11 @@ class Chooser {
     } else if (!by_row && most_width >= kFewestOfTile && !body_.HasScans()) {
       builder_.ChooseTiles(1, s_.kept.end, /*of_outputs=*/true);
     }
-    ChooseTileSide(s_, builder_, is_mixed ? 2 * most_elements_ : most_width, body_.InstructionsOfElement(), plan_);
+    ChooseTileSide(s_, builder_, is_mixed ? 2 * most_elements_ : most_width,
+                   body_.InstructionsOfElement(), plan_);
     const bool may_stray = by_row && s_.reduced.end == 1 && !s_.Crosses() && !body_.HasScans();
-    builder_.ChooseWidth(s_.tiled ? std::min(most_width, ElementsOfTile(s_.tile)) : most_width, may_stray ? fused::Ragged::kStrays : fused::Ragged::kNarrow);
+    builder_.ChooseWidth(s_.tiled ? std::min(most_width, ElementsOfTile(s_.tile)) : most_width,
+                         may_stray ? fused::Ragged::kStrays : fused::Ragged::kNarrow);
   }
 
   // The registers that a run of the inputs takes: of all of them, or of the widest tensor.
@@ -186,7 +188,9 @@ class Chooser {
       const bool is_tiny = builder_.Holds(runs <= int64_t{kSms} * kLargestTeam);
       const bool is_long = body_.InstructionsOfElement() > kLongElement && !body_.HasScans() &&
                            builder_.Holds(depth_ <= int64_t{kLargestTeam} * for_quarter);
-      usual = std::min(usual, is_tiny ? Capacity(CeilDiv(depth_, kLargestTeam), for_half) : is_long ? for_quarter : for_half);
+      usual = std::min(usual, is_tiny   ? Capacity(CeilDiv(depth_, kLargestTeam), for_half)
+                              : is_long ? for_quarter
+                                        : for_half);
     }
     // Each scan keeps a sum for every element.
     const auto scans = std::ranges::count_if(body_.folds, &fused::Folded::IsScan);
@@ -258,7 +262,8 @@ class Chooser {
   void ChooseCrossing() {
     const int registers = RegistersToCross(g_.slots * s_.width);
     // A few spills cost less than leaving one block alone on its multiprocessor.
-    const int usual = ResidentBlocks(registers <= fused::kMostRegistersToCross ? std::min(registers, 128) : registers, 8);
+    const int usual = ResidentBlocks(
+        registers <= fused::kMostRegistersToCross ? std::min(registers, 128) : registers, 8);
     s_.resident_blocks = plan_.Choose("blocks_per_sm", {usual, std::max(usual - 1, 1), usual + 1});
     const SymInt batches = CeilDiv(Product(s_.crossed.Of(s_.sizes)), g_.Teams());
     const SymInt wanted = int64_t{kSms} * s_.resident_blocks / s_.Blocks(g_);
@@ -325,8 +330,9 @@ class Chooser {
       }
     }
     // How many busy blocks fit is hard to foresee, so there are enough for several turns.
-    const int resident = IsBusy()   ? kBusyBlocks
-                         : s_.tiled && s_.tile == fused::kLargestTile ? 3 : s_.tiled ? 6
+    const int resident = IsBusy()                                     ? kBusyBlocks
+                         : s_.tiled && s_.tile == fused::kLargestTile ? 3
+                         : s_.tiled ? 6
                                     : std::max(ResidentBlocks(registers, 4), 2);
     const SymInt blocks = s_.Blocks(g_);
     // Where rows alone fill the GPU, no value would change the kernel.

@@ -43,10 +43,12 @@ bool CanCross(const fused::Problem& problem, int64_t length, size_t sums) {
   int bytes = 0;
   for (const fused::Stream& stream : problem.body.streams) {
     const auto varies = [&](int dim) { return stream.strides[dim].example() != 0; };
-    if (stream.IsInput() && std::ranges::any_of(problem.Reduced(), varies)) bytes += stream.ElementBytes();
+    if (stream.IsInput() && std::ranges::any_of(problem.Reduced(), varies))
+      bytes += stream.ElementBytes();
   }
   const auto elements = static_cast<int>((length - 1) / (8 * kMostThreads) + 1) * 8;
-  return fused::RegistersToCross(elements, bytes, static_cast<int>(sums)) <= fused::kMostRegistersToCross;
+  return fused::RegistersToCross(elements, bytes, static_cast<int>(sums)) <=
+         fused::kMostRegistersToCross;
 }
 
 class Grouper {
@@ -249,7 +251,8 @@ class Grouper {
       Lowering lowering(graph_, buffers_, joined->work, captures_);
       lowering.Add(joined->frames[0]);
       const fused::Problem& problem = lowering.Finish();
-      if (problem.DimensionAcrossRows() >= 0 || !CanCross(problem, length, work.folds.size())) continue;
+      if (problem.DimensionAcrossRows() >= 0 || !CanCross(problem, length, work.folds.size()))
+        continue;
       groups_[other] = std::move(*joined);
       sums.adds_parts = true;
       leaves_parts_[at] = other;

@@ -48,7 +48,8 @@ class Epilogue {
     ForMyStrips(earlier, warp, [&](Strip strip, RowRange queries, float4* values) {
       // There are registers for few loads at a time, so those should not wait for memory.
       if (Lane() == 0) PrefetchBytes(values, 16 * kDim * sizeof(float));
-      sums().Convert<kDim % 32 == 0 && kSumsApart ? 32 : 16, kHeadDim>(strip, queries, params_.scale, params_.grad_query);
+      sums().Convert<kDim % 32 == 0 && kSumsApart ? 32 : 16, kHeadDim>(
+          strip, queries, params_.scale, params_.grad_query);
     });
   }
 

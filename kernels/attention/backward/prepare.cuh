@@ -192,10 +192,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
       // The main kernel does not write the queries that see no key.
       const float zeros[kDim / 2] = {};
       if (kMapped) {
-        params.grad_query.StoreFragment(walk.sequence().Queries(work.h, first_query), 0, zeros, {0, 0});
+        params.grad_query.StoreFragment(walk.sequence().Queries(work.h, first_query), 0, zeros,
+                                        {0, 0});
       }
     } else if (sums.OwnerOf(kHasSequences ? 0 : work.b, work.h) < sums.margin &&
-        !IsSpare(walk.sequence().Queries(work.h, first_query))) {
+               !IsSpare(walk.sequence().Queries(work.h, first_query))) {
       float4* to_clear = sums.Fragment(RowOfSums(params, work.b, work.h, first_query), 0);
       for (int i = Lane(); i < 16 * kDim / 4; i += 32) to_clear[i] = {};
     }

@@ -76,7 +76,8 @@ FinishedRows FinishRows(const P& params, QueryRows& rows, int split) {
       const RowSummary summary = rows.Summarise(r);
       finished.factor[r] = summary.sum == 0 ? 0 : rows.OutputScale();
       if (!rows.exists(r) || Lane() % 4 != 0) continue;
-      params.summaries[PartsOfRow(params, rows.b(), rows.h(r), rows.query(r)).first + split] = summary;
+      params.summaries[PartsOfRow(params, rows.b(), rows.h(r), rows.query(r)).first + split] =
+          summary;
     }
   } else {
     rows.Finish(finished.factor);
@@ -92,7 +93,8 @@ void StoreOutput(const P& params, OutTile& tile, const FinishedRows& rows, int o
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (rows.query + 8 * r >= params.queries) continue;
-      const long long part = PartsOfRow(params, rows.b, rows.h, rows.query + 8 * r).first + rows.split;
+      const long long part =
+          PartsOfRow(params, rows.b, rows.h, rows.query + 8 * r).first + rows.split;
       float* to = params.sums + part * kPaddedValueDim;
 #pragma unroll
       for (int i = 2 * r; i < kOutCount; i += 4) {

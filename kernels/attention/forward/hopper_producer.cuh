@@ -143,7 +143,8 @@ static_assert(sizeof(Shared) == kSharedBytes);
 
 class Producer {
  public:
-  Producer(const Params& params, const Captures& captures, Shared& shared) : params_(params), captures_(captures), shared_(shared) {}
+  Producer(const Params& params, const Captures& captures, Shared& shared)
+      : params_(params), captures_(captures), shared_(shared) {}
 
   void Run() {
     PrefetchMaps(params_.query, params_.key, params_.value, params_.out);
@@ -239,7 +240,8 @@ class Producer {
 #pragma unroll 1
     for (int row = 0; row < kTileQueries; row += kPacksHeads ? 16 : kTileQueries) {
       const Strip strip = StripAt(params_, work.h, work.rank * kTileQueries + row);
-      LoadTile(tile, BoxOf(params_.query, sequence.Queries(strip.h, strip.first_query)), landed, row);
+      LoadTile(tile, BoxOf(params_.query, sequence.Queries(strip.h, strip.first_query)), landed,
+               row);
     }
   }
 

@@ -19,7 +19,8 @@ WorkOrder PlainOrder(const Context& context, TileSize tile) {
                                         : CeilDiv(context.problem.queries, tile.queries));
 }
 
-Tiling DescribeTiles(const Context& context, TileSize tile, const WorkOrder& order, Kernel& kernel) {
+Tiling DescribeTiles(const Context& context, TileSize tile, const WorkOrder& order,
+                     Kernel& kernel) {
   const Problem& p = context.problem;
   const SequenceIndex* index = context.index;
   const std::optional<TileMap> map = context.masking.Map(tile, false);

@@ -81,8 +81,8 @@ class QueryRows {
 
   // `mask` is read only if `masked`. A fault counts only where it keeps the score.
   template <int kCount, class Table = NoTable>
-  void ModifyAndMask(float (&scores)[kCount], int first_key, bool masked,
-                     const FragmentMask& mask, const Table& table = {}) {
+  void ModifyAndMask(float (&scores)[kCount], int first_key, bool masked, const FragmentMask& mask,
+                     const Table& table = {}) {
     if (kScalesKeys && __any_sync(kAllLanes, key_scale_ != 1))
       ScaleRows(scores, {key_scale_, key_scale_});
     int faults[2] = {};
@@ -172,16 +172,16 @@ class QueryRows {
   }
 
   template <int kCount, class Table>
-  void Modify(float (&scores)[kCount], int first_key, const FragmentMask& counted, const Table& table,
-              int (&faults)[2]) const {
+  void Modify(float (&scores)[kCount], int first_key, const FragmentMask& counted,
+              const Table& table, int (&faults)[2]) const {
     const int first_distance = first_key + FragmentColumn(0) - query_[0];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int r = i / 2 % 2;
-      const ScoreMod::Result result =
-          ScoreMod::At(captures_, heads_[r], rows_[r],
-                       ScoreMod::AtColumn(captures_, heads_[r], first_key + FragmentColumn(i)),
-                       first_distance + (ColumnInLane(i) - r * gap_), scores[i], params_.scale, table(i));
+      const ScoreMod::Result result = ScoreMod::At(
+          captures_, heads_[r], rows_[r],
+          ScoreMod::AtColumn(captures_, heads_[r], first_key + FragmentColumn(i)),
+          first_distance + (ColumnInLane(i) - r * gap_), scores[i], params_.scale, table(i));
       scores[i] = result.value;
       faults[r] |= counted.Keeps(i) ? result.faults : 0;
     }

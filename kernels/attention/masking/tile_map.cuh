@@ -102,7 +102,9 @@ struct PartOfLine {
   int end;
 
   MapWord operator[](int index) const {
-    const auto below = [&](int tile) { return __funnelshift_lc(~0U, 0, max(tile - index * 32, 0)); };
+    const auto below = [&](int tile) {
+      return __funnelshift_lc(~0U, 0, max(tile - index * 32, 0));
+    };
     const unsigned kept = below(end) & ~below(first);
     return kept == 0 ? MapWord{} : MapWord{words[index].listed & kept, words[index].partial & kept};
   }

@@ -54,14 +54,17 @@ class Mods {
                             const v1::Address& sums, bool wide);
 
   // Looks for a Table in the score mod.
-  void FindTable(const Extent& extent) { table_ = Table::Find(graph_, score_.node, tensors_, extent); }
+  void FindTable(const Extent& extent) {
+    table_ = Table::Find(graph_, score_.node, tensors_, extent);
+  }
   // As Table::ForTiles, or nothing if there is no table.
   std::optional<PlanTensor> TableForTiles(const Extent& extent) const {
     return table_ ? table_->ForTiles(extent, plan_) : std::nullopt;
   }
   // Whether some gradient that is wanted may add up several scores of one query.
   bool HasGradientAlongRows() const {
-    return std::ranges::any_of(sites_, [&](auto& site) { return !table_ || site.load != table_->load; });
+    return std::ranges::any_of(sites_,
+                               [&](auto& site) { return !table_ || site.load != table_->load; });
   }
   bool has_gradients() const { return !sites_.empty(); }
 

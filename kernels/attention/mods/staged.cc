@@ -99,9 +99,13 @@ void StagedMod::BindMembers(Stage stage, expr::Emitter& emitter) const {
 }
 
 void StagedMod::BindVariables(Stage stage, expr::Emitter& emitter) const {
-  static const std::map<int, const char*> kNames = {
-      {kScore, "score"},      {kB, "b"}, {kH, "h"}, {kQueryIndex, "q_idx"}, {kKeyIndex, "kv_idx"},
-      {kDistance, "distance"}, {kFromTable, "from_table"}};
+  static const std::map<int, const char*> kNames = {{kScore, "score"},
+                                                    {kB, "b"},
+                                                    {kH, "h"},
+                                                    {kQueryIndex, "q_idx"},
+                                                    {kKeyIndex, "kv_idx"},
+                                                    {kDistance, "distance"},
+                                                    {kFromTable, "from_table"}};
   for (const NodeId id : variables_) {
     if (StageOf(graph_[id]) == stage) emitter.Bind(id, kNames.at(graph_[id].operand));
   }

@@ -28,7 +28,8 @@ bool ReadIndices(const expr::Graph& graph, NodeId offset, std::map<int, NodeId>&
 // What an index would be if its dimension had no end.
 NodeId Unclamped(expr::Graph& graph, NodeId index, const PlanTensor& tensor, int dim) {
   const DType type = graph[index].dtype;
-  const NodeId size = graph.Capture(Op::kSize, type, static_cast<int>(tensor.index), dim, {.min = 1});
+  const NodeId size =
+      graph.Capture(Op::kSize, type, static_cast<int>(tensor.index), dim, {.min = 1});
   return graph.Substitute({&index, 1},
                           {{size, graph.Int(type, std::numeric_limits<int32_t>::max())}})[0];
 }
@@ -118,7 +119,8 @@ std::optional<PlanTensor> Table::ForTiles(const Extent& extent, PlanBuilder& pla
   starts.sizes[kFeature] = 8;
   if (HasAlignedRows(starts, plan)) return tensor;
   const SymInt planes = tensor.sizes[kBatch] * tensor.sizes[kHead];
-  const SymBool pays = 2 * planes <= extent.batch * extent.heads && Product(tensor.sizes) <= 1 << 28;
+  const SymBool pays =
+      2 * planes <= extent.batch * extent.heads && Product(tensor.sizes) <= 1 << 28;
   if (!pays.Decide(fmt::format("`{}` is small, and read several times", tensor.name)))
     return std::nullopt;
   return AlignedCopy(tensor, plan);
