@@ -46,7 +46,7 @@ bool CanCross(const fused::Problem& problem, int64_t length, size_t sums) {
     if (stream.IsInput() && std::ranges::any_of(problem.Reduced(), varies))
       bytes += stream.ElementBytes();
   }
-  const auto elements = static_cast<int>((length - 1) / (8 * kMostThreads) + 1) * 8;
+  const auto elements = static_cast<int>((length - 1) / 8 / kMostThreads + 1) * 8;
   return fused::RegistersToCross(elements, bytes, static_cast<int>(sums)) <=
          fused::kMostRegistersToCross;
 }

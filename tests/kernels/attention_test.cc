@@ -269,6 +269,29 @@ TEST_CASE("An artifact serves its own request on a GPU of any size") {
   }));
 }
 
+TEST_CASE("With batch_invariant, the batch changes nothing that orders a query's sums") {
+  const int64_t dim = GENERATE(64, 128);
+  const int64_t keys = GENERATE(197, 301, 4000);
+  const std::string fields = GENERATE("", "score_mod: 'score + bias[h, q_idx, kv_idx]'");
+  const bool backward = GENERATE(false, true);
+  const auto order_with = [&](int64_t batch) {
+    auto request = Request(fields, {batch, 12, 200, dim}, {batch, 12, keys, dim});
+    request.mutable_attention()->set_batch_invariant(true);
+    request.mutable_attention()->set_backward(backward);
+    if (!fields.empty()) AddTensor(request, "bias", "bfloat16", {12, 200, keys});
+    const std::string source =
+        Sources(Plan(request)).at(backward ? "attention_backward" : "attention_forward");
+    std::string constants;
+    for (const char* name : {" kTileKeys = ", backward ? " kSeesAllKeys = " : " kSplitsKeys = "}) {
+      const size_t start = source.find(name);
+      REQUIRE(start != std::string::npos);
+      constants += source.substr(start, source.find(';', start) - start);
+    }
+    return constants;
+  };
+  for (const int64_t batch : {2, 11, 128}) CHECK(order_with(batch) == order_with(1));
+}
+
 TEST_CASE("Names, spacing and the scale cost no compile, and a score mod spares the mask's") {
   const auto sources = [](const std::string& name, const std::string& fields) {
     auto request = Request(fields);

@@ -71,7 +71,7 @@ bool SeesAllKeys(const Context& context, const Shape& shape) {
   if (p.sequences) return false;
   const SymInt tiles = CeilDiv(p.keys, shape.tile.keys);
   SymBool sees = tiles == 1;
-  if (shape.sums_apart && !context.masking.MasksAnything()) {
+  if (shape.sums_apart && !context.masking.MasksAnything() && !context.request.batch_invariant()) {
     const SymInt owners = p.key.sizes[kBatch] * p.key.sizes[kHead];
     // What all the blocks come back to with each tile then stays in the L2 cache.
     constexpr int kCachedBytes = 192 << 10;
@@ -354,7 +354,7 @@ absl::StatusOr<Shape> ChooseShape(const Context& context, const Tensors& t) {
       context.HopperObstacle({&p.query, &p.key, &p.value, &t.grad_out, &t.grad_key, &t.grad_value});
   if (obstacle.empty() && p.has_wide_heads()) obstacle = "a head dim is past 256";
   if (context.ChooseHopper(obstacle)) return HopperShape(context);
-  const Shape shape = PortableShape(context);
+  Shape shape = PortableShape(context);
   if (shape.shared_bytes <= SharedMemoryLimit(context.plan.target())) return shape;
   return InvalidArgument(
       "{} has too little shared memory for the backward pass in {} at head dim {}; use float16 or "

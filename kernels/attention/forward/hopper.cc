@@ -197,7 +197,10 @@ std::string HopperObstacle(const Context& context, const Outputs& outputs) {
 std::optional<TileMap> LaunchHopper(const Context& context, const Outputs& outputs) {
   const Problem& p = context.problem;
   Mods::Use mods = context.TileMods(true);
-  if (std::max(p.head_dim, p.value_dim) <= 192) mods.table = context.mods.TableForTiles(p);
+  // A table's tiles narrow those of the keys, and the batch decides whether they pay.
+  if (std::max(p.head_dim, p.value_dim) <= 192 && !context.request.batch_invariant()) {
+    mods.table = context.mods.TableForTiles(p);
+  }
   const HopperShape shape = ChooseHopperShape(context, mods.table.has_value());
   mods.table_queries = shape.tile_queries();
   const TileSize tile = {shape.tile_queries(), shape.tile_keys};

@@ -45,7 +45,7 @@ void PartialResults::LaunchCombine(const Outputs& outputs, SymInt blocks) const 
   // A warp loads four parts at once, and small blocks let more rows run together.
   constexpr int kMostWarps = 8;
   combine.LaunchAtMost({blocks},
-                       p.sequences ? 32 * kMostWarps : 32 * Min(CeilDiv(splits_, 4), kMostWarps),
+                       32 * (p.sequences ? kMostWarps : Min(CeilDiv(splits_, 4), kMostWarps)),
                        32 * kMostWarps, 0, true);
 }
 
