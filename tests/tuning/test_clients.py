@@ -220,7 +220,8 @@ def respecialise_to_a_variant_without_the_knob():
 
 
 def test_a_configured_kernel_takes_operands_that_need_a_variant_without_its_knobs(tuner, daemon):
-    assert tuner.run(respecialise_to_a_variant_without_the_knob).split() == ["grid=16"] * 2
+    # The second has a block for each tile of 32 x 32.
+    assert tuner.run(respecialise_to_a_variant_without_the_knob).split() == ["grid=16", "grid=64"]
     assert daemon.status().compiles == 2
 
 
