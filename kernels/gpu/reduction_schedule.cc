@@ -23,9 +23,6 @@ constexpr int kBytesInFlight = 64;
 // The registers that the states of all folds may take, were each state one.
 constexpr int kMostStates = 64;
 
-// An H100's. With the device's own count, the order of a sum, and so its bits, would differ between
-// the GPUs of one target.
-constexpr int kSms = 132;
 constexpr int kRegistersOfSm = 64 << 10;
 constexpr int kBusyBlocks = 12;
 constexpr int kLeastSplitSteps = 8;
@@ -185,7 +182,7 @@ class Chooser {
       // Such rows wait at barriers, so their threads are many, and start all their loads at once.
       // Where one run for each does not fill the GPU, only the time to the last load counts.
       const SymInt runs = depth_ * Product(s_.kept.Of(s_.sizes));
-      const bool is_tiny = builder_.Holds(runs <= int64_t{kSms} * kLargestTeam);
+      const bool is_tiny = builder_.Holds(runs <= int64_t{kUsualSmCount} * kLargestTeam);
       const bool is_long = body_.InstructionsOfElement() > kLongElement && !body_.HasScans() &&
                            builder_.Holds(depth_ <= int64_t{kLargestTeam} * for_quarter);
       usual = std::min(usual, is_tiny   ? Capacity(CeilDiv(depth_, kLargestTeam), for_half)
@@ -209,7 +206,7 @@ class Chooser {
     const int longest = IsBusy() ? kShortColumn / 8 : kShortColumn;
     int usual = kWarp;
     if (builder_.Holds(depth_ <= longest && depth_ > kWarp &&
-                       breadth <= int64_t{kSms} * kWarp / 2)) {
+                       breadth <= int64_t{kUsualSmCount} * kWarp / 2)) {
       usual = fewest;
     } else if (builder_.Holds(breadth <= int64_t{4} * kWarp)) {
       // Narrower blocks are more, and so need fewer parts.
@@ -266,7 +263,7 @@ class Chooser {
         registers <= fused::kMostRegistersToCross ? std::min(registers, 128) : registers, 8);
     s_.resident_blocks = plan_.Choose("blocks_per_sm", {usual, std::max(usual - 1, 1), usual + 1});
     const SymInt batches = CeilDiv(Product(s_.crossed.Of(s_.sizes)), g_.Teams());
-    const SymInt wanted = int64_t{kSms} * s_.resident_blocks / s_.Blocks(g_);
+    const SymInt wanted = int64_t{kUsualSmCount} * s_.resident_blocks / s_.Blocks(g_);
     s_.part_steps = CeilDiv(batches, Max(wanted, 1));
     problem_.parts = s_.parts = CeilDiv(batches, s_.part_steps);
     for (Stream& stream : body_.streams) {
@@ -330,18 +327,18 @@ class Chooser {
       }
     }
     // How many busy blocks fit is hard to foresee, so there are enough for several turns.
-    const int resident = IsBusy()                                     ? kBusyBlocks
-                         : s_.tiled && s_.tile == fused::kLargestTile ? 3
-                         : s_.tiled ? 6
+    const int of_tiles = s_.tile == fused::kLargestTile ? 3 : 6;
+    const int resident = IsBusy()   ? kBusyBlocks
+                         : s_.tiled ? of_tiles
                                     : std::max(ResidentBlocks(registers, 4), 2);
     const SymInt blocks = s_.Blocks(g_);
     // Where rows alone fill the GPU, no value would change the kernel.
-    const bool few_rows = blocks.example() <= int64_t{kSms} * resident;
+    const bool few_rows = blocks.example() <= int64_t{kUsualSmCount} * resident;
     const int blocks_per_sm =
         few_rows ? plan_.Choose("blocks_per_sm", {resident, resident / 2, resident * 2}) : resident;
     const int elements_of_step =
         g_.form == Form::kRow ? kLeastOfPart : g_.team * (g_.form == Form::kTiled ? 1 : g_.slots);
-    SymInt parts = Min(int64_t{kSms} * blocks_per_sm / blocks,
+    SymInt parts = Min(int64_t{kUsualSmCount} * blocks_per_sm / blocks,
                        s_.row_steps / ((kLeastOfPart + elements_of_step - 1) / elements_of_step));
     if (g_.form != Form::kRow && body_.HasScans()) parts = Min(parts, kMostPartsOfColumnScan);
     // A further launch takes as long as several steps. Where blocks nearly fill the GPU, it gains
@@ -349,7 +346,7 @@ class Chooser {
     const int least_steps = IsBusy() ? kLeastSplitSteps / 2 : kLeastSplitSteps;
     s_.split = builder_.Holds(
         parts > 1 && s_.row_steps >= least_steps &&
-        (blocks <= int64_t{2} * kSms || s_.row_steps >= int64_t{4} * kLeastSplitSteps));
+        (blocks <= int64_t{2} * kUsualSmCount || s_.row_steps >= int64_t{4} * kLeastSplitSteps));
     if (!s_.split) return;
     s_.part_steps = CeilDiv(s_.row_steps, parts);
     s_.parts = CeilDiv(s_.row_steps, s_.part_steps);

@@ -17,7 +17,8 @@
 namespace kcd {
 
 // That of an H100 SXM or an H200. A request does not say which GPU will run it, so this chooses
-// among variants, and PlanBuilder::SmCount only sizes their launches.
+// among variants, and PlanBuilder::SmCount only sizes their launches. A sum whose order follows
+// from this count has the same bits on all the GPUs of one target.
 inline constexpr int kUsualSmCount = 132;
 
 struct PlanTensor {

@@ -147,11 +147,7 @@ Sharing ShareTiles(const Context& context, const HopperShape& shape) {
          .parts_in_step = tile.keys / 4});
     if (!(*splits > 1).Decide("there are few tiles of queries, and many keys")) splits.reset();
   }
-  const SymInt streamed = p.keys * (p.head_dim + p.value_dim) * SizeOf(p.dtype);
-  return {WorkOrder::Of(p.batch * splits.value_or(1), heads, tiles_per_head,
-                        p.heads_per_key_head() / packed, streamed, context.masking.MasksAnything(),
-                        context.plan),
-          splits};
+  return {OrderOfQueryTiles(context, tiles_per_head, packed, splits.value_or(1)), splits};
 }
 
 // Adds the launch of widen.cuh, and gives its result.

@@ -38,11 +38,13 @@ void DescribeInputViews(const Problem& p, Kernel& kernel) {
   kernel.View("value", p.value, p.value_dim, p.dtype);
 }
 
-WorkOrder OrderOfQueryTiles(const Context& context, SymInt tiles_per_head) {
+WorkOrder OrderOfQueryTiles(const Context& context, SymInt tiles_per_head, SymInt packed,
+                            SymInt splits) {
   const Problem& p = context.problem;
   const SymInt streamed = p.keys * (p.head_dim + p.value_dim) * SizeOf(p.dtype);
-  return WorkOrder::Of(p.sequences ? 1 : p.batch, p.heads, tiles_per_head, p.heads_per_key_head(),
-                       streamed, context.masking.MasksAnything(), context.plan);
+  return WorkOrder::Of((p.sequences ? 1 : p.batch) * splits, p.heads / packed, tiles_per_head,
+                       p.heads_per_key_head() / packed, streamed, context.masking.MasksAnything(),
+                       context.plan);
 }
 
 int TilesBytes(const Problem& p, int queries, int keys) {

@@ -26,8 +26,10 @@ void DescribeSinks(const Problem& p, Kernel& kernel);
 
 void DescribeInputViews(const Problem& p, Kernel& kernel);
 
-// With sequences, `tiles_per_head` is a bound, over the whole batch.
-WorkOrder OrderOfQueryTiles(const Context& context, SymInt tiles_per_head);
+// With sequences, `tiles_per_head` is a bound, over the whole batch. A tile may hold `packed`
+// heads, which then count as one, and `splits` blocks may share it.
+WorkOrder OrderOfQueryTiles(const Context& context, SymInt tiles_per_head, SymInt packed = 1,
+                            SymInt splits = 1);
 
 // The shared memory for so many queries, and so many keys with their values.
 int TilesBytes(const Problem& p, int queries, int keys);
