@@ -192,6 +192,7 @@ ROWS = {
     "shape-decode-mqa": serving(32, 1, 8192, 64, 1),
     "dropout-bert": replace(BERT, dropout=0.1),
     "dropout-gpt2": replace(GPT2, dropout=0.1),
+    "dropout-4k": causal(Row(4, 16, 4096, 128, dropout=0.1, projected=False)),
     "deterministic": replace(causal(LONG), options={"deterministic": True}, peers=("default",)),
     "portable-dense": replace(LONG, options={"portable": True}, peers=("flash2",)),
     "portable-causal": replace(causal(LONG), options={"portable": True}, peers=("flash2",)),

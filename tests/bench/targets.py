@@ -134,8 +134,9 @@ GROUPS = {
     "Attention's other forms": [
         *both_passes(["packed-short", "packed-long"], ("flash4", "flash2"), LEVEL),
         *(Target(f"paged-mixed-{pool}", ("flash2", "flash4"), 0.95) for pool in ("262k", "1m")),
-        *(Target(f"decode-{name}", ("sdpa", "flex"), 0.95) for name in ("1x128k", "paged")),
-        *both_passes(["dropout-bert", "dropout-gpt2"], SDPA, LEVEL),
+        *(Target(f"decode-{name}", ("sdpa",), 0.95) for name in ("1x128k", "paged")),
+        *(Target(f"decode-{name}", ("flex", "flex-tuned"), 1) for name in ("1x128k", "paged")),
+        *both_passes(["dropout-bert", "dropout-gpt2", "dropout-4k"], SDPA, 1),
         *both_passes(["wide-512"], ("sdpa",), 2),
         *(Target(f"float8-{name}", ("kcd bfloat16",), 1.45) for name in ("dense", "causal")),
         Target("float8-cache", ("kcd bfloat16",), 1.7),
