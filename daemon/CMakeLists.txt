@@ -31,8 +31,8 @@ pkg_check_modules(SECCOMP REQUIRED IMPORTED_TARGET libseccomp)
 add_library(kcd_sandbox STATIC worker/sandbox.cc)
 target_link_libraries(kcd_sandbox PUBLIC kcd_base PRIVATE PkgConfig::SECCOMP)
 
-add_executable(kcd-worker worker/import_table.cc worker/main.cc worker/nvrtc.cc
-               worker/nvrtc_view.cc)
+add_executable(kcd-worker worker/import_table.cc worker/jit_link.cc worker/main.cc
+               worker/nvrtc.cc worker/nvrtc_view.cc)
 target_link_libraries(kcd-worker PRIVATE kcd_sandbox kcd_worker_protocol ${CMAKE_DL_LIBS})
 
 kcd_run_protoc(stored cpp ${PROJECT_SOURCE_DIR} daemon/store/stored)
@@ -49,6 +49,7 @@ add_library(kcd_daemon STATIC
   pool/worker_pool.cc
   pool/worker_process.cc
   request/builder.cc
+  request/parts.cc
   request/planning_threads.cc
   request/prefetcher.cc
   request/request_check.cc
@@ -74,6 +75,7 @@ add_library(kcd_daemon STATIC
   store/record_store.cc
   store/remote_cache.cc
   systemd.cc
+  toolchain/fingerprint.cc
   toolchain/host_toolchain.cc
   toolchain/toolchain.cc
   toolchain/toolkit_headers.cc
@@ -91,3 +93,4 @@ target_link_libraries(kcd-daemon PRIVATE kcd_daemon)
 add_dependencies(kcd-daemon kcd-worker)
 
 install(TARGETS kcd-daemon kcd-worker)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/share/kcd TYPE DATA OPTIONAL)

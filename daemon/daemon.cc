@@ -241,8 +241,9 @@ class Daemon {
 
   bool CheckToolchain() {
     if (toolchain_->IsStillInstalled()) return true;
-    Fail(absl::AbortedError(fmt::format("NVRTC at {} was replaced or removed; start kcd again",
-                                        settings_.nvrtc.string())));
+    Fail(absl::AbortedError(fmt::format(
+        "NVRTC at {}, or the nvJitLink beside it, was replaced or removed; start kcd again",
+        settings_.nvrtc.string())));
     return false;
   }
 
@@ -286,6 +287,8 @@ class Daemon {
     status.set_pid(getpid());
     status.set_uptime_seconds(std::chrono::duration<double>(Clock::now() - started_).count());
     *status.mutable_compiler() = toolchain_->compiler();
+    if (!toolchain_->assembler().name().empty())
+      *status.mutable_assembler() = toolchain_->assembler();
     for (const std::string& target : toolchain_->targets()) status.add_targets(target);
     status.set_requests(server_->calls());
     dispatcher_->Describe(status);
@@ -335,7 +338,7 @@ class Daemon {
   QueuedBytes queued_bytes_{settings_.max_queue};
   MemoryStore memory_;
   CacheFolder disk_;
-  ModuleCache modules_{memory_, disk_.modules, settings_.remote.Trust()};
+  ModuleCache modules_{memory_, disk_.modules, settings_.ready_dir, settings_.remote.Trust()};
   Catalog catalog_{disk_};
   RemoteCache remote_{loop_, settings_};
   const tuning::RecordStore records_{disk_.tuning, remote_.store(), settings_.remote.Trust()};

@@ -79,6 +79,9 @@ absl::Status Run(Settings& settings) {
   settings.cxx = FindHostCompiler(settings.cxx);
   if (settings.cuda_headers.empty()) settings.cuda_headers = FindHeaderFolders(settings.nvrtc);
   KCD_ASSIGN_OR_RETURN(settings.worker_program, FindProgram("kcd-worker"));
+  if (settings.ready_dir.empty()) {
+    settings.ready_dir = settings.worker_program.parent_path().parent_path() / "share/kcd/ready";
+  }
   if (settings.on_demand) LeaveStartersJob(settings);
   DefaultWorkersTo(UsableCpus(), settings);
   return RunDaemon(settings, std::move(signals));

@@ -68,6 +68,7 @@ void LeaveStartersJob(Settings& settings) {
   umask(S_IRWXG | S_IRWXO);
   std::error_code as_given;
   settings.cache_dir = fs::absolute(settings.cache_dir, as_given);
+  settings.ready_dir = fs::absolute(settings.ready_dir, as_given);
   for (fs::path& path : settings.prefetch) path = fs::absolute(path, as_given);
   std::ignore = chdir("/");
 }

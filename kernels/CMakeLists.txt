@@ -40,7 +40,12 @@ add_library(kcd_kernels STATIC
   host/schedule.cc
   ir/builder.cc
   ir/cpp_renderer.cc
+  ir/intrinsics.cc
   ir/module.cc
+  ir/ptx_renderer.cc
+  ir/ptx_scalars.cc
+  ir/ptx_writer.cc
+  plan/assembly.cc
   plan/captures.cc
   plan/device_headers.cc
   plan/knobs.cc

@@ -128,10 +128,10 @@ need_nvrtc() {
   done
   driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1 || true)
   if [[ $driver =~ ^([0-9]+)\. ]] && [ "${BASH_REMATCH[1]}" -lt 580 ]; then
-    fetch_nvrtc 'nvidia-cuda-nvrtc-cu12==12.9.* nvidia-cuda-runtime-cu12==12.9.* nvidia-cuda-cccl-cu12==12.9.*' \
+    fetch_nvrtc 'nvidia-cuda-nvrtc-cu12==12.9.* nvidia-nvjitlink-cu12==12.9.* nvidia-cuda-runtime-cu12==12.9.* nvidia-cuda-cccl-cu12==12.9.*' \
       "$build/nvrtc"
   else
-    fetch_nvrtc 'nvidia-cuda-nvrtc==13.0.* nvidia-cuda-runtime==13.0.* nvidia-cuda-cccl==13.0.* nvidia-cuda-crt==13.0.*' \
+    fetch_nvrtc 'nvidia-cuda-nvrtc==13.0.* nvidia-nvjitlink==13.0.* nvidia-cuda-runtime==13.0.* nvidia-cuda-cccl==13.0.* nvidia-cuda-crt==13.0.*' \
       "$build/nvrtc"
   fi
 }
@@ -148,6 +148,9 @@ job_count() {
   awk -v cpus="$(nproc)" '/^MemAvailable/ { fit = int($2 / 1500000)
     print (fit < 1 ? 1 : fit < cpus ? fit : cpus) }' /proc/meminfo
 }
+
+# Compiles the commonest kernels beforehand, with the NVRTC that kcd finds.
+make_ready() { python3 "$root/scripts/ready.py" "$build" >&2; }
 
 # Arguments are targets. None means all.
 build_targets() {

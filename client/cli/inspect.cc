@@ -192,6 +192,9 @@ absl::Status Dump(const v1::Artifact& artifact, const fs::path& folder) {
     files.emplace_back(module.name() + (IsForHost(artifact) ? ".cc" : ".cu"),
                        module.inputs().source().text());
     files.emplace_back(module.name() + ".log", module.log());
+    if (const std::string& ptx = module.inputs().assembly().ptx(); !ptx.empty()) {
+      files.emplace_back(module.name() + ".ptx", ptx);
+    }
     const auto add_header = [&](const std::string& given, std::string_view text) {
       const fs::path name = fs::path(given).lexically_normal();
       if (name.empty() || name.is_absolute() || *name.begin() == ".." ||
@@ -204,6 +207,9 @@ absl::Status Dump(const v1::Artifact& artifact, const fs::path& folder) {
     };
     for (const v1::SourceFile& header : module.inputs().headers()) {
       add_header(header.name(), header.text());
+    }
+    for (const v1::SourceFile& part : module.inputs().assembly().parts()) {
+      add_header(part.name(), part.text());
     }
     for (const v1::TreeFile& file : module.inputs().tree().files()) {
       if (file.link().empty()) add_header(file.path(), file.text());

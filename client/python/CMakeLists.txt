@@ -18,6 +18,15 @@ if(NOT built)
   add_custom_target(contents ALL)
   add_dependencies(contents kcd-daemon kcdctl libkcd)
   set(built ${CMAKE_CURRENT_BINARY_DIR}/kcd)
+  # pyproject.toml has put an NVRTC in the build's environment.
+  find_package(Python3 REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND ${Python3_EXECUTABLE} -c "import nvidia; print(nvidia.__path__[0])"
+                  OUTPUT_VARIABLE nvidia OUTPUT_STRIP_TRAILING_WHITESPACE)
+  if(nvidia)
+    add_custom_command(TARGET contents POST_BUILD
+      COMMAND ${CMAKE_COMMAND} -E env KCD_NVRTC=${nvidia}/.. ${Python3_EXECUTABLE}
+              ${CMAKE_CURRENT_SOURCE_DIR}/../../scripts/ready.py ${built})
+  endif()
 endif()
 
 install(PROGRAMS ${built}/bin/kcd ${built}/bin/kcd-worker ${built}/bin/kcdctl DESTINATION kcd/bin)
@@ -25,6 +34,7 @@ install(PROGRAMS ${built}/lib/libkcd.so.1 DESTINATION kcd/lib)
 install(PROGRAMS ${built}/lib/kcd/libkcd-proto.so.1 DESTINATION kcd/lib/kcd)
 install(DIRECTORY ${built}/lib/kcd DESTINATION kcd/lib USE_SOURCE_PERMISSIONS
         FILES_MATCHING PATTERN "python*.so")
+install(DIRECTORY ${built}/share/kcd DESTINATION kcd/share OPTIONAL)
 
 # For frontends in other languages: the headers, the schema and the CMake package.
 install(DIRECTORY ../cpp/include/kcd ../../proto/kcd DESTINATION kcd/include)

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "daemon/request/parts.h"
 #include "daemon/request/request_check.h"
 #include "daemon/request/response.h"
 
@@ -25,6 +26,8 @@ struct Builder::Call {
   uint64_t reserved_bytes = 0;
   // For each module.
   std::vector<Delivery> deliveries;
+  // While modules compile, each delivery belongs to its own module's steps.
+  std::atomic<size_t> awaited = 0;
 };
 
 std::shared_ptr<Builder::Call> Builder::Start(Request request, std::string client,
@@ -87,18 +90,18 @@ void Builder::Gather(const std::shared_ptr<Call>& call, ThreadPool& threads) {
     return;
   }
 
-  std::vector<Job> jobs;
+  std::vector<int> missing;
   for (int i = 0; i < planned.artifact.modules_size(); ++i) {
     const ModuleCache::Found found = planned.options.no_cache()
                                          ? ModuleCache::Found{}
                                          : parts_.modules.Find(planned.keys[i], planned.remote);
     call->deliveries.push_back({found.module, found.from});
-    if (!found.module) jobs.push_back(parts_.planner.JobFor(call->planned, i));
+    if (!found.module) missing.push_back(i);
   }
-  if (jobs.empty()) {
+  if (missing.empty()) {
     Assemble(*call);
   } else if (!ServeImported(*call)) {
-    Compile(call, std::move(jobs), threads);
+    Compile(call, missing, threads);
   }
 }
 
@@ -113,7 +116,7 @@ bool Builder::ServeImported(Call& call) {
   return true;
 }
 
-void Builder::Compile(const std::shared_ptr<Call>& call, std::vector<Job> jobs,
+void Builder::Compile(const std::shared_ptr<Call>& call, const std::vector<int>& missing,
                       ThreadPool& threads) {
   const std::shared_ptr<const PlannedRequest> planned = call->planned;
   const absl::StatusOr<uint64_t> reserved =
@@ -124,23 +127,68 @@ void Builder::Compile(const std::shared_ptr<Call>& call, std::vector<Job> jobs,
   }
   call->reserved_bytes = *reserved;
 
-  const auto on_compiled = [this, call, &threads](std::vector<Delivery> compiled) {
-    auto next = compiled.begin();
-    for (Delivery& delivery : call->deliveries) {
-      if (delivery.from == v1::SERVED_FROM_UNSPECIFIED) delivery = std::move(*next++);
-    }
-    threads.Post([this, call] { Assemble(*call); });
-  };
-  // From here on the call belongs to another thread.
-  parts_.loop.Post([this, call, on_compiled, jobs = std::move(jobs)]() mutable {
-    if (call->cancelled) {
-      Refuse(*call, absl::CancelledError());
+  // From here on the call belongs to other threads.
+  call->awaited = missing.size();
+  std::vector<Job> plain;
+  std::vector<int> plain_modules;
+  for (const int module : missing) {
+    Job job = parts_.planner.JobFor(planned, module);
+    if (job.inputs->assembly().parts().empty()) {
+      plain.push_back(std::move(job));
+      plain_modules.push_back(module);
     } else {
-      parts_.dispatcher.Compile(std::move(jobs), call->caller, on_compiled);
+      CompileInParts(call, module, std::move(job), *planned, threads);
     }
-  });
+  }
+  if (!plain.empty()) {
+    Dispatch(call, std::move(plain), [=, this, &threads](std::vector<Delivery> compiled) {
+      for (size_t i = 0; i < compiled.size(); ++i) {
+        Deliver(call, plain_modules[i], std::move(compiled[i]), threads);
+      }
+    });
+  }
   // A module may be stored even if the call is cancelled, or if another of its modules fails.
   if (!planned->options.no_cache()) parts_.catalog.Note(planned->artifact, planned->keys);
+}
+
+void Builder::CompileInParts(const std::shared_ptr<Call>& call, int module, Job job,
+                             const PlannedRequest& planned, ThreadPool& threads) {
+  const auto parts = std::make_shared<const ModuleParts>(
+      std::move(job), planned.artifact.provenance().compiler(), parts_.modules);
+  const auto join = [=, this, &threads](const std::vector<Delivery>& compiled) {
+    std::variant<Job, Delivery> joined = parts->Join(compiled);
+    if (Delivery* failure = std::get_if<Delivery>(&joined)) {
+      Deliver(call, module, std::move(*failure), threads);
+      return;
+    }
+    Dispatch(call, {std::get<Job>(std::move(joined))}, [=, this, &threads](auto whole) {
+      Deliver(call, module, std::move(whole[0]), threads);
+    });
+  };
+  if (parts->missing().empty()) {
+    join({});
+    return;
+  }
+  Dispatch(call, parts->missing(), [join, &threads](std::vector<Delivery> compiled) {
+    threads.Post([join, compiled = std::move(compiled)] { join(compiled); });
+  });
+}
+
+void Builder::Dispatch(const std::shared_ptr<Call>& call, std::vector<Job> jobs,
+                       Dispatcher::Done done) {
+  parts_.loop.Post([this, call, jobs = std::move(jobs), done = std::move(done)]() mutable {
+    if (call->cancelled) {
+      done(std::vector(jobs.size(), Delivery{absl::CancelledError()}));
+    } else {
+      parts_.dispatcher.Compile(std::move(jobs), call->caller, std::move(done));
+    }
+  });
+}
+
+void Builder::Deliver(const std::shared_ptr<Call>& call, int module, Delivery delivery,
+                      ThreadPool& threads) {
+  call->deliveries[module] = std::move(delivery);
+  if (--call->awaited == 0) threads.Post([this, call] { Assemble(*call); });
 }
 
 void Builder::Assemble(Call& call) {

@@ -20,7 +20,8 @@ namespace kcd {
 //
 // A request that was answered before is answered again at once, on the caller's thread. Any other
 // is planned on a pool's thread, where its modules are looked up. Those that are missing go to the
-// dispatcher, and the artifact is put together when all have come back.
+// dispatcher, after any parts that they are assembled from. The artifact is put together when all
+// have come back.
 class Builder {
  public:
   struct Parts {
@@ -62,7 +63,13 @@ class Builder {
   absl::Status Plan(Call& call) const;
   void Gather(const std::shared_ptr<Call>& call, ThreadPool& threads);
   bool ServeImported(Call& call);
-  void Compile(const std::shared_ptr<Call>& call, std::vector<Job> jobs, ThreadPool& threads);
+  void Compile(const std::shared_ptr<Call>& call, const std::vector<int>& missing,
+               ThreadPool& threads);
+  void CompileInParts(const std::shared_ptr<Call>& call, int module, Job job,
+                      const PlannedRequest& planned, ThreadPool& threads);
+  void Dispatch(const std::shared_ptr<Call>& call, std::vector<Job> jobs, Dispatcher::Done done);
+  void Deliver(const std::shared_ptr<Call>& call, int module, Delivery delivery,
+               ThreadPool& threads);
   void Assemble(Call& call);
 
   void Refuse(Call& call, absl::Status why);

@@ -51,6 +51,11 @@ absl::Status RequestPlanner::ChooseCompiler(const Target& target, PlannedRequest
   v1::Compiler& compiler = *planned.artifact.mutable_provenance()->mutable_compiler();
   if (!target.IsHost()) {
     compiler = toolchain_.compiler();
+    for (v1::Module& module : *planned.artifact.mutable_modules()) {
+      if (!module.inputs().has_assembly()) continue;
+      module.mutable_inputs()->mutable_assembly()->set_assembler(
+          toolchain_.assembler().fingerprint());
+    }
     return toolchain_.CheckServes(target, planned.options.driver_version());
   }
   // The host's compiler may be upgraded under a running daemon, which only planning notices.

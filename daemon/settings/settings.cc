@@ -202,6 +202,8 @@ std::vector<Option> OptionsFor(Settings& s, CredentialFiles& files) {
        Append(s.cuda_headers, ExistingFolder), true},
       {"cache-dir", "DIR", DefaultCacheDir(), "Where compiled modules are kept",
        Set(s.cache_dir, ParsePath)},
+      {"ready-dir", "DIR", "", "Modules that were compiled beforehand. Default: kcd's own",
+       Set(s.ready_dir, ParsePath)},
       {"cache-size", "SIZE", "10G", "The most that the cache's folder takes on disk",
        Set(s.cache_size, ParseSize)},
       {"memory-cache-size", "SIZE", "256M", "The most to keep in memory",

@@ -62,6 +62,8 @@ struct Settings {
   std::filesystem::path cxx;
   // If none is given, main puts here those that lie beside NVRTC.
   std::vector<std::filesystem::path> cuda_headers;
+  // If none is given, main puts here the one that was installed with kcd.
+  std::filesystem::path ready_dir;
   // Found by main.
   std::filesystem::path worker_program;
 

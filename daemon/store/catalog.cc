@@ -49,6 +49,7 @@ Digest CodeKey(const v1::Artifact& artifact) {
   for (const v1::Module& module : artifact.modules()) {
     v1::ModuleInputs inputs = module.inputs();
     inputs.clear_toolkit_headers();
+    if (inputs.has_assembly()) inputs.mutable_assembly()->clear_assembler();
     key.AddField(Bytes(ModuleKey(inputs, artifact.target(), {})));
   }
   return key.Finish();

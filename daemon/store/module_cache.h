@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 
 #include "cache/disk_store.h"
@@ -13,8 +14,10 @@ namespace kcd {
 // the trust that it was taken under. To a daemon with another trust, it is a miss.
 class ModuleCache {
  public:
-  // `trust` is as RemoteSettings::Trust.
-  ModuleCache(Store& memory, DiskStore& disk, const std::string& trust);
+  // `ready` is a folder of entries that were installed with kcd (scripts/ready.py), and need not
+  // exist. `trust` is as RemoteSettings::Trust.
+  ModuleCache(Store& memory, DiskStore& disk, std::filesystem::path ready,
+              const std::string& trust);
 
   struct Found {
     // Null for a miss.
@@ -29,8 +32,12 @@ class ModuleCache {
   void Keep(const Digest& key, const Blob& module, v1::ServedFrom from);
 
  private:
+  Blob FindOnDisk(const Digest& key, bool remote);
+  Blob FindReady(const Digest& key);
+
   Store& memory_;
   DiskStore& disk_;
+  std::filesystem::path ready_;
   // A serialised RemoteMark.
   std::string mark_;
 };

@@ -9,7 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
-#include "daemon/toolchain/toolchain.h"
+#include "daemon/toolchain/fingerprint.h"
 #include "daemon/worker/host_compiler.h"
 #include "daemon/worker/protocol.h"
 

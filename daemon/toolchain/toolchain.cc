@@ -1,13 +1,9 @@
 #include "daemon/toolchain/toolchain.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 
 #include "absl/strings/str_join.h"
-#include "base/file.h"
+#include "daemon/toolchain/fingerprint.h"
 #include "daemon/worker/protocol.h"
 
 namespace kcd {
@@ -15,30 +11,27 @@ namespace {
 
 using Files = std::vector<worker::LoadedFile>;
 
-absl::StatusOr<Digest> HashFile(const std::string& path) {
-  const UniqueFd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!fd) return ErrnoStatus(errno, path);
-  Sha256 hash;
-  std::string chunk(size_t{1} << 18, '\0');
-  while (const ssize_t count = read(fd.get(), chunk.data(), chunk.size())) {
-    if (count < 0 && errno != EINTR) return ErrnoStatus(errno, path);
-    if (count > 0) hash.Add({chunk.data(), static_cast<size_t>(count)});
-  }
-  return hash.Finish();
+Files CompilerFiles(const worker::Hello& hello) {
+  return {hello.files().begin(), hello.files().end()};
 }
 
-// By content alone, so that equal installations share a cache and make equal artifacts.
-absl::StatusOr<std::string> Fingerprint(const Files& files) {
-  Sha256 fingerprint;
-  fingerprint.AddField(std::to_string(worker::kRecipe));
-  for (const worker::LoadedFile& file : files) {
-    KCD_ASSIGN_OR_RETURN(const Digest contents, HashFile(file.path()));
-    if (worker::FileStamp(file.path()) != file.stamp()) {
-      return FailedPrecondition("{} changed while it was read; start kcd again", file.path());
-    }
-    fingerprint.AddField(Bytes(contents));
-  }
-  return Hex(fingerprint.Finish());
+Files AssemblerFiles(const worker::Hello& hello) {
+  return hello.has_assembler() ? Files{hello.assembler()} : Files{};
+}
+
+bool HaveSameStamps(const Files& one, const Files& other) {
+  return std::ranges::equal(one, other, {}, &worker::LoadedFile::stamp, &worker::LoadedFile::stamp);
+}
+
+// If so, it brings their stamps up to date.
+bool StillHave(Files& files, const std::string& fingerprint) {
+  Files present = files;
+  for (worker::LoadedFile& file : present) file.set_stamp(worker::FileStamp(file.path()));
+  if (HaveSameStamps(present, files)) return true;
+  // A new hard link, as some package managers make, touches a file and changes nothing.
+  if (Fingerprint(present).value_or("") != fingerprint) return false;
+  files = std::move(present);
+  return true;
 }
 
 std::string CudaVersion(uint32_t driver_version) {
@@ -47,22 +40,6 @@ std::string CudaVersion(uint32_t driver_version) {
 
 }  // namespace
 
-absl::StatusOr<std::string> RememberedFingerprint(const Files& files, Store& memo) {
-  Sha256 stamps;
-  stamps.AddField("fingerprint").AddField(std::to_string(worker::kRecipe));
-  for (const worker::LoadedFile& file : files) {
-    stamps.AddField(file.path()).AddField(file.stamp());
-  }
-  const Digest memo_key = stamps.Finish();
-  Blob fingerprint = memo.Get(memo_key);
-  if (!fingerprint) {
-    KCD_ASSIGN_OR_RETURN(std::string computed, Fingerprint(files));
-    fingerprint = MakeBlob(std::move(computed));
-    memo.Put(memo_key, fingerprint);
-  }
-  return *fingerprint;
-}
-
 absl::StatusOr<Toolchain> Toolchain::Identify(const worker::Hello& hello, Store& memo) {
   if (hello.recipe() != worker::kRecipe) {
     return FailedPrecondition("kcd-worker is of another version than kcd; install kcd again");
@@ -70,7 +47,8 @@ absl::StatusOr<Toolchain> Toolchain::Identify(const worker::Hello& hello, Store&
   Toolchain toolchain;
   toolchain.landlock_ = hello.landlock();
   toolchain.seccomp_ = hello.seccomp();
-  toolchain.files_.assign(hello.files().begin(), hello.files().end());
+  toolchain.files_ = CompilerFiles(hello);
+  toolchain.assembler_files_ = AssemblerFiles(hello);
   toolchain.architectures_.assign(hello.architectures().begin(), hello.architectures().end());
   for (const int sm : toolchain.architectures_) {
     const std::string name = TargetForDevice(sm).Name();
@@ -86,6 +64,12 @@ absl::StatusOr<Toolchain> Toolchain::Identify(const worker::Hello& hello, Store&
   // Any driver of a major version loads the cubins of all its minor versions.
   compiler.set_min_driver_version(hello.major_version() * 1000);
   toolchain.ptx_driver_version_ = compiler.min_driver_version() + hello.minor_version() * 10;
+  if (hello.has_assembler()) {
+    toolchain.assembler_.set_name("nvjitlink");
+    toolchain.assembler_.set_version(hello.assembler_version());
+    KCD_ASSIGN_OR_RETURN(*toolchain.assembler_.mutable_fingerprint(),
+                         RememberedFingerprint(toolchain.assembler_files_, memo));
+  }
   return toolchain;
 }
 
@@ -146,28 +130,25 @@ Digest ModuleKey(const v1::ModuleInputs& inputs, const std::string& target,
     key.AddField(file.latin1() ? "latin1" : "utf8");
   }
   for (const std::string& folder : tree.include_folders()) key.AddField(folder);
+  if (inputs.has_assembly()) {
+    const v1::Assembly& assembly = inputs.assembly();
+    key.AddField(fmt::format("assembly {}", assembly.parts_size()));
+    key.AddField(assembly.ptx()).AddField(assembly.assembler());
+    for (const v1::SourceFile& part : assembly.parts()) key.AddField(part.text());
+  }
   for (const std::string& expression : inputs.name_expressions()) key.AddField(expression);
   return key.Finish();
 }
 
 bool Toolchain::IsStillInstalled() {
-  Files present = files_;
-  for (worker::LoadedFile& file : present) file.set_stamp(worker::FileStamp(file.path()));
-  if (std::ranges::equal(present, files_, {}, &worker::LoadedFile::stamp,
-                         &worker::LoadedFile::stamp)) {
-    return true;
-  }
-  // A new hard link, as some package managers make, touches a file and changes nothing.
-  if (Fingerprint(present).value_or("") != compiler_.fingerprint()) return false;
-  files_ = std::move(present);
-  return true;
+  return StillHave(files_, compiler_.fingerprint()) &&
+         StillHave(assembler_files_, assembler_.fingerprint());
 }
 
 bool Toolchain::IsLoadedBy(const worker::Hello& hello) const {
   return hello.recipe() == worker::kRecipe && hello.landlock() == landlock_ &&
-         hello.seccomp() == seccomp_ &&
-         std::ranges::equal(hello.files(), files_, {}, &worker::LoadedFile::stamp,
-                            &worker::LoadedFile::stamp);
+         hello.seccomp() == seccomp_ && HaveSameStamps(CompilerFiles(hello), files_) &&
+         HaveSameStamps(AssemblerFiles(hello), assembler_files_);
 }
 
 }  // namespace kcd

@@ -10,10 +10,6 @@
 
 namespace kcd {
 
-// Of the files' contents. `memo` spares reading those that are unchanged.
-absl::StatusOr<std::string> RememberedFingerprint(const std::vector<worker::LoadedFile>& files,
-                                                  Store& memo);
-
 // See Module.key in artifact.proto.
 Digest ModuleKey(const v1::ModuleInputs& inputs, const std::string& target,
                  const v1::Compiler& compiler);
@@ -25,6 +21,8 @@ class Toolchain {
   static absl::StatusOr<Toolchain> Identify(const worker::Hello& hello, Store& memo);
 
   const v1::Compiler& compiler() const { return compiler_; }
+  // It is empty if there is no nvJitLink.
+  const v1::Compiler& assembler() const { return assembler_; }
   const std::vector<std::string>& targets() const { return targets_; }
 
   // Whether workers can read no file but the toolchain's.
@@ -51,9 +49,11 @@ class Toolchain {
   Toolchain() = default;
 
   v1::Compiler compiler_;
+  v1::Compiler assembler_;
   std::vector<int> architectures_;
   std::vector<std::string> targets_;
   std::vector<worker::LoadedFile> files_;
+  std::vector<worker::LoadedFile> assembler_files_;
   uint32_t ptx_driver_version_ = 0;
   bool landlock_ = false;
   bool seccomp_ = false;

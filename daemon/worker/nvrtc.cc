@@ -32,6 +32,15 @@ constexpr std::array kHousekeeping = {
 constexpr std::string_view kWarmUpSource =
     R"(extern "C" __global__ void warm_up(float* x) { x[threadIdx.x] *= 2; })";
 
+// NVRTC takes PTX only inside a function. So this closes the function that it is in, and opens one
+// for the closing brace.
+constexpr std::string_view kWrapperName = "kcd_wrapper";
+constexpr std::string_view kWrapper = R"(extern "C" __global__ void {0}() {{
+  asm volatile(R"ptx(ret; }}
+{1}
+.func {0}_end() {{)ptx");
+}})";
+
 absl::StatusOr<void*> Open(const std::filesystem::path& path, Hello& hello) {
   LoadedFile& file = *hello.add_files();
   file.set_path(path.string());
@@ -70,6 +79,8 @@ struct Nvrtc::Output {
   std::string image;
   // For each name expression.
   std::vector<std::string> symbols;
+  // What NVRTC made on the way to a cubin, in the warm-up.
+  std::string ptx;
   // See NvrtcView::clock_user.
   std::optional<std::string> clock_user;
 };
@@ -132,6 +143,7 @@ absl::StatusOr<Nvrtc> Nvrtc::Load(const std::filesystem::path& library) {
   hello.set_major_version(version.first);
   hello.set_minor_version(version.second);
   nvrtc.api_ = std::make_shared<const Api>(api);
+  nvrtc.jit_link_ = JitLink::Load(library, hello);
   return nvrtc;
 }
 
@@ -150,13 +162,37 @@ absl::Status Nvrtc::WarmUp() {
     });
     output = Run(order, housekeeping_);
   }
-  if (output.result == kSuccess) return absl::OkStatus();
-  return FailedPrecondition("{} cannot compile a trivial kernel; install it again: {}",
-                            hello_.files(0).path(), Printable(output.log));
+  if (output.result != kSuccess) {
+    return FailedPrecondition("{} cannot compile a trivial kernel; install it again: {}",
+                              hello_.files(0).path(), Printable(output.log));
+  }
+  if (const size_t at = output.ptx.find(".version "); at != std::string::npos) {
+    ptx_version_ = output.ptx.substr(at, output.ptx.find('\n', at) - at);
+  }
+  if (jit_link_) jit_link_->Assemble(output.ptx, order.target());
+  return absl::OkStatus();
+}
+
+Nvrtc::Output Nvrtc::Assemble(const Order& order) const {
+  const v1::Assembly& assembly = order.inputs().assembly();
+  if (const auto ptx = jit_link_ ? JitLink::Adapt(assembly.ptx()) : std::nullopt) {
+    auto [image, log] = jit_link_->Assemble(
+        fmt::format("{}\n.target {}\n.address_size 64\n{}", ptx_version_, order.target(), *ptx),
+        order.target());
+    return {.log = std::move(log), .image = std::move(image)};
+  }
+  Order wrapped;
+  wrapped.set_target(order.target());
+  v1::ModuleInputs& inputs = *wrapped.mutable_inputs();
+  inputs.mutable_source()->set_name(order.inputs().source().name());
+  inputs.mutable_source()->set_text(fmt::format(kWrapper, kWrapperName, assembly.ptx()));
+  inputs.add_options("--minimal");
+  return Run(wrapped, housekeeping_);
 }
 
 Report Nvrtc::Compile(const Order& order) const {
-  Output output = Run(order, housekeeping_);
+  const bool assembles = order.inputs().has_assembly();
+  Output output = assembles ? Assemble(order) : Run(order, housekeeping_);
   Report report;
   // Only the compiler can tell whether a mention of the clock has any effect.
   if (output.clock_user) {
@@ -183,7 +219,7 @@ Report Nvrtc::Compile(const Order& order) const {
   }
   module.set_log(StableLog(output.log));
   for (v1::KernelResources& kernel : ParseResources(output.log)) {
-    *module.add_kernels() = std::move(kernel);
+    if (!assembles || kernel.symbol() != kWrapperName) *module.add_kernels() = std::move(kernel);
   }
   report.set_compiled(module.SerializeAsString());
   return report;
@@ -233,6 +269,7 @@ Nvrtc::Output Nvrtc::Run(const Order& order, const std::vector<std::string>& ext
       output.image =
           inputs.ptx() ? fetch(api_->ptx_size, api_->ptx) : fetch(api_->cubin_size, api_->cubin);
       if (inputs.ptx()) std::erase(output.image, '\0');
+      if (ptx_version_.empty()) output.ptx = fetch(api_->ptx_size, api_->ptx).c_str();
     }
     for (const std::string& name : inputs.name_expressions()) {
       const char* symbol = nullptr;

@@ -2,16 +2,18 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/status.h"
 #include "daemon/worker/frames.pb.h"
+#include "daemon/worker/jit_link.h"
 #include "daemon/worker/nvrtc_view.h"
 
 namespace kcd::worker {
 
-// NVRTC, opened at run time and never closed. For one thread.
+// NVRTC, opened at run time and never closed, and the nvJitLink beside it. For one thread.
 class Nvrtc {
  public:
   static absl::StatusOr<Nvrtc> Load(const std::filesystem::path& library);
@@ -38,9 +40,13 @@ class Nvrtc {
   Nvrtc() = default;
   Output Run(const Order& order, const std::vector<std::string>& extra_options,
              NvrtcView::Time time = NvrtcView::Time::kUnknown) const;
+  Output Assemble(const Order& order) const;
 
   std::shared_ptr<const Api> api_;
+  std::optional<JitLink> jit_link_;
   Hello hello_;
+  // The line that starts this version's PTX.
+  std::string ptx_version_;
   std::vector<std::string> housekeeping_;
   std::vector<std::filesystem::path> header_folders_;
 };

@@ -19,6 +19,7 @@ target_sources(kcd_kernels PRIVATE
   masking/builder.cc
   masking/masking.cc
   masking/tile_maps.cc
+  mods/band.cc
   mods/mask_bounds.cc
   mods/mods.cc
   mods/staged.cc

@@ -250,13 +250,15 @@ std::string Emitter::Compute(NodeId id) const {
   return fmt::format("{}({})", function, fmt::join(args, ", "));
 }
 
+std::string IncludeLine(Op op) {
+  return fmt::format("#include \"kernels/device/{}.cuh\"\n", FileOf(Info(op).header));
+}
+
 std::set<std::string> IncludeLines(const Graph& graph) {
-  std::set<Header> headers;
-  for (NodeId id = 0; id < graph.size(); ++id) headers.insert(Info(graph[id].op).header);
+  std::map<Header, Op> examples;
+  for (NodeId id = 0; id < graph.size(); ++id) examples[Info(graph[id].op).header] = graph[id].op;
   std::set<std::string> lines;
-  for (const Header header : headers) {
-    lines.insert(fmt::format("#include \"kernels/device/{}.cuh\"\n", FileOf(header)));
-  }
+  for (const auto& [header, op] : examples) lines.insert(IncludeLine(op));
   return lines;
 }
 

@@ -67,17 +67,19 @@ class Emitter {
   // The expression for a constant, a capture, or a node that was bound or emitted.
   std::string Ref(NodeId node) const;
 
+  // The expression that computes a node from its arguments, which have names.
+  std::string Compute(NodeId id) const;
+  // The constant by which a node that may be approximate multiplies its first argument, if any.
+  std::optional<double> ApproximateFactor(NodeId id) const;
+
  private:
   using Factors = std::pair<std::string, std::string>;
 
   bool HasName(NodeId node) const;
   // Gives each node a name, and returns the definitions in order.
   std::vector<Definition> Define(const std::set<NodeId>& nodes);
-  std::string Compute(NodeId id) const;
   // The nodes that Compute may name.
   std::vector<NodeId> Uses(NodeId id) const;
-  // The constant by which a node that may be approximate multiplies its first argument, if any.
-  std::optional<double> ApproximateFactor(NodeId id) const;
   // What to multiply, if the node is emitted as a float32 product.
   std::optional<Factors> FactorsOf(NodeId id) const;
   // The expression for a float32 sum or difference, which is an FMA if an argument may be fused.
@@ -90,6 +92,8 @@ class Emitter {
   std::unordered_map<NodeId, Factors> factors_;
 };
 
+// The #include line for an operation's function.
+std::string IncludeLine(Op op);
 // The #include lines for any code that is emitted from `graph`.
 std::set<std::string> IncludeLines(const Graph& graph);
 std::string Includes(const Graph& graph);

@@ -2,51 +2,15 @@
 
 #include <fmt/format.h>
 
-#include <map>
 #include <utility>
 
 #include "kernels/expr/emitter.h"
+#include "kernels/ir/intrinsics.h"
 
 namespace kcd::ir {
 namespace {
 
 using expr::CType;
-
-struct Spelling {
-  // "{}" stands for all the arguments.
-  std::string_view call;
-  // Under kernels/, or empty.
-  std::string_view header;
-};
-
-Spelling SpellingOf(Intrinsic intrinsic) {
-  using enum Intrinsic;
-  static const std::map<Intrinsic, Spelling> kSpellings = {
-      {kThread, {"threadIdx.x", ""}},
-      {kBlock, {"block", ""}},
-      {kPart, {"blockIdx.y", ""}},
-      {kArgument, {"arguments[{}]", ""}},
-      {kQuotient, {"Quotient({})", "device/access"}},
-      {kFraction, {"op::Fraction({})", "device/exponent"}},
-      {kExponent, {"op::Exponent({})", "device/exponent"}},
-      {kScale, {"op::Scale({})", "device/exponent"}},
-      {kBarrier, {"__syncthreads()", ""}},
-      {kShuffle, {"__shfl_sync(~0u, {})", ""}},
-      {kShuffleXor, {"__shfl_xor_sync(~0u, {})", ""}},
-      {kAtomicAdd, {"AtomicAdd({})", "device/atomic"}},
-      {kAtomicMax, {"AtomicMax({})", "device/atomic"}},
-      {kReportFaults, {"ReportFaults({})", "device/atomic"}},
-      {kConceal, {"Conceal({})", "device/access"}},
-      {kTranspose, {"host::Transpose({})", "host/transpose"}},
-      {kOverlapLaunches, {"OverlapLaunches()", "device/launch"}},
-      {kOpenMailbox, {"mailbox::Open({})", "device/mailbox"}},
-      {kAnnounceMailboxes, {"mailbox::AnnounceAll()", "device/mailbox"}},
-      {kAwaitMailboxes, {"mailbox::AwaitAll()", "device/mailbox"}},
-      {kSend, {"mailbox::Send({})", "device/mailbox"}},
-      {kAwaitLetters, {"mailbox::AwaitLetters({})", "device/mailbox"}},
-  };
-  return kSpellings.at(intrinsic);
-}
 
 // Buffer i is m<i>, and node i is x<i> if it is a variable and else v<i>.
 class Renderer {
@@ -197,9 +161,7 @@ class Renderer {
     result_.body += Indent() + fmt::format(format, std::forward<Args>(args)...) + '\n';
   }
 
-  void Include(std::string_view header) {
-    result_.includes.insert(fmt::format("#include \"kernels/{}.cuh\"\n", header));
-  }
+  void Include(std::string_view header) { result_.includes.insert(IncludeLine(header)); }
 
   void Compute(std::span<const NodeId> nodes) {
     used_.insert(used_.end(), nodes.begin(), nodes.end());

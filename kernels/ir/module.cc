@@ -10,6 +10,8 @@
 #include <set>
 
 #include "kernels/ir/cpp_renderer.h"
+#include "kernels/ir/intrinsics.h"
+#include "kernels/ir/ptx_renderer.h"
 
 namespace kcd::ir {
 namespace {
@@ -18,7 +20,6 @@ namespace {
 constexpr uint32_t kMostParameterBytes = 4000;
 // One worker compiles all of a launch's code, so more than this is better spread over several.
 constexpr size_t kMostSourceBytes = 48 << 10;
-constexpr int kFirstToOverlapLaunches = 90;
 
 constexpr std::string_view kModule = R"({}
 namespace kcd {{
@@ -70,6 +71,44 @@ std::string Entry(const Kernel& kernel, std::string_view symbol, std::string_vie
                      fmt::arg("symbol", symbol), fmt::arg("body", body));
 }
 
+// A module's kernels as PTX.
+class PtxModule {
+ public:
+  // `write` is given the writer of the kernel's body, and the index of its block.
+  void Add(const Kernel& like, const std::string& symbol, const ParameterStruct& params,
+           const std::function<void(PtxWriter&, const Operand&)>& write) {
+    PtxWriter out(symbol, routines_);
+    write(out, out.Pure(DType::kInt32, "mov.u32", "%ctaid.x"));
+    std::string directives = fmt::format(".maxntid {}, 1, 1", like.threads);
+    if (like.resident_blocks > 0)
+      directives += fmt::format("\n.minnctapersm {}", like.resident_blocks);
+    text_ += out.Finish(params.Size(), directives);
+  }
+
+  void Add(const Kernel& kernel, const std::string& symbol, const ParameterStruct& params,
+           const Target& target) {
+    Add(kernel, symbol, params, [&](PtxWriter& out, const Operand& block) {
+      RenderPtx(kernel, target, {params, out.Parameter()}, block, out);
+    });
+  }
+
+  v1::Assembly Finish() const {
+    v1::Assembly assembly;
+    const bool shares = text_.find("kcd_shared") != std::string::npos;
+    assembly.set_ptx(fmt::format("{}{}", shares ? kSharedDeclaration : "", text_));
+    for (const auto& [name, source] : routines_) {
+      v1::SourceFile& part = *assembly.add_parts();
+      part.set_name(name + ".cu");
+      part.set_text(source);
+    }
+    return assembly;
+  }
+
+ private:
+  Routines routines_;
+  std::string text_;
+};
+
 // The kernel must wait for the one before it (Intrinsic::kOverlapLaunches).
 void Launch(LaunchSpec launch, PlanBuilder& plan) {
   launch.may_start_early = plan.target().sm >= kFirstToOverlapLaunches && plan.LastStepIsLaunch();
@@ -111,7 +150,19 @@ class Batch {
     const std::string symbol = "kcd_" + name;
     const std::string code =
         Entry(first, symbol, (alone ? "" : Members()) + whole.params.Declaration(), whole.body);
-    ir::Launch({.module = AddGpuModule(name, Source(whole.includes, code), plan),
+    const uint32_t module = AddGpuModule(name, Source(whole.includes, code), plan);
+    if (std::ranges::all_of(codes_, [](const Code& each) { return SuitsPtx(*each.kernels[0]); })) {
+      PtxModule ptx;
+      if (alone) {
+        ptx.Add(first, symbol, whole.params, plan.target());
+      } else {
+        ptx.Add(first, symbol, whole.params, [&](PtxWriter& out, const Operand& block) {
+          Dispatch(whole.params, plan.target(), block, out);
+        });
+      }
+      plan.Assemble(module, ptx.Finish());
+    }
+    ir::Launch({.module = module,
                 .symbol = symbol,
                 .grid = {blocks_},
                 .block = {first.threads},
@@ -163,6 +214,46 @@ class Batch {
     return whole;
   }
 
+  // The Dispatcher's body as PTX.
+  void Dispatch(const ParameterStruct& params, const Target& target, const Operand& block,
+                PtxWriter& out) const {
+    constexpr DType kWord = DType::kInt32;
+    const Operand base = out.Pure(DType::kInt64, "mov.b64", out.Parameter());
+    const auto at = [&](const Operand& n, size_t bytes) {
+      return out.Pure(DType::kInt64, "mad.wide.s32", fmt::format("{}, {}, {}", n, bytes, base));
+    };
+    const auto start = [&](const Operand& n, size_t further) {
+      return out.Pure(kWord, "ld.param.b32",
+                      fmt::format("[{}+{}]", at(n, 4), params.OffsetOf("starts") + 4 * further));
+    };
+    size_t count = 0;
+    for (const Code& code : codes_) count += code.kernels.size();
+    Operand n = PtxWriter::Int(0);
+    for (size_t half = std::bit_ceil(count) / 2; half > 0; half /= 2) {
+      const Operand is_later =
+          out.Pure(DType::kBool, "setp.le.s32", fmt::format("{}, {}", start(n, half), block));
+      const Operand later = out.Pure(kWord, "add.s32", fmt::format("{}, {}", n, half));
+      n = out.Pure(kWord, "selp.b32", fmt::format("{}, {}, {}", later, n, is_later));
+    }
+    const Operand own = out.Pure(kWord, "sub.s32", fmt::format("{}, {}", block, start(n, 0)));
+    size_t first = 0;
+    for (size_t i = 0; i < codes_.size(); ++i) {
+      const Code& code = codes_[i];
+      const size_t end = first + code.kernels.size();
+      out.If(out.Pure(DType::kBool, "setp.lt.s32", fmt::format("{}, {}", n, end)), [&] {
+        PtxParameters members = {code.cpp->params, out.Parameter(),
+                                 params.OffsetOf(fmt::format("p{}", i))};
+        if (code.kernels.size() > 1) {
+          const Operand index = out.Pure(kWord, "sub.s32", fmt::format("{}, {}", n, first));
+          members.base = at(index, code.cpp->params.Size()).text;
+        }
+        RenderPtx(*code.kernels[0], target, std::move(members), own, out);
+        out.Line("ret");
+      });
+      first = end;
+    }
+  }
+
   std::vector<Code> codes_;
   size_t source_bytes_ = 0;
   uint32_t parameter_bytes_ = 0;
@@ -176,12 +267,15 @@ void LaunchInTurn(const std::string& name, std::span<const Kernel> kernels, Plan
   std::set<std::string> includes;
   std::string code;
   std::vector<LaunchSpec> launches;
+  const bool as_ptx = std::ranges::all_of(kernels, SuitsPtx);
+  PtxModule ptx;
   for (const Kernel& kernel : kernels) {
     CppKernel cpp = RenderCpp(kernel, plan);
     const std::string symbol = fmt::format("kcd_{}_{}", name, launches.size());
     includes.merge(cpp.includes);
     code += fmt::format("\nnamespace {0}_scope {{{1}}}\nusing {0}_scope::{0};\n", symbol,
                         Entry(kernel, symbol, cpp.params.Declaration(), cpp.body));
+    if (as_ptx) ptx.Add(kernel, symbol, cpp.params, plan.target());
     launches.push_back({.symbol = symbol,
                         .grid = {kernel.blocks, kernel.parts},
                         .block = {kernel.threads},
@@ -190,6 +284,7 @@ void LaunchInTurn(const std::string& name, std::span<const Kernel> kernels, Plan
     if (kernel.cluster > 1) launches.back().cluster = {1, kernel.cluster};
   }
   const uint32_t module = AddGpuModule(name, Source(includes, code), plan);
+  if (as_ptx) plan.Assemble(module, ptx.Finish());
   for (LaunchSpec& launch : launches) {
     launch.module = module;
     Launch(std::move(launch), plan);

@@ -78,12 +78,17 @@ expr::NodeId Captures::Integer(expr::Graph& graph, SymInt value, DType dtype) {
   return graph.Capture(expr::Op::kSize, dtype, operand, 0, {.min = 0});
 }
 
+SymInt Captures::ValueOf(const expr::Node& scalar) const {
+  return plan_.ValueOf(WithIndex(scalars_, scalar.operand), 0);
+}
+
 void Captures::AddMembers(const expr::Graph& graph, std::span<const expr::NodeId> roots,
                           ParameterStruct& parameter) const {
   for (const expr::NodeId id : graph.Reachable(roots)) {
     const expr::Node& node = graph[id];
     if (!expr::IsCapture(node.op)) continue;
     const std::string name = expr::CaptureName(id);
+    if (parameter.Has(name)) continue;
     if (node.op == expr::Op::kScalar) {
       parameter.Scalar(name, WithIndex(scalars_, node.operand));
       continue;

@@ -26,8 +26,11 @@ class Captures {
   expr::NodeId Address(expr::Graph& graph, const PlanTensor& tensor);
   expr::NodeId Integer(expr::Graph& graph, SymInt value, DType dtype);
 
+  // What an integer scalar's leaf is at launch. Nothing may be decided by it.
+  SymInt ValueOf(const expr::Node& scalar) const;
+
   // Adds to `parameter` a member for each capture that `roots` are computed from, under the name
-  // that an Emitter uses. EmitOptions::captures must then name that struct.
+  // that an Emitter uses, unless it has one. EmitOptions::captures must then name that struct.
   void AddMembers(const expr::Graph& graph, std::span<const expr::NodeId> roots,
                   ParameterStruct& parameter) const;
 

@@ -28,6 +28,7 @@ void AddIncludedBy(std::string_view text, v1::ModuleInputs& inputs) {
 
 void AddDeviceHeaders(v1::ModuleInputs& inputs) {
   AddIncludedBy(inputs.source().text(), inputs);
+  for (const v1::SourceFile& part : inputs.assembly().parts()) AddIncludedBy(part.text(), inputs);
   // The list grows as it is walked.
   for (int i = 0; i < inputs.headers_size(); ++i) AddIncludedBy(inputs.headers(i).text(), inputs);
 }

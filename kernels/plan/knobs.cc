@@ -67,6 +67,12 @@ int Knobs::Choose(const std::string& name, std::span<const int> values) {
   return values.front();
 }
 
+bool Knobs::TakeSwitch(const std::string& name) {
+  const auto given = chosen_.extract(name);
+  if (given && given.mapped() != 0 && given.mapped() != 1) Refuse("`" + name + "` is 0 or 1");
+  return given && given.mapped() == 1;
+}
+
 void Knobs::Refuse(std::string_view reason) {
   refusal_.Update(InvalidArgument("configuration: {}; choose other values", reason));
 }

@@ -27,6 +27,8 @@ class Knobs {
   // See PlanBuilder::Choose and PlanBuilder::RefuseConfiguration.
   int Choose(const std::string& name, std::span<const int> values);
   void Refuse(std::string_view reason);
+  // Whether the configuration sets `name` to 1. It is no knob, so tuning never tries it.
+  bool TakeSwitch(const std::string& name);
 
   // Fails if the planner refused the configuration, or did not take all of it. Call it once the
   // planner is done.

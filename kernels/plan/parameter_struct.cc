@@ -1,6 +1,7 @@
 #include "kernels/plan/parameter_struct.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace kcd {
 namespace {
@@ -59,6 +60,12 @@ void ParameterStruct::TensorMap(std::string_view name, const v1::TensorMap& map)
   *AddField(128).mutable_tensor_map() = map;
 }
 
+void ParameterStruct::PadTo(uint32_t bytes) {
+  if (end_ == bytes) return;
+  Declare("char", fmt::format("padding[{}]", bytes - end_));
+  Reserve(bytes - end_, 1);
+}
+
 std::string ParameterStruct::Declaration() const {
   return fmt::format("struct {0} {{\n{1}}};\nstatic_assert(sizeof({0}) == {2});\n", name_, members_,
                      Size());
@@ -93,6 +100,7 @@ v1::Field& ParameterStruct::AddField(uint32_t bytes) {
 
 uint32_t ParameterStruct::Reserve(uint32_t bytes, uint32_t alignment) {
   const uint32_t offset = RoundUp(end_, alignment);
+  offsets_.try_emplace(std::exchange(unplaced_, {}), offset);
   end_ = offset + bytes;
   alignment_ = std::max(alignment_, alignment);
   return offset;
@@ -100,6 +108,7 @@ uint32_t ParameterStruct::Reserve(uint32_t bytes, uint32_t alignment) {
 
 void ParameterStruct::Declare(std::string_view type, std::string_view name) {
   members_ += fmt::format("  {} {};\n", type, name);
+  unplaced_ = name.substr(0, name.find('['));
 }
 
 uint32_t ParameterStruct::Size() const { return std::max(RoundUp(end_, alignment_), 1U); }

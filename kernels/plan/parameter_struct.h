@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -46,10 +47,16 @@ class ParameterStruct {
   // Needs the type `TensorMap` of kernels/device/tma.cuh.
   void TensorMap(std::string_view name, const v1::TensorMap& map);
 
+  // Adds unused bytes up to this size, which is a multiple of 8, and no less than the present one.
+  void PadTo(uint32_t bytes);
+
   // The struct's C++ definition.
   std::string Declaration() const;
   v1::Parameter Recipe() const;
   uint32_t Size() const;
+  bool Has(const std::string& name) const { return offsets_.contains(name); }
+  // Where a member starts, in bytes.
+  uint32_t OffsetOf(std::string_view name) const { return offsets_.at(std::string(name)); }
 
  private:
   void Integers(std::string_view type, std::string_view name, uint32_t bytes,
@@ -63,6 +70,9 @@ class ParameterStruct {
   std::string name_;
   std::string members_;
   v1::Parameter parameter_;
+  std::map<std::string, uint32_t> offsets_;
+  // The member that was declared last, until it has its offset.
+  std::string unplaced_;
   uint32_t end_ = 0;
   uint32_t alignment_ = 1;
 };

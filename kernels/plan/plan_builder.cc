@@ -185,6 +185,14 @@ uint32_t PlanBuilder::AddModule(const std::string& name, const std::string& sour
   return result_.artifact.modules_size() - 1;
 }
 
+void PlanBuilder::Assemble(uint32_t module, v1::Assembly assembly) {
+  if (from_source_) return;
+  v1::ModuleInputs& inputs =
+      *result_.artifact.mutable_modules(static_cast<int>(module))->mutable_inputs();
+  *inputs.mutable_assembly() = std::move(assembly);
+  AddDeviceHeaders(inputs);
+}
+
 void PlanBuilder::Fill(const v1::Address& address, SymInt words, uint32_t pattern) {
   v1::Fill& fill = *plan().add_steps()->mutable_fill();
   *fill.mutable_address() = address;

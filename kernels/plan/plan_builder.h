@@ -138,6 +138,9 @@ class PlanBuilder {
   uint32_t AddModule(const std::string& name, const std::string& source,
                      std::span<const v1::SourceFile> generated = {},
                      std::span<const std::string> options = {});
+  // Has a module made of `assembly`, which means the same as its source, unless the request's
+  // configuration asks for that.
+  void Assemble(uint32_t module, v1::Assembly assembly);
   void Fill(const v1::Address& address, SymInt words, uint32_t pattern);
   void Launch(const LaunchSpec& spec);
   int StepCount() const { return result_.artifact.plan().steps_size(); }
@@ -161,6 +164,7 @@ class PlanBuilder {
 
   Target target_;
   Knobs knobs_;
+  bool from_source_ = knobs_.TakeSwitch("from_source");
   std::string prefix_;
   PlannedKernel result_;
   ValueProgram values_;

@@ -74,7 +74,7 @@ TEST_CASE("Threads that ask, cancel and watch get their own kernels, each compil
   ThreadPool threads(4);
   MemoryStore memory(settings.memory_cache_size);
   CacheFolder disk(folder / "cache", 64 << 10);
-  ModuleCache modules(memory, disk.modules, settings.remote.Trust());
+  ModuleCache modules(memory, disk.modules, settings.ready_dir, settings.remote.Trust());
   Catalog catalog(disk);
   RemoteCache remote(loop, settings);
   std::optional<Toolchain> toolchain;

@@ -96,6 +96,7 @@ class Daemon:
             **{k: v for k, v in os.environ.items() if k == "KCD_NVRTC" or k[:4] != "KCD_"},
             "KCD_LISTEN": self.address,
             "KCD_CACHE_DIR": self.cache_dir,
+            "KCD_READY_DIR": folder / "ready",
             "KCD_WORKERS": 2,
             "NOTIFY_SOCKET": None,
             "CACHE_DIRECTORY": None,

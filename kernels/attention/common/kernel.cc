@@ -9,6 +9,12 @@ namespace {
 
 constexpr int kPanelColumns = 64;
 
+std::string Source(std::string_view includes, std::string_view text, std::string_view header) {
+  return fmt::format(
+      "{}\nnamespace kcd {{\n\n{}\n}}  // namespace kcd\n\n#include \"kernels/attention/{}\"\n",
+      includes, text, header);
+}
+
 }  // namespace
 
 int SharedMemoryLimit(const Target& target) {
@@ -56,23 +62,29 @@ void Kernel::Include(std::string_view header) {
   if (includes_.find(line) == std::string::npos) includes_ += line;
 }
 
+void Kernel::Text(std::string_view text, std::string_view stand_in) {
+  text_ += text;
+  text_for_ptx_ += stand_in;
+}
+
+void Kernel::Routines(std::string_view includes, std::string_view text, std::string_view header) {
+  routines_ = Source(includes, text, header);
+}
+
 void Kernel::Constant(std::string_view name, int value) {
-  text_ += fmt::format("constexpr int {} = {};\n", name, value);
+  Text(fmt::format("constexpr int {} = {};\n", name, value));
 }
 
 void Kernel::Flag(std::string_view name, bool value) {
-  text_ += fmt::format("constexpr bool {} = {};\n", name, value);
+  Text(fmt::format("constexpr bool {} = {};\n", name, value));
 }
 
 void Kernel::Type(std::string_view name, DType dtype) {
   Include("device/scalar_types.cuh");
-  text_ += fmt::format("using {} = {};\n", name, expr::CType(dtype));
+  Text(fmt::format("using {} = {};\n", name, expr::CType(dtype)));
 }
 
-void Kernel::SecondParameter(const ParameterStruct& captures) {
-  text_ += captures.Declaration();
-  captures_ = captures.Recipe();
-}
+void Kernel::SecondParameter(const ParameterStruct& captures) { captures_ = captures.Recipe(); }
 
 void Kernel::View(std::string_view name, const PlanTensor& tensor, int columns,
                   std::optional<DType> read_as) {
@@ -156,18 +168,28 @@ void Kernel::LaunchAtMost(std::vector<SymInt> grid, SymInt threads, int most, in
   }
   Constant("kThreads", most);
   if (shared_bytes != 0) Constant("kSharedBytes", shared_bytes);
-  const std::string source = fmt::format(
-      "{}\nnamespace kcd {{\n\n{}\n{}\n}}  // namespace kcd\n\n#include \"kernels/attention/{}\"\n",
-      includes_, text_, params_.Declaration(), header_);
+  Text("\n" + params_.Declaration());
   // Constants leave some code unreachable, and other constants unused.
   const std::array<std::string, 1> options = {"--diag-suppress=128,177,186"};
-  LaunchSpec launch = {.module = plan_.AddModule(symbol_, source, {}, options),
-                       .symbol = symbol_,
-                       .grid = std::move(grid),
-                       .block = {threads},
-                       .shared_bytes = shared_bytes,
-                       .parameters = {params_.Recipe()},
-                       .may_start_early = may_start_early};
+  LaunchSpec launch = {
+      .module = plan_.AddModule(symbol_, Source(includes_, text_, header_), {}, options),
+      .symbol = symbol_,
+      .grid = std::move(grid),
+      .block = {threads},
+      .shared_bytes = shared_bytes,
+      .parameters = {params_.Recipe()},
+      .may_start_early = may_start_early};
+  if (!routines_.empty()) {
+    v1::Assembly assembly;
+    const auto add = [&](const std::string& name, std::string text) {
+      v1::SourceFile& part = *assembly.add_parts();
+      part.set_name(name);
+      part.set_text(std::move(text));
+    };
+    add(symbol_ + "_template.cu", Source(includes_, text_for_ptx_, header_));
+    add("routines.cu", routines_);
+    plan_.Assemble(launch.module, std::move(assembly));
+  }
   if (captures_) launch.parameters.push_back(*captures_);
   plan_.Launch(launch);
 }

@@ -45,11 +45,16 @@ class Kernel {
 
   // A header, under kernels/, that the generated text needs.
   void Include(std::string_view header);
-  void Text(std::string_view text) { text_ += text; }
+  void Text(std::string_view text) { Text(text, text); }
+  // For a kernel that has routines. What is compiled to PTX has `stand_in` in place of the text.
+  void Text(std::string_view text, std::string_view stand_in);
+  // Has the kernel compiled to PTX by itself, and the routines that `header` makes of `text`
+  // inlined there (kernels/plan/assembly.h).
+  void Routines(std::string_view includes, std::string_view text, std::string_view header);
   void Constant(std::string_view name, int value);
   void Flag(std::string_view name, bool value);
   void Type(std::string_view name, DType dtype);
-  // Makes `captures` the kernel's second parameter.
+  // Makes `captures` the kernel's second parameter. The text must declare it.
   void SecondParameter(const ParameterStruct& captures);
 
   // These add members to Params.
@@ -82,6 +87,8 @@ class Kernel {
   std::string header_;
   std::string includes_;
   std::string text_;
+  std::string text_for_ptx_;
+  std::string routines_;
   ParameterStruct params_;
   std::optional<v1::Parameter> captures_;
 };

@@ -64,7 +64,7 @@ inline void Combine(const Params& params, int b, int h, int query) {
     for (int i = 0; i < warps; ++i) total += warp_outs[i][column];
     params.out.Store(params.out.Row(place), column, total * (row.Factor() * fade));
   }
-  if (kWritesLse && threadIdx.x == 0) params.lse.At(place) = row.Lse<true>();
+  if (params.lse.data != nullptr && threadIdx.x == 0) params.lse.At(place) = row.Lse<true>();
   if (kWritesMax && threadIdx.x == 0) params.max_scores.At(place) = row.Max();
 }
 

@@ -5,7 +5,6 @@
 namespace kcd::attention {
 
 void RowOutputs::Describe(Kernel& kernel) const {
-  kernel.Flag("kWritesLse", lse.has_value());
   kernel.Flag("kWritesMax", max_scores.has_value());
   kernel.Rows("lse", lse);
   kernel.Rows("max_scores", max_scores);

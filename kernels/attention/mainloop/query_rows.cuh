@@ -151,7 +151,7 @@ class QueryRows {
     const int query = second ? query_[1] : query_[0];
     const RowRange place = sequence().Queries(h, query);
     if (place.first < place.end && Lane() % 4 < 2) {
-      if (kWritesLse) params_.lse.At(place) = row.Lse<sizeof(Element) == 4>();
+      if (params_.lse.data != nullptr) params_.lse.At(place) = row.Lse<sizeof(Element) == 4>();
       if (kWritesMax) params_.max_scores.At(place) = row.Max();
     }
   }

@@ -1,6 +1,6 @@
 // The mask of a warp's fragment of one tile: worked out from the lists and the mod, or stored.
 //
-// Needs kMasksAreStored, and what sequence.cuh and fragment_mask.cuh do.
+// Needs kMasksAreStored and kMaskIsBand, and what sequence.cuh and fragment_mask.cuh do.
 
 #pragma once
 
@@ -73,7 +73,10 @@ class RowMasks {
     };
 
     FragmentMask mask;
-    if constexpr (MaskMod::kHasCostlyTerms && kColumns >= 32) {
+    if constexpr (kMaskIsBand) {
+      mask = FragmentMask::OfBand<kColumns, kColumnsAreKeys>(blocks, existing, captures, row_,
+                                                             first_column);
+    } else if constexpr (MaskMod::kHasCostlyTerms && kColumns >= 32) {
       constexpr bool kFindsFaults = kColumnsAreKeys && kHasLists;
       mask = PoolMask<kColumns>(blocks, kFindsFaults ? params.queries - first_row : 0, existing,
                                 rows_, fresh_, at_column, mod);

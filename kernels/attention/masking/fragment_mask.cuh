@@ -79,6 +79,27 @@ struct FragmentMask {
     return mask;
   }
 
+  // As Of, for a band (band.h). `row` is the first of this lane's two.
+  template <int kColumns, bool kColumnsAreKeys, class Band>
+  static FragmentMask OfBand(MapWord blocks, int existing_columns, const Band& band, int row,
+                             int first_column) {
+    // The band, in columns less rows.
+    const int first = kColumnsAreKeys ? band.band_first : 1 - band.band_end;
+    const int end = kColumnsAreKeys ? band.band_end : 1 - band.band_first;
+    FragmentMask mask = {};
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int corner = first_column - (row + 8 * r);
+      const auto below = [&](int edge) {
+        return WithinColumns<kColumns>({~0U, 0}, min(max(edge, corner), corner + kColumns) - corner)
+            .listed;
+      };
+      mask.rows[r] = below(end) & ~below(first);
+    }
+    mask.Obey(WithinColumns<kColumns>(blocks, existing_columns));
+    return mask;
+  }
+
   // Overrules the mod outside the partial blocks.
   void Obey(MapWord blocks) {
     for (unsigned& row : rows) row = blocks.listed & (row | ~blocks.partial);

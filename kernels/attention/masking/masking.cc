@@ -118,14 +118,25 @@ std::optional<TileMap> Masking::Map(TileSize tile, bool by_key) {
 
 bool Masking::StoresMasks() const {
   // With sequences, the room would follow the longest that each may be.
-  if (mods_.MaskIsLight() || extent_.sequences) return false;
+  if (!mods_.has_mask() || mods_.MaskIsBand() || extent_.sequences) return false;
+  const Extent distinct = DistinctMasks(mods_, extent_, lists_);
+  if (mods_.MaskIsLight()) {
+    // Storing gains it nothing but a kernel that is compiled already, so it must cost little.
+    constexpr int64_t kManyScores = int64_t{1} << 29;
+    constexpr int kManySharers = 16;
+    const SymInt heads = extent_.batch * extent_.heads;
+    const SymBool is_large =
+        heads * extent_.queries >= CeilDiv(kManyScores, Max(extent_.keys, 1)) &&
+        heads >= kManySharers * distinct.batch * distinct.heads;
+    if (!is_large.Decide("there are 2^29 scores or more, and 16 heads share each mask"))
+      return false;
+  }
   // Any tile may be partial, so stored masks need a bit for every position. The room is capped so
   // that memory stays linear in the length.
   constexpr int64_t kLeastRoom = 64 << 20;
   constexpr int64_t kRoomPerQuery = 256;
   // No tile has more queries, or more keys, than this.
   constexpr int kPadding = 192;
-  const Extent distinct = DistinctMasks(mods_, extent_, lists_);
   const SymInt room =
       Max(extent_.batch * extent_.heads * extent_.queries * kRoomPerQuery, kLeastRoom);
   return (distinct.batch * distinct.heads * (extent_.queries + kPadding) <=
@@ -138,7 +149,8 @@ void Masking::DescribeBlocks(Kernel& kernel, TileSize tile, bool reads_lists) co
   // Where a tile lies within one block, the map says all that the lists do.
   const bool spans =
       listed && (lists_->block.queries % tile.queries != 0 || lists_->block.keys % tile.keys != 0);
-  kernel.Flag("kHasLists", listed);
+  // A band has no faults, so its kernels with lists also serve without.
+  kernel.Flag("kHasLists", listed || mods_.MaskIsBand());
   kernel.Flag("kMasksAreStored", !reads_lists);
   kernel.Constant("kBlockQueries", spans ? lists_->block.queries : 0);
   kernel.Constant("kBlockKeys", spans ? lists_->block.keys : 0);

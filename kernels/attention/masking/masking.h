@@ -1,7 +1,8 @@
 // How one attention request's kernels learn what to skip: from the caller's block lists, from the
 // mask mod, or not at all.
 //
-// A costly mask, such as one with a look-up or a division, is stored as a bit for each position.
+// A band (mods/band.h) is a parameter of the kernels. A costly mask, such as one with a look-up or
+// a division, is stored as a bit for each position, and so is any other in a large problem.
 // Attention's main kernels then serve all such masks with one compile. The mod is evaluated in
 // place instead if there are sequences, or if the bits would pass both 64 MiB and 256 bytes for
 // each query.

@@ -49,6 +49,9 @@ constexpr size_t kMostTermsOfLongMod = 32;
 constexpr size_t kAnyTerms = std::numeric_limits<size_t>::max();
 // The bounds of a mask's integer term take 512 bytes of the 48 KiB that map_tiles.cuh may declare.
 constexpr int kMostBoundedTerms = 93;
+// The room in a kernel for any spliced score mod's Captures, and for the terms of each stage.
+constexpr uint32_t kSplicedCaptureBytes = 128;
+constexpr int kSplicedTermBytes = 16;
 
 }  // namespace
 
@@ -104,6 +107,9 @@ absl::Status Mods::Compile(expr::Source score_mod, expr::Source mask_mod, const 
     }
   }
   has_mask_ = mask_.node != graph_.Bool(true) || mask_.faults != no_faults;
+  if (has_mask_ && mask_.faults == no_faults) {
+    band_ = Band::Find(graph_, mask_.node, [&](auto& scalar) { return captures_.ValueOf(scalar); });
+  }
 
   scope.variables.push_back({"score", score_variable_, DType::kFloat32});
   score_ = {.node = score_variable_, .faults = no_faults};
@@ -175,7 +181,8 @@ bool Mods::MaskIsLight() const {
     return expr::Info(graph_[id].op).header != expr::Header::kBasic &&
            StageOf(graph_[id]) != Stage::kHead;
   };
-  return AreLight(MaskRoots()) && std::ranges::none_of(graph_.Reachable(MaskRoots()), is_costly);
+  return band_ ||
+         (AreLight(MaskRoots()) && std::ranges::none_of(graph_.Reachable(MaskRoots()), is_costly));
 }
 
 bool Mods::HaveCostlyTerms(std::span<const NodeId> roots) const {
@@ -202,7 +209,8 @@ bool Mods::AreLight(std::span<const NodeId> roots) const {
 void Mods::WriteForMapping(Kernel& kernel) const {
   WriteMask(kernel);
   kernel.Include("attention/mods/interval.cuh");
-  kernel.Text(MaskBoundsText(graph_, StageMask(mask_), mask_));
+  kernel.Text(band_ ? "using MaskBounds = BandBounds<Captures>;\n"
+                    : MaskBoundsText(graph_, StageMask(mask_), mask_));
 }
 
 std::vector<NodeId> Mods::WithTable(std::vector<NodeId> values, const Use& use) {
@@ -231,19 +239,18 @@ std::string Mods::TableHeadText(const Use& use) const {
 }
 
 void Mods::WriteForward(Kernel& kernel, const Use& use) {
-  const std::vector roots = WithTable({score_.node, score_.faults}, use);
-  const Stage fault_stage = StageOf(graph_[roots[1]]);
-  WriteCommon(kernel, roots, use);
-  kernel.Text(ModText(
-      "ScoreMod", roots, StageScore(roots, use),
-      fmt::format("  static constexpr bool kPresent = {};\n"
-                  "  static constexpr bool kFaultsVary = {};\n"
-                  "  struct Result {{ float value; int faults; }};\n{}",
-                  has_score_mod_, fault_stage == Stage::kColumn || fault_stage == Stage::kElement,
-                  TableHeadText(use)),
-      [&](const expr::Emitter& emitter) {
-        return fmt::format("{}, {}", emitter.Ref(roots[0]), emitter.Ref(roots[1]));
-      }));
+  Score score = {.roots = WithTable({score_.node, score_.faults}, use)};
+  const Stage fault_stage = StageOf(graph_[score.roots[1]]);
+  score.faults_vary = fault_stage == Stage::kColumn || fault_stage == Stage::kElement;
+  score.fields = fmt::format(
+      "  static constexpr bool kPresent = {};\n"
+      "  static constexpr bool kFaultsVary = {};\n"
+      "  struct Result {{ float value; int faults; }};\n{}",
+      has_score_mod_, score.faults_vary, TableHeadText(use));
+  score.result = [&](const expr::Emitter& emitter) {
+    return fmt::format("{}, {}", emitter.Ref(score.roots[0]), emitter.Ref(score.roots[1]));
+  };
+  WriteBoth(kernel, score, use);
 }
 
 void Mods::WriteBackward(Kernel& kernel, const Use& use) {
@@ -256,34 +263,31 @@ void Mods::WriteBackward(Kernel& kernel, const Use& use) {
   values.push_back(score_.node);
   values = WithTable(std::move(values), use);
 
-  std::vector roots = values;
+  Score score = {.roots = values, .has_unit_slope = graph_.ConstantValue(values[0]) == 1.0};
   // A site moves if its address changes along a row of a backward kernel's fragments.
   std::string moves = "false";
   for (size_t i = 0; i < sites_.size(); ++i) {
-    roots.push_back(sites_[i].offset);
+    score.roots.push_back(sites_[i].offset);
     const Stage stage = StageOf(graph_[sites_[i].offset]);
     if (stage == Stage::kRow || stage == Stage::kElement) moves += fmt::format(" || site == {}", i);
   }
-  WriteCommon(kernel, roots, use);
-  const std::string fields = fmt::format(
+  score.fields = fmt::format(
       "  static constexpr bool kPresent = {};\n"
       "  static constexpr bool kUnitSlope = {};\n"
       "  static constexpr int kSites = {};\n"
       "  static constexpr bool Moves(int site) {{ return {}; }}\n"
       "  struct Site {{ float slope; {} address; }};\n"
       "  struct Result {{ float value; float slope; Site sites[kSites + 1]; }};\n{}",
-      has_score_mod_, graph_.ConstantValue(values[0]) == 1.0, sites_.size(), moves, sum_pointer_,
-      TableHeadText(use));
-  kernel.Text(
-      ModText("ScoreMod", roots, StageScore(roots, use), fields, [&](const expr::Emitter& emitter) {
-        std::string sites;
-        for (size_t i = 0; i < sites_.size(); ++i) {
-          sites += fmt::format("{{{}, captures.gradient{} + {}}}, ", emitter.Ref(values[i + 1]),
-                               sites_[i].gradient, emitter.Ref(sites_[i].offset));
-        }
-        return fmt::format("{}, {}, {{{}}}", emitter.Ref(values.back()), emitter.Ref(values[0]),
-                           sites);
-      }));
+      has_score_mod_, score.has_unit_slope, sites_.size(), moves, sum_pointer_, TableHeadText(use));
+  score.result = [&](const expr::Emitter& emitter) {
+    std::string sites;
+    for (size_t i = 0; i < sites_.size(); ++i) {
+      sites += fmt::format("{{{}, captures.gradient{} + {}}}, ", emitter.Ref(values[i + 1]),
+                           sites_[i].gradient, emitter.Ref(sites_[i].offset));
+    }
+    return fmt::format("{}, {}, {{{}}}", emitter.Ref(values.back()), emitter.Ref(values[0]), sites);
+  };
+  WriteBoth(kernel, score, use);
 }
 
 bool Mods::IsLong(const expr::TypedNode& mod) const {
@@ -333,48 +337,97 @@ StagedMod Mods::StageScore(std::span<const NodeId> roots, const Use& use) const 
   return StagedMod(graph_, roots, options, options.in_pieces ? kMostTermsOfLongMod : kAnyTerms);
 }
 
-void Mods::WriteCommon(Kernel& kernel, std::vector<NodeId> score_roots, const Use& use) const {
-  kernel.Include("device/scalar.cuh");
-  std::vector<NodeId> roots = std::move(score_roots);
-  const bool has_scores = !roots.empty();
-  const expr::TypedNode& mask = use.with_mask ? mask_ : no_mask_;
-  const std::vector mask_roots = {mask.node, mask.faults};
-  std::ranges::copy(mask_roots, std::back_inserter(roots));
-  if (has_scores) {
-    kernel.Flag("kHasTable", use.table.has_value());
-    kernel.Type("TableElement", use.table ? use.table->dtype : DType::kBFloat16);
-    kernel.Text("struct NoTable { float operator()(int) const { return 0; } };\n");
+ParameterStruct Mods::MaskCaptures(bool with_mask) const {
+  ParameterStruct captures(plan_, "Captures");
+  captures.Pointer("int*", "fault",
+                   plan_.HasFaults() ? std::optional(plan_.FaultWord()) : std::nullopt);
+  if (with_mask && band_) {
+    captures.Int32("band_first", band_->first);
+    captures.Int32("band_end", band_->end);
+  } else if (with_mask) {
+    captures_.AddMembers(graph_, MaskRoots(), captures);
   }
+  return captures;
+}
+
+void Mods::WriteMask(Kernel& kernel) const {
+  const ParameterStruct captures = MaskCaptures(true);
+  kernel.SecondParameter(captures);
+  kernel.Text(captures.Declaration());
+  WriteMaskMod(kernel, true);
+}
+
+void Mods::WriteMaskMod(Kernel& kernel, bool with_mask) const {
+  kernel.Include("device/scalar.cuh");
+  kernel.Text(
+      "inline void ReportFaults(const Captures& captures, int faults) {\n"
+      "  if (faults != 0) *captures.fault = __ffs(faults);\n}\n");
+  kernel.Flag("kMaskIsBand", with_mask && band_);
+  if (with_mask && band_) {
+    kernel.Include("attention/mods/band.cuh");
+    kernel.Text("using MaskMod = BandMask<Captures>;\n");
+    return;
+  }
+  const expr::TypedNode& mask = with_mask ? mask_ : no_mask_;
+  const std::vector roots = {mask.node, mask.faults};
+  kernel.Text(
+      ModText("MaskMod", roots, StageMask(mask),
+              fmt::format("  static constexpr bool kLight = {};\n"
+                          "  static constexpr bool kShort = {};\n"
+                          "  static constexpr bool kHasCostlyTerms = {};\n"
+                          "  struct Result {{ bool value; int faults; }};\n",
+                          AreLight(roots), !with_mask || MaskIsLight(), HaveCostlyTerms(roots)),
+              [&](const expr::Emitter& emitter) {
+                return fmt::format("static_cast<bool>({}), {}", emitter.Ref(mask.node),
+                                   emitter.Ref(mask.faults));
+              }));
+}
+
+bool Mods::MaySplice(const StagedMod& staged, const Use& use) const {
+  const auto fits = [&](Stage stage) {
+    int bytes = 0;
+    for (const NodeId id : staged.Members(stage)) {
+      const int size = SizeOf(graph_[id].dtype);
+      bytes = RoundUp(bytes, size) + size;
+    }
+    return bytes <= kSplicedTermBytes;
+  };
+  return use.no_calls && score_.node != score_variable_ && !use.table && sites_.empty() &&
+         !ScoreIsLong() && fits(Stage::kHead) && fits(Stage::kRow) && fits(Stage::kColumn);
+}
+
+void Mods::WriteBoth(Kernel& kernel, const Score& score, const Use& use) const {
+  kernel.Flag("kHasTable", use.table.has_value());
+  kernel.Type("TableElement", use.table ? use.table->dtype : DType::kBFloat16);
+  kernel.Text("struct NoTable { float operator()(int) const { return 0; } };\n");
+  ParameterStruct of_mask = MaskCaptures(use.with_mask);
+  ParameterStruct captures = of_mask;
+  captures_.AddMembers(graph_, score.roots, captures);
   if (use.table && table_) {
-    std::ranges::copy(table_->head, std::back_inserter(roots));
+    captures_.AddMembers(graph_, table_->head, captures);
     plan_.Setting("table", fmt::format("`{}` is loaded in tiles", use.table->name));
     kernel.Boxes("table", *use.table, use.table_queries, /*ragged=*/false);
     kernel.params().Array("int", "table_ends", 4,
                           std::array{use.table->sizes[kBatch] - 1, use.table->sizes[kHead] - 1});
   }
-
-  ParameterStruct captures(plan_, "Captures");
-  captures.Pointer("int*", "fault",
-                   plan_.HasFaults() ? std::optional(plan_.FaultWord()) : std::nullopt);
-  captures_.AddMembers(graph_, roots, captures);
-  for (size_t i = 0; has_scores && i < gradients_.size(); ++i) {
+  for (size_t i = 0; i < gradients_.size(); ++i) {
     captures.Pointer(sum_pointer_, fmt::format("gradient{}", i), gradients_[i]);
   }
+
+  const StagedMod staged = StageScore(score.roots, use);
+  const std::string text = ModText("ScoreMod", score.roots, staged, score.fields, score.result);
+  if (MaySplice(staged, use) && captures.Size() <= kSplicedCaptureBytes) {
+    captures.PadTo(kSplicedCaptureBytes);
+    of_mask.PadTo(kSplicedCaptureBytes);
+    kernel.Routines(expr::Includes(graph_), captures.Declaration() + text,
+                    "mods/score_routines.cuh");
+    kernel.Include("attention/mods/spliced_score.cuh");
+  }
   kernel.SecondParameter(captures);
-  kernel.Text(
-      "inline void ReportFaults(const Captures& captures, int faults) {\n"
-      "  if (faults != 0) *captures.fault = __ffs(faults);\n}\n");
-  kernel.Text(ModText("MaskMod", mask_roots, StageMask(mask),
-                      fmt::format("  static constexpr bool kLight = {};\n"
-                                  "  static constexpr bool kShort = {};\n"
-                                  "  static constexpr bool kHasCostlyTerms = {};\n"
-                                  "  struct Result {{ bool value; int faults; }};\n",
-                                  AreLight(mask_roots), !use.with_mask || MaskIsLight(),
-                                  HaveCostlyTerms(mask_roots)),
-                      [&](const expr::Emitter& emitter) {
-                        return fmt::format("static_cast<bool>({}), {}", emitter.Ref(mask.node),
-                                           emitter.Ref(mask.faults));
-                      }));
+  kernel.Text(captures.Declaration(), of_mask.Declaration());
+  WriteMaskMod(kernel, use.with_mask);
+  kernel.Text(text, fmt::format("using ScoreMod = SplicedScore<Captures, {}, {}>;\n",
+                                score.faults_vary, score.has_unit_slope));
 }
 
 std::string Mods::ModText(std::string_view name, std::span<const NodeId> roots,

@@ -9,6 +9,9 @@
 // pass, ScoreMod's has the `slope` with respect to the score instead, and one of `sites` for each
 // look-up into a tensor whose gradient is wanted: the slope with respect to that element, and the
 // address of its gradient.
+//
+// A band (band.cuh) stands for the commonest masks, and a short score mod is spliced into Hopper's
+// kernels as PTX (spliced_score.cuh). So most mods find their kernel's C++ compiled.
 
 #pragma once
 
@@ -20,6 +23,7 @@
 #include <vector>
 
 #include "kernels/attention/common/kernel.h"
+#include "kernels/attention/mods/band.h"
 #include "kernels/attention/mods/staged.h"
 #include "kernels/attention/mods/table.h"
 #include "kernels/expr/compiler.h"
@@ -70,12 +74,13 @@ class Mods {
 
   bool has_score_mod() const { return has_score_mod_; }
   bool has_mask() const { return has_mask_; }
+  bool MaskIsBand() const { return band_.has_value(); }
   bool MaskDependsOn(Variable variable) const;
   // Whether the mask mod computes nothing costly for each position.
   bool MaskIsLight() const;
   // Whether the score mod, together with the mask mod if `with_mask`, needs few registers.
   bool AreLight(bool with_mask) const {
-    return AreLight(std::array{score_.node, with_mask ? mask_.node : score_.node});
+    return AreLight(std::array{score_.node, with_mask && !band_ ? mask_.node : score_.node});
   }
   // Whether a kernel calls the mod, where it would otherwise have a copy for each score of a
   // thread.
@@ -92,7 +97,7 @@ class Mods {
     int table_queries = 0;
   };
 
-  void WriteMask(Kernel& kernel) const { WriteCommon(kernel, {}, {}); }
+  void WriteMask(Kernel& kernel) const;
   // Writes MaskMod, and MaskBounds (mask_bounds.h).
   void WriteForMapping(Kernel& kernel) const;
   void WriteForward(Kernel& kernel, const Use& use);
@@ -117,8 +122,21 @@ class Mods {
   // The member TableHead of ScoreMod.
   std::string TableHeadText(const Use& use) const;
   std::vector<expr::NodeId> MaskRoots() const { return {mask_.node, mask_.faults}; }
-  // Writes all but ScoreMod, which is computed from `score_roots`.
-  void WriteCommon(Kernel& kernel, std::vector<expr::NodeId> score_roots, const Use& use) const;
+  // The struct Captures, as far as the mask needs it.
+  ParameterStruct MaskCaptures(bool with_mask) const;
+  // Writes what follows Captures, up to ScoreMod.
+  void WriteMaskMod(Kernel& kernel, bool with_mask) const;
+  // A pass's ScoreMod, which computes `roots`.
+  struct Score {
+    std::vector<expr::NodeId> roots;
+    // As for ModText.
+    std::string fields;
+    std::function<std::string(const expr::Emitter&)> result;
+    bool faults_vary = false;
+    bool has_unit_slope = false;
+  };
+  void WriteBoth(Kernel& kernel, const Score& score, const Use& use) const;
+  bool MaySplice(const StagedMod& staged, const Use& use) const;
   // `fields` become members of the struct, before `At`, which returns `{result}`.
   std::string ModText(std::string_view name, std::span<const expr::NodeId> roots,
                       const StagedMod& staged, std::string_view fields,
@@ -132,6 +150,7 @@ class Mods {
   std::string_view sum_pointer_ = "float*";
   std::vector<Site> sites_;
   std::optional<Table> table_;
+  std::optional<Band> band_;
   expr::Graph graph_;
   expr::NodeId score_variable_ = -1;
   expr::TypedNode score_;
