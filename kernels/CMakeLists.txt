@@ -54,12 +54,16 @@ add_library(kcd_kernels STATIC
   plan/plan_builder.cc
   plan/sym_int.cc
   planner.cc
+  product/epilogue.cc
+  product/product.cc
   program/call.cc
   program/gradient.cc
   program/grouping.cc
   program/index.cc
   program/layers.cc
   program/lowering.cc
+  program/panels.cc
+  program/products.cc
   program/program.cc
   program/reader.cc
   program/reductions.cc

@@ -7,16 +7,19 @@
 #include "kernels/gpu/reduction.h"
 #include "kernels/host/host.h"
 #include "kernels/ir/module.h"
+#include "kernels/product/product.h"
 
 namespace kcd {
 
 program::Abilities FusedPlanner::abilities() const {
   if (plan_.target().IsHost()) return {.scatters_in_order = true};
-  return {.longest_resident_row = fused::kLongestResidentRow};
+  return {.longest_resident_row = fused::kLongestResidentRow,
+          .multiplies = product::Serves(plan_.target())};
 }
 
 absl::Status FusedPlanner::Add(fused::Problem& problem, bool reduces) {
-  if (plan_.target().IsHost() || reduces) ++launched_;
+  if (plan_.target().IsHost() || reduces || problem.products) ++launched_;
+  if (problem.products) return product::PlanProduct(problem, plan_);
   UnrollShortDimension(problem);
   if (plan_.target().IsHost()) return host::PlanForHost(problem, plan_);
   if (reduces) return gpu::PlanReduction(problem, plan_);

@@ -76,7 +76,11 @@ def with_parts() -> Iterator[Request]:
         for code in (" + ".join(terms), " + ".join(f"({term} > y)" for term in terms)):
             pointwise = {"code": f"out = y * ({code})", "outputs": ["out"]}
             yield {"target": target, "tensors": tensors, "pointwise": pointwise}
-        for code in ("softmax(x, 1) * y", "log_softmax(x, 0) * y", "layer_norm(x, size(x, -1)) * y"):
+        for code in (
+            "softmax(x, 1) * y",
+            "log_softmax(x, 0) * y",
+            "layer_norm(x, size(x, -1)) * y",
+        ):
             lines = f"out = {code}\nback = grad(out, x, y)"
             program = {"code": lines, "outputs": ["out", "back"]}
             yield {"target": target, "tensors": tensors, "program": program}

@@ -45,6 +45,11 @@ unsigned long long Descriptor(const SharedOperand<Tile, kTransposed>& operand, i
 #define KCD_NAMES_96 KCD_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define KCD_NAMES_112 KCD_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define KCD_NAMES_128 KCD_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define KCD_NAMES_256 KCD_NAMES_128 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define KCD_WGMMA_OF(depth, type, n, add, operands, ...)                               \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;\n"                    \
                "wgmma.mma_async.sync.aligned.m64n" #n depth ".f32." type "." type      \
@@ -75,6 +80,7 @@ void Wgmma(float* d, A a, unsigned long long b, int add) {
   KCD_WIDTH(96, 48, 49, 50, 51, 52, 53, 54, KCD_D32(0), KCD_D16(32))
   KCD_WIDTH(112, 56, 57, 58, 59, 60, 61, 62, KCD_D32(0), KCD_D16(32), KCD_D8(48))
   KCD_WIDTH(128, 64, 65, 66, 67, 68, 69, 70, KCD_D32(0), KCD_D32(32))
+  KCD_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, KCD_D32(0), KCD_D32(32), KCD_D32(64), KCD_D32(96))
 }
 // clang-format on
 
@@ -88,9 +94,9 @@ void Pin(float (&d)[kCount]) {
 }
 
 // One step of a product, for the accumulator's columns from kFirst up to kEnd.
-template <class T, int kFirst, int kEnd, class A, class B>
+template <class T, int kWidest, int kFirst, int kEnd, class A, class B>
 void StartStep(float* d, const A& a, const B& b, int step, bool add) {
-  constexpr int kN = kEnd - kFirst < 128 ? kEnd - kFirst : 128;
+  constexpr int kN = kEnd - kFirst < kWidest ? kEnd - kFirst : kWidest;
   if constexpr (InSharedMemory<A>) {
     Wgmma<T, kN, false, A::kTransposed, B::kTransposed>(d + kFirst / 2, Descriptor(a, step),
                                                         Descriptor(b, step, kFirst), add);
@@ -98,22 +104,22 @@ void StartStep(float* d, const A& a, const B& b, int step, bool add) {
     Wgmma<T, kN, true, 0, B::kTransposed>(d + kFirst / 2, a + 4 * step, Descriptor(b, step, kFirst),
                                           add);
   }
-  if constexpr (kFirst + kN < kEnd) StartStep<T, kFirst + kN, kEnd>(d, a, b, step, add);
+  if constexpr (kFirst + kN < kEnd) StartStep<T, kWidest, kFirst + kN, kEnd>(d, a, b, step, add);
 }
 
 // Starts d = a b, or d += a b, summing over 16 * kSteps terms. `d` has any multiple of 16 columns,
 // and `a` is a SharedOperand or packed registers. Until FinishProducts, nothing else may touch `d`,
-// or write `a` or `b`.
+// or write `a` or `b`. One instruction takes up to kWidest columns, which may also be all of 256.
 //
 // For float8, a tile's elements are pairs, so there are twice the terms. Neither tile may be
 // transposed, and the sums keep only about 14 bits.
-template <class T, int kSteps, int kCount, class A, class B>
+template <class T, int kSteps, int kWidest = 128, int kCount, class A, class B>
 void StartProduct(float (&d)[kCount], const A& a, const B& b, bool add) {
   Pin(d);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = 0; step < kSteps; ++step)
-    StartStep<T, 0, 2 * kCount>(d, a, b, step, add || step > 0);
+    StartStep<T, kWidest, 0, 2 * kCount>(d, a, b, step, add || step > 0);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -12,7 +12,8 @@ KernelBuilder::KernelBuilder(const Problem& problem, DType index_type, PlanBuild
   for (NodeId id = 0; id < body().graph.size(); ++id) {
     approximate_[id] = approximate_[id] && body().graph[id].op == expr::Op::kSigmoid;
   }
-  Call(ir::Intrinsic::kOverlapLaunches);
+  // An epilogue is only a part of its kernel.
+  if (!problem.products) Call(ir::Intrinsic::kOverlapLaunches);
 }
 
 DType KernelBuilder::StorageType(size_t stream) const {

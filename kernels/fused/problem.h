@@ -3,7 +3,9 @@
 
 #pragma once
 
+#include <array>
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "kernels/fused/body.h"
@@ -26,6 +28,24 @@ inline constexpr int kMostRegistersToCross = 144;
 // A narrower matrix would leave most of a tile idle.
 inline constexpr int kLeastTiledSize = 16;
 
+// Two runs of a product's columns share a tile if this is a multiple of their length.
+inline constexpr int kLongestShortRun = 128;
+
+// Matrix products whose elements a kernel's body takes, and which that kernel computes.
+struct Products {
+  // Each operand is [batch, rows or columns, terms], and suits TMA. A batch's stride may be 0.
+  PlanTensor left;
+  // One for each of `nodes`.
+  std::vector<PlanTensor> rights;
+  // One or two variables of the body, of the operands' dtype.
+  std::vector<NodeId> nodes;
+  // Where the two are of one product, they take alternate runs of so many of its columns: its two
+  // halves, or a multiple of 8 that divides kLongestShortRun or is a multiple of that.
+  std::optional<SymInt> run;
+  // The problem's dimensions that make up the batch, the rows and the columns, outermost first.
+  std::array<std::vector<int>, 3> dims;
+};
+
 struct Problem {
   // Of all the inputs broadcast together.
   std::vector<SymInt> sizes;
@@ -37,6 +57,8 @@ struct Problem {
   std::deque<PlanTensor> tensors;
   Body body;
   Captures captures;
+  // Only a pointwise problem has any.
+  std::optional<Products> products;
 
   // The planner sets these if there are column sums: how many parts each has, and for each where
   // its first part starts in the workspace. The others follow with no gaps.

@@ -222,6 +222,13 @@ class Renderer {
 
 }  // namespace
 
+std::vector<std::string> GpuOptions() {
+  // The math library's functions can end in a product. The compiler would fuse that into a sum for
+  // one use of a value and not for another, and the two would then differ. Warning 177 is of a
+  // value that nothing uses, and 550 of a buffer that nothing reads.
+  return {"--fmad=false", "--diag-suppress=177,550"};
+}
+
 CppKernel RenderCpp(const Kernel& kernel, PlanBuilder& plan) {
   return Renderer(kernel, plan).Run();
 }

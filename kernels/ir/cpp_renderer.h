@@ -4,7 +4,7 @@
 
 #include <set>
 #include <string>
-#include <string_view>
+#include <vector>
 
 #include "kernels/ir/kernel.h"
 #include "kernels/plan/parameter_struct.h"
@@ -20,6 +20,9 @@ struct CppKernel {
   // The #include lines that it needs.
   std::set<std::string> includes;
 };
+
+// Those of NVRTC that such code needs.
+std::vector<std::string> GpuOptions();
 
 // The plan's target decides the dialect.
 CppKernel RenderCpp(const Kernel& kernel, PlanBuilder& plan);

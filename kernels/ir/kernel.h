@@ -57,7 +57,8 @@ enum class Intrinsic : uint8_t {
   // The block's place in the grid's first and second dimensions.
   kBlock,
   kPart,
-  // (n) On the host, the int64 number n of the launch's second parameter.
+  // (n) Number n of those that the kernel's caller gives: on the host, the int64s of the launch's
+  // second parameter, and in a product's epilogue, int32s.
   kArgument,
   // (n, multiplier, shift) gives (n * multiplier / 2^32 + n) >> shift, all unsigned.
   kQuotient,

@@ -56,11 +56,7 @@ std::string Source(const std::set<std::string>& includes, std::string_view code)
 }
 
 uint32_t AddGpuModule(const std::string& name, const std::string& source, PlanBuilder& plan) {
-  // The math library's functions can end in a product. The compiler would fuse that into a sum for
-  // one use of a value and not for another, and the two would then differ. Warning 177 is of a
-  // value that nothing uses, and 550 of a buffer that nothing reads.
-  return plan.AddModule(name, source, {},
-                        std::to_array<std::string>({"--fmad=false", "--diag-suppress=177,550"}));
+  return plan.AddModule(name, source, {}, GpuOptions());
 }
 
 std::string Entry(const Kernel& kernel, std::string_view symbol, std::string_view declarations,

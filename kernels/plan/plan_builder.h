@@ -35,6 +35,8 @@ struct PlanTensor {
   bool in_workspace = false;
   // From the start of the operand, or of the workspace, to the first element.
   SymInt byte_offset;
+  // In the workspace, it has gaps so that each row starts on 16 bytes.
+  bool has_padded_rows = false;
 
   int rank() const { return static_cast<int>(sizes.size()); }
 };

@@ -57,6 +57,7 @@ void AddViews(FunctionTable& table);
 void AddReductions(FunctionTable& table);
 void AddLayers(FunctionTable& table);
 void AddWindows(FunctionTable& table);
+void AddProducts(FunctionTable& table);
 
 // What all the calls of one program share.
 struct Context {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kernels/fused/schedule.h"
+#include "kernels/program/products.h"
 #include "kernels/program/storing.h"
 
 namespace kcd::program {
@@ -17,6 +18,8 @@ namespace {
 constexpr size_t kMostFrames = 32;
 // Past this many streams, a thread runs out of registers for its loads.
 constexpr size_t kComfortableStreams = 32;
+// Frames share a kernel only while it has at most this many streams.
+constexpr size_t kSharedStreams = 24;
 // How many earlier groups a piece of work tries to join.
 constexpr int kMostTries = 6;
 // Pointwise work that shares less than this part of its elements with a kernel does not join it.
@@ -54,12 +57,13 @@ bool CanCross(const fused::Problem& problem, int64_t length, size_t sums) {
 class Grouper {
  public:
   Grouper(TensorGraph& graph, std::span<const Write> outputs, const Captures& captures,
-          Abilities abilities, Buffers& buffers)
+          Abilities abilities, Buffers& buffers, PlanBuilder& plan)
       : graph_(graph),
-        outputs_(outputs),
+        outputs_(outputs.begin(), outputs.end()),
         captures_(captures),
         abilities_(abilities),
-        buffers_(buffers) {}
+        buffers_(buffers),
+        plan_(plan) {}
 
   absl::StatusOr<std::vector<Group>> Run() {
     std::vector<NodeId> roots;
@@ -67,11 +71,13 @@ class Grouper {
       roots.insert(roots.end(), {output.value.node, output.value.faults});
     nodes_ = graph_.Reachable(roots);
     for (const NodeId node : FirstStored(graph_, nodes_)) AddBuffer(node);
+    PrepareProducts();
     while (!PlaceAll()) {
       if (effort_ <= kMostEffort) continue;
       return InvalidArgument("program.code: it has too many views and joins to plan; split it");
     }
     for (size_t at = 0; at < groups_.size(); ++at) SumBesideRows(at);
+    for (size_t at = 0; at < groups_.size(); ++at) TakeProducts(at);
     return InOrder();
   }
 
@@ -87,6 +93,110 @@ class Grouper {
                       .strides = DenseStrides(array.shape, graph_.OrderOf(array)),
                       .example_alignment = fused::kVectorBytes,
                       .in_workspace = true};
+  }
+
+  // Gives each product's operands a place in memory that suits its kernel.
+  void PrepareProducts() {
+    const std::set<NodeId> operands = ComputedOperands(graph_, nodes_);
+    for (const NodeId node : operands) PadRows(node);
+    if (std::ranges::none_of(nodes_, [&](NodeId node) { return graph_.IsProduct(node); })) return;
+    std::erase_if(outputs_, [&](const Write& output) { return ComputeInto(output, operands); });
+    for (const NodeId node : nodes_) {
+      if (!graph_.IsProduct(node)) continue;
+      for (const Array& operand : graph_.DefinitionOf(node)->args) {
+        const Work whole = {.shape = operand.shape};
+        const auto view = Lowering(graph_, buffers_, whole, captures_).MemoryViewedBy(operand);
+        if (view && SuitsProduct(*view, plan_)) continue;
+        AddBuffer(operand.node);
+        PadRows(operand.node);
+      }
+    }
+  }
+
+  // The batch of a product's operand is never its innermost dimension.
+  void PadRows(NodeId node) {
+    PlanTensor& buffer = buffers_.at(node);
+    std::vector<int> order = StrideOrder(Examples(buffer.strides));
+    const int last = buffer.rank() - 1;
+    if (order.back() < last - 1 || buffer.sizes[order.back()].Is(1))
+      order = AllDimensions(order.size());
+    if (order.back() == last - 1 || order.back() == last)
+      std::ranges::sort(order.begin(), order.end() - 1);
+    Shape padded = buffer.sizes;
+    padded[order.back()] = CeilDiv(padded[order.back()], 8) * 8;
+    buffer.strides = DenseStrides(padded, order);
+    buffer.has_padded_rows = true;
+  }
+
+  // Makes an output the buffer of the product or the operand that it holds, if it holds one.
+  bool ComputeInto(const Write& output, const std::set<NodeId>& operands) {
+    const PlanTensor& tensor = *output.destination;
+    if (SizeOf(tensor.dtype) != 2 || output.value.dtype != tensor.dtype ||
+        !graph_.nodes().IsZero(output.value.faults)) {
+      return false;
+    }
+    const Array value = {&graph_, output.value.node, output.shape};
+    const NodeId node =
+        Viewed(graph_, CastBeforeViews(value, tensor.dtype).node, /*in_order=*/true);
+    if (!(graph_.IsProduct(node) || operands.contains(node)) || !buffers_.contains(node) ||
+        in_outputs_.contains(node)) {
+      return false;
+    }
+    const Shape& shape = graph_.ShapeOf(node);
+    SymBool fits = Product(shape) == Product(output.shape) &&
+                   (SymBool(!operands.contains(node)) || shape.back() % 8 == 0);
+    const Shape dense = DenseStrides(output.shape, AllDimensions(output.shape.size()));
+    for (size_t dim = 0; dim < dense.size(); ++dim) {
+      fits = fits && (output.shape[dim] == 1 || tensor.strides[dim] == dense[dim]);
+    }
+    if (!fits) return false;
+    PlanTensor& buffer = buffers_.at(node) = tensor;
+    buffer.sizes = shape;
+    buffer.strides = DenseStrides(shape, AllDimensions(shape.size()));
+    in_outputs_.insert(node);
+    return true;
+  }
+
+  // Has a pointwise group compute the products that it reads, or as many as it can.
+  void TakeProducts(size_t at) {
+    const Group& group = groups_[at];
+    if (!group.work.folds.empty() || !group.work.products.empty()) return;
+    std::vector<NodeId> products;
+    std::ranges::copy_if(group.reads, std::back_inserter(products), [&](NodeId node) {
+      return graph_.IsProduct(node) && groups_[homes_.at(node)].work.writes.empty();
+    });
+    if (products.size() == 2 && TryProducts(at, products)) return;
+    for (const NodeId& product : std::views::reverse(products)) {
+      if (TryProducts(at, {&product, 1})) return;
+    }
+  }
+
+  bool TryProducts(size_t at, std::span<const NodeId> products) {
+    Group tried = groups_[at];
+    for (const NodeId product : products) tried.work.products[product] = true;
+    Outcome outcome = Refine(std::move(tried), -1);
+    Group* group = std::get_if<Group>(&outcome);
+    if (!group || LaunchesOf(*group).size() != 1) return false;
+    const std::set<size_t> used = HomesOf(group->reads);
+    for (const NodeId product : products) {
+      const size_t home = homes_.at(product);
+      if (used.contains(home) || WouldWaitForItself(home, used)) return false;
+    }
+    if (used.contains(at) || WouldWaitForItself(at, used)) return false;
+    Lowering lowering(graph_, buffers_, group->work, captures_);
+    for (const Frame& frame : group->frames) lowering.Add(frame);
+    if (!SuitsEpilogue(lowering.Finish())) return false;
+    groups_[at] = std::move(*group);
+    for (const NodeId product : products) {
+      groups_[std::exchange(homes_.at(product), at)] = {};
+    }
+    return true;
+  }
+
+  bool SharesProduct(const Group& one, const Group& other) const {
+    return std::ranges::any_of(one.reads, [&](NodeId node) {
+      return graph_.IsProduct(node) && other.reads.contains(node);
+    });
   }
 
   int64_t CountOf(NodeId node) { return Product(graph_.ShapeOf(node)).example(); }
@@ -108,6 +218,7 @@ class Grouper {
   }
 
   Work WorkOf(NodeId node) {
+    if (graph_.IsProduct(node)) return {.shape = graph_.ShapeOf(node), .products = {{node, true}}};
     if (const Folded* fold = FoldOf(node)) {
       return {graph_.DefinitionOf(node)->args[0].shape, fold->dims, {node}};
     }
@@ -122,8 +233,8 @@ class Grouper {
     computed_.clear();
     for (const NodeId node : nodes_) {
       const auto buffer = buffers_.find(node);
-      if (buffer == buffers_.end() || !buffer->second.in_workspace || homes_.contains(node))
-        continue;
+      if (buffer == buffers_.end() || homes_.contains(node)) continue;
+      if (!buffer->second.in_workspace && !in_outputs_.contains(node)) continue;
       if (!PlaceAfterItsNeeds(WorkOf(node), node)) return false;
     }
     return std::ranges::all_of(outputs_, [&](const Write& output) {
@@ -157,10 +268,12 @@ class Grouper {
     Group& own = std::get<Group>(alone);
 
     const std::set<size_t> used = HomesOf(own.reads);
-    const std::vector<size_t> candidates = Candidates(own, used);
+    const std::vector<size_t> candidates =
+        work.products.empty() ? Candidates(own, used) : std::vector<size_t>();
     int tries = 0;
     for (const size_t at : candidates) {
-      std::optional<Group> joined = Together(groups_[at], work, used.contains(at));
+      std::optional<Group> joined =
+          Together(groups_[at], work, used.contains(at), SharesProduct(groups_[at], own));
       if (!joined || WouldWaitForItself(at, used)) continue;
       if (++tries > kMostTries) break;
       Outcome outcome = Refine(*std::move(joined), node);
@@ -267,8 +380,10 @@ class Grouper {
   }
 
   // The group with `work` added, if their shapes allow it.
-  std::optional<Group> Together(const Group& group, const Work& work, bool uses_it) {
+  std::optional<Group> Together(const Group& group, const Work& work, bool uses_it,
+                                bool shares_product) {
     const Work& own = group.work;
+    if (!own.products.empty()) return std::nullopt;
     const bool same_shape = Same(WithoutOnes(own.shape), WithoutOnes(work.shape));
     if (!work.folds.empty()) {
       if (!same_shape || own.folds.size() == fused::kMaxFolds ||
@@ -286,7 +401,10 @@ class Grouper {
       return two_ways && !HasResidentRows(own) ? std::nullopt : std::optional(joined);
     }
     Write write = work.writes[0];
-    if (!same_shape) {
+    // Only one kernel can be a product's epilogue.
+    const bool is_epilogue =
+        shares_product && own.folds.empty() && Same(Product(own.shape), Product(work.shape));
+    if (!same_shape && !is_epilogue) {
       if (!uses_it || own.folds.empty()) return std::nullopt;
       const SymInt count = Product(write.shape);
       write.reduced = Same(count, Product(Kept(own.shape, own.dims)));
@@ -384,10 +502,10 @@ class Grouper {
     std::set<size_t> seen;
     std::vector<size_t> order;
     for (size_t at = 0; at < groups_.size(); ++at) {
-      const auto is_output = [](const Write& write) { return write.stored < 0; };
-      if (std::ranges::any_of(groups_[at].work.writes, is_output)) Visit(at, seen, order);
+      if (std::ranges::any_of(groups_[at].work.writes, &Write::IsOutput)) Visit(at, seen, order);
     }
-    std::set<NodeId> read;
+    for (const NodeId node : in_outputs_) Visit(homes_.at(node), seen, order);
+    std::set<NodeId> read = in_outputs_;
     for (const size_t at : order) {
       Group& group = groups_[at];
       for (const size_t needed : NeedsOf(at))
@@ -402,6 +520,7 @@ class Grouper {
       // Another write of the group may use a stored value that no other group reads.
       for (Write& write : work.writes)
         write.is_kept = write.stored < 0 || read.contains(write.stored);
+      for (auto& [product, is_kept] : work.products) is_kept = read.contains(product);
       for (const NodeId fold : work.folds) {
         if (read.contains(fold))
           work.writes.emplace_back(WriteOf(fold)).reduced = !FoldOf(fold)->IsScan();
@@ -411,10 +530,13 @@ class Grouper {
   }
 
   TensorGraph& graph_;
-  std::span<const Write> outputs_;
+  std::vector<Write> outputs_;
   const Captures& captures_;
   Abilities abilities_;
   Buffers& buffers_;
+  PlanBuilder& plan_;
+  // The variables that are computed into outputs.
+  std::set<NodeId> in_outputs_;
   // Those that the outputs need.
   std::vector<NodeId> nodes_;
 
@@ -430,10 +552,25 @@ class Grouper {
 
 }  // namespace
 
+// The two halves of a rotary embedding, say, then read their input once.
+std::vector<Launch> LaunchesOf(const Group& group) {
+  const size_t most = std::min(kSharedStreams / std::max<size_t>(group.streams, 1),
+                               fused::kMaxFolds / std::max<size_t>(group.work.folds.size(), 1));
+  std::vector<Launch> launches;
+  for (const Frame& frame : group.frames) {
+    const auto alike = std::ranges::find_if(launches, [&](const Launch& launch) {
+      return launch.size() < most && launch[0]->reduced == frame.reduced &&
+             Same(launch[0]->sizes, frame.sizes);
+    });
+    (alike == launches.end() ? launches.emplace_back() : *alike).push_back(&frame);
+  }
+  return launches;
+}
+
 absl::StatusOr<std::vector<Group>> GroupWork(TensorGraph& graph, std::span<const Write> outputs,
                                              const Captures& captures, Abilities abilities,
-                                             Buffers& buffers) {
-  return Grouper(graph, outputs, captures, abilities, buffers).Run();
+                                             Buffers& buffers, PlanBuilder& plan) {
+  return Grouper(graph, outputs, captures, abilities, buffers, plan).Run();
 }
 
 }  // namespace kcd::program

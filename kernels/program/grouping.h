@@ -1,7 +1,8 @@
 // Decides which kernels compute a program, and what passes between them in memory.
 //
 // Work joins the earlier kernel with which that saves the most bytes. What is not stored from the
-// start (storing.h) is computed where it is used, unless a lowering asks for it to be stored.
+// start (storing.h) is computed where it is used, unless a lowering asks for it to be stored. A
+// matrix product starts in a kernel of its own, and in the end moves to one that uses it.
 
 #pragma once
 
@@ -20,6 +21,8 @@ struct Abilities {
   int64_t longest_resident_row = 0;
   // Scatters add in an order that never changes.
   bool scatters_in_order = false;
+  // There is a kernel for a Multiplied, with pointwise work as its epilogue.
+  bool multiplies = false;
 };
 
 struct Group {
@@ -38,11 +41,15 @@ struct Group {
   int level = 0;
 };
 
+// The frames of one launch, which have the same axes.
+using Launch = std::vector<const Frame*>;
+std::vector<Launch> LaunchesOf(const Group& group);
+
 // Gives groups that make `outputs`, level by level. `buffers` starts with
 // the inputs, and gains those that lie in the workspace, which as yet have no place there. It fails
 // for a program that is past a limit.
 absl::StatusOr<std::vector<Group>> GroupWork(TensorGraph& graph, std::span<const Write> outputs,
                                              const Captures& captures, Abilities abilities,
-                                             Buffers& buffers);
+                                             Buffers& buffers, PlanBuilder& plan);
 
 }  // namespace kcd::program

@@ -64,6 +64,9 @@ std::optional<Need> Lowering::Add(const Frame& frame) {
   for (const NodeId fold : work_.folds) AddFold(fold);
   for (const Write& write : work_.writes) AddWrite(write);
   for (const NodeId sum : work_.column_sums) AddColumnSum(sum);
+  // Work with nothing else to do stores its product.
+  if (work_.writes.empty() && !work_.products.empty())
+    Lower(work_.products.begin()->first, PositionIn(work_.shape));
   return need_;
 }
 
@@ -208,6 +211,7 @@ NodeId Lowering::LowerTensor(NodeId node, const Position& at) {
     const auto is_same = [](const Index& a, const Index& b) { return Same(a, b); };
     if (std::ranges::equal(own, stored->second.second, is_same)) return stored->second.first;
   }
+  if (work_.products.contains(node)) return known[node] = LowerProduct(node, own);
   if (const auto buffer = buffers_.find(node); buffer != buffers_.end()) {
     reads_.insert(node);
     return known[node] = nodes_.Cast(dtype, Read(buffer->second, own));
@@ -254,6 +258,44 @@ Position Lowering::Picked(const Indexed& form, std::span<const Array> args, cons
     }
   }
   return inner;
+}
+
+NodeId Lowering::LowerProduct(NodeId variable, const Position& at) {
+  const Definition& definition = *graph_.DefinitionOf(variable);
+  const auto is_same = [](const Index& a, const Index& b) { return Same(a, b); };
+  for (const Panel& panel : panels_) {
+    if (panel.product == variable && std::ranges::equal(panel.at, at, is_same)) return panel.node;
+  }
+  std::vector<PlanTensor> operands;
+  for (const Array& operand : definition.args) {
+    const Work whole = {.shape = operand.shape};
+    Lowering lowering(graph_, buffers_, whole, problem_.captures);
+    operands.push_back(lowering.MemoryViewedBy(operand).value());
+    reads_.insert(lowering.reads_.begin(), lowering.reads_.end());
+  }
+  const NodeId node = problem_.body.NewVariable(definition.dtype);
+  panels_.push_back({variable, at, node, operands[0], operands[1]});
+  if (work_.products.at(variable)) {
+    const PlanTensor& buffer = buffers_.at(variable);
+    AddOutput(buffer, OffsetIn(buffer, at), Role::kOutput,
+              nodes_.Cast(expr::ComputeType(definition.dtype), node))
+        .settled = true;
+  }
+  return node;
+}
+
+std::optional<PlanTensor> Lowering::MemoryViewedBy(const Array& operand) {
+  frame_ = Frame::Whole(operand.shape, {});
+  const NodeId node = Lower(operand.node, frame_.at);
+  const auto access = std::ranges::find(read_, node, &Access::node);
+  if (need_ || access == read_.end() || !access->buffer || !access->index.IsLinear())
+    return std::nullopt;
+  PlanTensor view = Advanced(*access->buffer, access->index.offset);
+  view.sizes = operand.shape;
+  view.strides = access->index.steps;
+  // The frame has no axis for a batch of one.
+  if (view.strides.size() < view.sizes.size()) view.strides.insert(view.strides.begin(), 0);
+  return view;
 }
 
 NodeId Lowering::LowerShortFold(const Definition& definition, const Position& at) {
@@ -464,6 +506,7 @@ fused::Problem& Lowering::Finish() {
   fused::Body& body = problem_.body;
   problem_.sizes = frame_.sizes;
   problem_.is_reduced = frame_.reduced;
+  problem_.products = ArrangePanels(panels_, frame_);
   const size_t outputs = body.streams.size();
   for (const Access& access : read_) {
     body.streams.push_back({.tensor = access.buffer ? &View(*access.buffer, access.index) : nullptr,

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "kernels/fused/problem.h"
-#include "kernels/program/index.h"
+#include "kernels/program/panels.h"
 
 namespace kcd::program {
 
@@ -31,6 +31,9 @@ struct Write {
   bool reduced = false;
   // If not, only the kernel's later writes use it, and it never reaches memory.
   bool is_kept = true;
+
+  // Whether it goes to an output, which may also serve as a buffer.
+  bool IsOutput() const { return !destination->in_workspace; }
 };
 
 // The partial sums that one kernel leaves of another's fold. They have the layout of the fold's own
@@ -54,6 +57,8 @@ struct Work {
   // If not empty, what each of its folds adds up in place of its argument. Every frame then has one
   // reduced axis, which counts the parts.
   std::map<NodeId, Parts> parts;
+  // The matrix products that it computes, each with whether it also fills that one's buffer.
+  std::map<NodeId, bool> products;
 };
 
 // Asks for a variable to be computed once, into a buffer.
@@ -73,7 +78,11 @@ class Lowering {
   // Adds the work within `frame`, whose axes are those of any frame before it. After a Need, the
   // lowering is of no more use.
   std::optional<Need> Add(const Frame& frame);
-  // Call it once, after at least one frame.
+  // Where an operand of a product lies, if it is a strided view of a buffer. It is for a lowering
+  // whose work has that operand's shape, and is then of no more use.
+  std::optional<PlanTensor> MemoryViewedBy(const Array& operand);
+  // Call it once, after at least one frame. If the work has products and the problem has none, no
+  // kernel can do it.
   fused::Problem& Finish();
 
   // The buffers that other kernels must have written, and the inputs.
@@ -108,6 +117,7 @@ class Lowering {
   // The position in a tensor of `shape` that `form` gives for `at`.
   Position Picked(const Indexed& form, std::span<const Array> args, const Shape& shape,
                   const Position& at);
+  NodeId LowerProduct(NodeId variable, const Position& at);
   NodeId LowerShortFold(const Definition& definition, const Position& at);
   NodeId LowerJoined(NodeId variable, const Position& at);
   NodeId Read(const PlanTensor& buffer, const Position& at);
@@ -144,6 +154,7 @@ class Lowering {
   std::map<NodeId, int> copies_;
   // The buffers of parts.
   std::deque<PlanTensor> parts_;
+  std::vector<Panel> panels_;
   std::optional<Need> need_;
 
   // By position and `for_rows_`.

@@ -18,28 +18,25 @@ namespace {
 constexpr size_t kMostKernels = 512;
 constexpr int kMostSteps = 1024;
 constexpr size_t kMostStreams = 256;
-// Frames share a kernel only while it has at most this many streams.
-constexpr size_t kSharedStreams = 24;
 
-// The frames of one launch, which have the same axes.
-using Launch = std::vector<const Frame*>;
-
-// The two halves of a rotary embedding, say, then read their input once.
-std::vector<Launch> LaunchesOf(const Group& group) {
-  const size_t most = std::min(kSharedStreams / std::max<size_t>(group.streams, 1),
-                               fused::kMaxFolds / std::max<size_t>(group.work.folds.size(), 1));
-  std::vector<Launch> launches;
-  for (const Frame& frame : group.frames) {
-    const auto alike = std::ranges::find_if(launches, [&](const Launch& launch) {
-      return launch.size() < most && launch[0]->reduced == frame.reduced &&
-             Same(launch[0]->sizes, frame.sizes);
-    });
-    (alike == launches.end() ? launches.emplace_back() : *alike).push_back(&frame);
+SymInt BytesOf(const PlanTensor& buffer) {
+  SymInt count = Product(buffer.sizes);
+  for (int dim = 0; buffer.has_padded_rows && dim < buffer.rank(); ++dim) {
+    count = Max(count, buffer.sizes[dim] * buffer.strides[dim]);
   }
-  return launches;
+  return count * SizeOf(buffer.dtype);
 }
 
-SymInt BytesOf(const PlanTensor& buffer) { return Product(buffer.sizes) * SizeOf(buffer.dtype); }
+std::vector<NodeId> StoredBy(const Work& work) {
+  std::vector<NodeId> stored;
+  for (const Write& write : work.writes) {
+    if (write.stored >= 0 && write.is_kept) stored.push_back(write.stored);
+  }
+  for (const auto& [product, is_kept] : work.products) {
+    if (is_kept) stored.push_back(product);
+  }
+  return stored;
+}
 
 // Gives each buffer its place in the workspace, which is that of one no longer needed if it fits.
 void PlaceBuffers(std::span<const Group> groups, Buffers& buffers, PlanBuilder& plan) {
@@ -49,18 +46,18 @@ void PlaceBuffers(std::span<const Group> groups, Buffers& buffers, PlanBuilder& 
   }
   std::vector<NodeId> holders;
   for (const Group& group : groups) {
-    for (const Write& write : group.work.writes) {
-      if (write.stored < 0 || !write.is_kept) continue;
-      PlanTensor& buffer = buffers.at(write.stored);
+    for (const NodeId stored : StoredBy(group.work)) {
+      PlanTensor& buffer = buffers.at(stored);
+      if (!buffer.in_workspace) continue;
       const auto spent = std::ranges::find_if(holders, [&](NodeId other) {
         return last_levels[other] < group.level &&
                Same(BytesOf(buffers.at(other)), BytesOf(buffer));
       });
       if (spent == holders.end()) {
         buffer.byte_offset = plan.ReserveWorkspace(BytesOf(buffer));
-        holders.push_back(write.stored);
+        holders.push_back(stored);
       } else {
-        buffer.byte_offset = buffers.at(std::exchange(*spent, write.stored)).byte_offset;
+        buffer.byte_offset = buffers.at(std::exchange(*spent, stored)).byte_offset;
       }
     }
   }
@@ -169,7 +166,8 @@ absl::Status PlanProgram(const v1::CompileKernelRequest& request, const Operands
 
   expr::Graph nodes;
   const Abilities abilities = planner.abilities();
-  TensorGraph graph(nodes, request.program().deterministic() && !abilities.scatters_in_order);
+  TensorGraph graph(nodes, request.program().deterministic() && !abilities.scatters_in_order,
+                    abilities.multiplies);
   KCD_ASSIGN_OR_RETURN(const Computation computation,
                        ReadProgram(request, inputs, scope.scalars, graph));
   captures.AddFaults(computation.faults);
@@ -185,7 +183,7 @@ absl::Status PlanProgram(const v1::CompileKernelRequest& request, const Operands
   }
 
   KCD_ASSIGN_OR_RETURN(std::vector<Group> groups,
-                       GroupWork(graph, outputs, captures, abilities, buffers));
+                       GroupWork(graph, outputs, captures, abilities, buffers, plan));
   return PlanKernels(groups, graph, buffers, captures, plan, planner);
 }
 

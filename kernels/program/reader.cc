@@ -17,6 +17,7 @@ const FunctionTable& Functions() {
     AddReductions(*all);
     AddLayers(*all);
     AddWindows(*all);
+    AddProducts(*all);
     return all;
   }();
   return *table;

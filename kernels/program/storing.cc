@@ -5,6 +5,8 @@
 #include <ranges>
 #include <set>
 
+#include "kernels/program/products.h"
+
 namespace kcd::program {
 namespace {
 
@@ -121,9 +123,11 @@ class Storer {
 
   bool IsStored(NodeId id, const Reach& reach) {
     if (const Definition* definition = graph_.DefinitionOf(id)) {
-      if (definition->is_stored || definition->As<Scattered>()) return true;
+      if (definition->is_stored || definition->As<Scattered>() || definition->As<Multiplied>())
+        return true;
       if (definition->As<Folded>() && !IsInLine(id, *definition, reach)) return true;
     }
+    if (operands_.contains(id)) return true;
     // What comes of a fold is worked out once a row in the fold's own kernel.
     return reach.depth > kDeepest || reach.folds.size() > kMostFoldsBehind ||
            (repeated_.contains(id) && reach.is_costly && reach.folds.empty());
@@ -134,10 +138,25 @@ class Storer {
   // For each node, the most elements of one kernel that may compute it.
   std::map<NodeId, int64_t> uses_;
   std::set<NodeId> repeated_;
+  std::set<NodeId> operands_ = ComputedOperands(graph_, nodes_);
   std::map<NodeId, Reach> reaches_;
 };
 
 }  // namespace
+
+std::set<NodeId> ComputedOperands(TensorGraph& graph, std::span<const NodeId> nodes) {
+  std::set<NodeId> operands;
+  for (const NodeId id : nodes) {
+    if (!graph.IsProduct(id)) continue;
+    for (const Array& operand : graph.DefinitionOf(id)->args) {
+      const NodeId viewed = Viewed(graph, operand.node);
+      const Definition* definition = graph.DefinitionOf(viewed);
+      if (!(definition && definition->As<Input>()) && graph.ShapeOf(viewed).size() > 1)
+        operands.insert(viewed);
+    }
+  }
+  return operands;
+}
 
 std::vector<NodeId> FirstStored(TensorGraph& graph, std::span<const NodeId> nodes) {
   return Storer(graph, nodes).Run();

@@ -9,6 +9,7 @@
 
 #pragma once
 
+#include <set>
 #include <span>
 #include <vector>
 
@@ -16,7 +17,9 @@
 
 namespace kcd::program {
 
-// `nodes` are all that the outputs need, in order.
+// For both, `nodes` are all that the outputs need, in order.
+// What the operands of matrix products are views of, other than inputs. All of it is stored.
+std::set<NodeId> ComputedOperands(TensorGraph& graph, std::span<const NodeId> nodes);
 std::vector<NodeId> FirstStored(TensorGraph& graph, std::span<const NodeId> nodes);
 
 }  // namespace kcd::program

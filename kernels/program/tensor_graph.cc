@@ -51,6 +51,7 @@ class Key {
   void AddForm(const Iota&) {}
   void AddForm(const Indexed& indexed) { AddAll(indexed.dims); }
   void AddForm(const Reshaped&) {}
+  void AddForm(const Multiplied&) {}
   void AddForm(const Joined& joined) { Add(joined.dim); }
   void AddForm(const Folded& folded) {
     Add(static_cast<int>(folded.kind));
@@ -178,7 +179,8 @@ TensorGraph::Facts TensorGraph::Derive(NodeId id) const {
       if (facts.shape[dim].example() <= 1) facts.layout[dim] = 0;
     }
     // A map only moves elements, of args[0] or of every part of a join.
-    if (definition->args.empty() || definition->As<Folded>() || definition->As<Scattered>()) {
+    if (definition->args.empty() || definition->As<Folded>() || definition->As<Scattered>() ||
+        definition->As<Multiplied>()) {
       return facts;
     }
     std::vector<DType> types;

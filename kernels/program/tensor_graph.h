@@ -2,8 +2,8 @@
 //
 // Elementwise work is the nodes of one expr::Graph, whose arguments broadcast as in PyTorch. Each
 // variable of that graph is a tensor that comes about in another way: an input, an index map of
-// other tensors, a fold or a scatter. Its Definition says which. Equal definitions are one
-// variable, and a variable comes after all the nodes that it is made from.
+// other tensors, a fold, a scatter or a matrix product. Its Definition says which. Equal
+// definitions are one variable, and a variable comes after all the nodes that it is made from.
 //
 // A size that is not a constant is at least 2 at every launch, so whether a dimension is broadcast
 // or empty is known when planning.
@@ -103,11 +103,15 @@ struct Scattered {
   Indexed to;
 };
 
+// [batch, rows, columns], from args[0] and args[1], which are [batch, rows or columns, terms]. All
+// three have one dtype of 16 bits, and no size is below 2 but the batch.
+struct Multiplied {};
+
 // Gives what `gradient`, that of `result`, passes to the definition's source number `i`.
 using Rule = std::function<Array(const Array& gradient, const Array& result, size_t i)>;
 
 struct Definition {
-  std::variant<Input, Size, Iota, Indexed, Reshaped, Joined, Folded, Scattered> form;
+  std::variant<Input, Size, Iota, Indexed, Reshaped, Joined, Folded, Scattered, Multiplied> form;
   Shape shape;
   DType dtype = DType::kFloat32;
   std::vector<Array> args;
@@ -131,19 +135,25 @@ struct Definition {
 class TensorGraph {
  public:
   // `nodes` must outlive it, and have no variable.
-  explicit TensorGraph(expr::Graph& nodes, bool scatters_must_repeat = false)
-      : nodes_(nodes), scatters_must_repeat_(scatters_must_repeat) {}
+  explicit TensorGraph(expr::Graph& nodes, bool scatters_must_repeat = false,
+                       bool multiplies = false)
+      : nodes_(nodes), scatters_must_repeat_(scatters_must_repeat), multiplies_(multiplies) {}
   TensorGraph(const TensorGraph&) = delete;
   TensorGraph& operator=(const TensorGraph&) = delete;
 
   expr::Graph& nodes() { return nodes_; }
   // Whether scattered floats must give the same sums in whatever order they arrive.
   bool scatters_must_repeat() const { return scatters_must_repeat_; }
+  // Whether a matrix product may be Multiplied, and need not be a fold.
+  bool multiplies() const { return multiplies_; }
 
   // `range` bounds the elements of an integer variable.
   Array Define(Definition definition, expr::Range range = {});
   // Null unless the node is a variable. The definition lasts as long as the graph.
   const Definition* DefinitionOf(NodeId node) const;
+  bool IsProduct(NodeId node) const {
+    return DefinitionOf(node) != nullptr && DefinitionOf(node)->As<Multiplied>() != nullptr;
+  }
   // A 0-d int64.
   Array Integer(SymInt value);
 
@@ -177,6 +187,7 @@ class TensorGraph {
 
   expr::Graph& nodes_;
   bool scatters_must_repeat_;
+  bool multiplies_;
   // By the variables' numbers.
   std::deque<Definition> definitions_;
   std::map<std::vector<int64_t>, NodeId> known_;

@@ -20,6 +20,7 @@ from tests.bench import (
     layers,
     masks,
     models,
+    products,
     scale,
     sequences,
     targets,
@@ -32,7 +33,7 @@ from tests.bench.measure import Report
 SOLITARY = (tuning, latency, masks, scale)
 SUITES = {
     name: suite
-    for suite in (attention, decode, sequences, fused, calls, layers, models, *SOLITARY)
+    for suite in (attention, decode, sequences, fused, calls, layers, products, models, *SOLITARY)
     for name in suite.WORKLOADS
 }
 # Or else max-autotune's tables would bury the figures.

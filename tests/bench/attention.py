@@ -147,6 +147,23 @@ class Problem:
         wanted = row.peers or functions
         return {who: Side(x, self.leaves) for who, x in functions.items() if who in wanted}
 
+    def check_exactly(self, out):
+        """The first and the last queries of the last head, against float64."""
+        row, flex = self.row, self.for_flex
+        q, k, v = (x.detach()[-1, -1].double() for x in self.inputs)
+        b, h = (torch.tensor(size - 1, device="cuda") for size in (row.batch, row.heads))
+        keys = torch.arange(row.keys, device="cuda")
+        for queries in torch.arange(row.queries, device="cuda").split(200)[
+            :: max((row.queries - 1) // 200, 1)
+        ]:
+            place = b, h, queries[:, None], keys
+            scores = q[queries] @ k.T * row.dim**-0.5
+            if flex["score_mod"]:
+                scores = flex["score_mod"](scores, *place).detach()
+            if flex["block_mask"]:
+                scores = scores.masked_fill(~flex["block_mask"].mask_mod(*place), -torch.inf)
+            require_close("out", out[-1, -1, queries], scores.softmax(1).nan_to_num() @ v, 0.005)
+
     def check(self, ours, theirs):
         """Against a peer's results and gradients, or with dropout against the same draws."""
         row = self.row
@@ -163,6 +180,7 @@ class Problem:
             expected = [case.reference(torch.float64)[0], *gradients]
         else:
             actual, expected = ours.outcome(), theirs.outcome()
+            self.check_exactly(actual[0])
         for at, pair in enumerate(zip(actual, expected, strict=True)):
             require_close(f"result {at}", *pair, 0.01)
 

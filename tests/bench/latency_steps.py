@@ -25,6 +25,10 @@ def swiglu(x, y):
     return functional.silu(x) * y
 
 
+def softmax(x, y):
+    return (x * 0.125 + y).softmax(-1)
+
+
 def pool_megabytes(pids):
     texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
     return sum(int(re.search(r"^Pss: +(\d+)", text, re.MULTILINE)[1]) for text in texts) / 1000
@@ -45,14 +49,12 @@ class Kcd:
         import kcd.torch
 
         self.kcd = kcd
+        self.fuse = kcd.fuse
         self.attention = kcd.torch.flex_attention
 
     def request(self, expression, **tensors):
         described = [{"name": n, "dtype": x.dtype, "shape": x.shape} for n, x in tensors.items()]
         return {"tensors": described, "pointwise": {"code": f"z = {expression}", "outputs": ["z"]}}
-
-    def pointwise(self, expression, _function, **tensors):
-        return self.kcd.compile(self.request(expression, **tensors))
 
     def status(self):
         (socket,) = Path(os.environ["XDG_RUNTIME_DIR"]).glob("kcd-*/*.sock")
@@ -89,9 +91,6 @@ class Inductor:
         self.fuse = partial(torch.compile, dynamic=False)
         self.attention = self.fuse(pytorch.flex_attention)
 
-    def pointwise(self, _expression, function, **_tensors):
-        return self.fuse(function)
-
     def prepare_many(self, x):
         """Takes the Triton source that Inductor writes, so that only its pool is timed."""
         from torch._inductor.utils import run_and_get_code
@@ -125,14 +124,15 @@ class Attention:
         options = {"device": "cuda", "dtype": torch.bfloat16}
         self.inputs = [torch.randn(SHAPE, requires_grad=training, **options) for _ in range(3)]
         self.seed = torch.randn(SHAPE, **options) if training else None
-        self.mask = pytorch.create_block_mask(
-            lambda b, h, q, kv: q >= kv, None, None, SHAPE[2], SHAPE[2], "cuda"
-        )
+        self.use_mask(lambda b, h, q, kv: q >= kv)
         slopes = torch.exp2(-torch.arange(1, SHAPE[1] + 1, device="cuda") / 2)
         self.variants = {
             "alibi": lambda score, b, h, q, kv: score + slopes[h] * (kv - q),
             "softcap": lambda score, b, h, q, kv: 30 * torch.tanh(score / 30),
         }
+
+    def use_mask(self, mask_mod):
+        self.mask = pytorch.create_block_mask(mask_mod, None, None, SHAPE[2], SHAPE[2], "cuda")
 
     def call(self, score_mod=None):
         out = self.side.attention(*self.inputs, score_mod, self.mask)
@@ -148,7 +148,8 @@ class Attention:
         scores = q @ k.T * SHAPE[3] ** -0.5
         if score_mod:
             scores = score_mod(scores, SHAPE[0] - 1, SHAPE[1] - 1, index[:, None], index)
-        expected = [scores.masked_fill(index[:, None] < index, -torch.inf).softmax(1) @ v]
+        kept = self.mask.mask_mod(SHAPE[0] - 1, SHAPE[1] - 1, index[:, None], index)
+        expected = [scores.masked_fill(~kept, -torch.inf).softmax(1) @ v]
         if self.seed is not None:
             expected += torch.autograd.grad(expected[0], leaves, self.seed[-1, -1].float())
         for actual, exact in zip(results, expected, strict=True):
@@ -162,11 +163,23 @@ def cold_forward(side):
     for name, mod in attention.variants.items():
         figures[f"new-{name}-forward"] = attention.first(mod)
 
+    documents = torch.arange(SHAPE[2], device="cuda") // 700
+    masks = {
+        "window": lambda b, h, q, kv: (q >= kv) & (q - kv < 1000),
+        "prefix": lambda b, h, q, kv: (q >= kv) | (kv < 1000),
+        "documents": lambda b, h, q, kv: (q >= kv) & (documents[q] == documents[kv]),
+    }
+    for name, mod in masks.items():
+        attention.use_mask(mod)
+        figures[f"new-{name}-mask"] = attention.first()
+
     x, y = torch.randn(2, 1024, 1024, device="cuda", dtype=torch.bfloat16)
-    side.pointwise("x + y", lambda x, y: x + y, x=x, y=y)(x=x, y=y)
-    out, milliseconds = timed(lambda: side.pointwise("silu(x) * y", swiglu, x=x, y=y)(x=x, y=y))
-    require_close("pointwise", out, swiglu(x.double(), y.double()), 2**-7)
-    return figures | {"new-pointwise": (milliseconds, "ms")}
+    side.fuse(lambda x, y: x + y)(x, y)
+    for name, function in {"pointwise": swiglu, "softmax": softmax}.items():
+        out, milliseconds = timed(lambda function=function: side.fuse(function)(x, y))
+        require_close(name, out, function(x.double(), y.double()), 2**-7)
+        figures[f"new-{name}"] = milliseconds, "ms"
+    return figures
 
 
 def warm_cache(side):

@@ -57,6 +57,11 @@ FORWARD_ONLY = ("layer-float8-groups", "layer-foreach-adam", "layer-small-rmsnor
 SERVED = ("long-decode", *(f"shape-{name}" for name in _SERVED_SHAPES.split()))
 LAYERS = (*(f"layer-{name}" for name in _TRAINED.split()), *FORWARD_ONLY)
 DRAWN = tuple(f"drawn-layer-{number:02}" for number in range(16))
+LAYOUTS = ("forward", "input", "weight")
+_WIDTHS = (768, 2048, 4096)
+PRODUCTS = tuple(f"product-{which}-{width}" for which in LAYOUTS for width in _WIDTHS)
+DRAWN_PRODUCTS = tuple(f"drawn-product-{number:02}" for number in range(8))
+LINEARS = tuple(f"linear-{kind}-{x}" for kind in ("swiglu", "gelu", "residual") for x in _WIDTHS)
 MODELS = tuple(f"model-{name}" for name in ("resnet18", "convnext", "vit", "bert", "t5", "qwen3"))
 SMALL_MODEL = "model-qwen3-8-tokens"
 _PASSES = ("forward", "both", "fuse forward", "fuse both")
@@ -74,6 +79,9 @@ MEANS = {
         )
         for which in _PASSES[:2]
     },
+    "products": (PRODUCTS, "time", ("cublas",)),
+    "drawn products": (DRAWN_PRODUCTS, "time", ("cublas",)),
+    **{f"linears {which}": (LINEARS, which, INDUCTOR) for which in _PASSES[:2]},
     "models step": (MODELS, "step", PYTORCH),
     "models host": (MODELS, "host", INDUCTOR),
 }
@@ -95,14 +103,16 @@ def layer_targets(names, mean, frontend=""):
 
 
 SOONER = {
-    "first-forward-cold": 3,
-    "new-alibi-forward": 2,
-    "new-softcap-forward": 2,
-    "new-alibi-training": 3.5,
-    "new-softcap-training": 3.5,
-    "first-forward-warm-cache": 20,
-    "new-pointwise": 5,
-    "256-kernels": 4,
+    "first-forward-cold": 15,
+    **dict.fromkeys(("new-window-mask", "new-prefix-mask", "new-documents-mask"), 10),
+    "new-alibi-forward": 3.5,
+    "new-softcap-forward": 3.5,
+    "new-alibi-training": 9,
+    "new-softcap-training": 9,
+    "first-forward-warm-cache": 40,
+    "new-pointwise": 16,
+    "new-softmax": 12,
+    "256-kernels": 9,
     "pool-memory": 1 / 0.4,
     "host-attention": 1 / 0.6,
     "host-pointwise": 1 / 0.4,
@@ -151,6 +161,12 @@ GROUPS = {
     "Layers": layer_targets(LAYERS, "layers"),
     "Layers through fuse": layer_targets(LAYERS, "layers", "fuse "),
     "Drawn layers": layer_targets(DRAWN, "drawn") + layer_targets(DRAWN, "drawn", "fuse "),
+    "Matrix products": [
+        *(Target(f"{name} time", ("cublas",), 0.9) for name in PRODUCTS + DRAWN_PRODUCTS),
+        *(Target(mean, ("peer",), 0.97) for mean in ("products", "drawn products")),
+        *level_rows(LINEARS, INDUCTOR),
+        *both_passes(["linears"], ("peer",), 1.08),
+    ],
     "Models": [
         *(Target(f"{name} step", PYTORCH, LEVEL) for name in MODELS),
         Target("models step", ("peer",), 1.05),

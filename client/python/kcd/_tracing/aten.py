@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from . import indexing, layers, norms, operations, reductions, views, windows
+from . import indexing, layers, norms, operations, products, reductions, views, windows
 from .casts import cast, widened
 from .elementwise import FUNCTIONS, Operation, where
 from .values import Value, untraceable
@@ -159,6 +159,16 @@ ROWS |= {name: _in_float32(formula) for name, formula in _STEPS.items()}
 _row("threshold_backward", _threshold_backward)
 _row("log_sigmoid_forward", lambda x: (FUNCTIONS["logsigmoid"](x),))
 _row("_prelu_kernel", FUNCTIONS["prelu"])
+
+
+def _addmm(bias: Any, left: Any, right: Any, beta: Any, alpha: Any) -> Any:
+    if (beta, alpha) != (1, 1):
+        raise untraceable("addmm(beta=..., alpha=...)")
+    return products.traced("matmul", left, right) + bias
+
+
+_row("mm.default", functools.partial(products.traced, "matmul"))
+_row("addmm.default", _addmm)
 
 
 def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Any:

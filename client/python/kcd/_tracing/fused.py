@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,8 @@ from .replays import Replays, Root, root_of
 from .sources import refusal
 from .values import Value
 
-_MOST_REMEMBERED = 1024
 # A function that has had more plans than this most likely slices at places that keep changing.
 _MOST_STEADY_PLANS = 8
-
-_plans: dict[Hashable, Plan] = {}
 
 
 def _first_device(arguments: Sequence[Any]) -> torch.device | None:
@@ -57,14 +54,7 @@ def _plan_for(function: Any, args: Any, kwargs: Any, trace: Fusion) -> tuple[Pla
     try:
         returned = trace.call(function, args, kwargs)
         count = 1 if type(returned) is Value else len(returned)
-        kinds = [(each.dtype, each.ndim) for each in trace.tensors]
-        key = (trace.device.type, count, *trace.lines, *trace.from_cpu, *kinds)
-        key += (*trace.updates, *trace.statistics)
-        plan = _plans.get(key)
-        if plan is None:
-            if len(_plans) >= _MOST_REMEMBERED:
-                _plans.clear()
-            plan = _plans[key] = plan_of(trace, count)
+        plan = plan_of(trace, count)
         return plan, None if type(returned) is Value else type(returned)
     finally:
         trace.close()

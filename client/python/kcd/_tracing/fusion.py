@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from .._library import Error
 from . import indexing, views
 from .casts import cast
 from .custom_gradients import under_backward_hooks
+from .product_cost import Product, obstacle
 from .sources import Sources, place, refusal, user_frame, variable_of
 from .terms import TENSORS, Name, Term
 from .trace import Kind, Trace
@@ -125,6 +126,29 @@ class Fusion(WholeTrace):
         if name.family is not TENSORS:
             return None
         return functools.reduce(lambda x, step: step(x), steps[::-1], self.tensors[name.slot])
+
+    def multiplies(self, product: Product | None) -> bool:
+        """Not if it is to be differentiated, since a gradient computes again all that it needs."""
+        if product is None or (self._records and any(x.requires_grad for x in self.tensors)):
+            return False
+        # At the least, what follows reads the product and writes as much.
+        return not obstacle(product, 2 * product.rows * product.columns * product.dtype.itemsize)
+
+    def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:
+        return self.wrap(function(*map(self._tensor_of, operands)))
+
+    def _tensor_of(self, value: Value) -> Tensor:
+        """Runs as much of the function as that takes."""
+        from .plan import plan_of
+
+        if (tensor := self.input_of(value)) is not None:
+            return tensor
+        self._result(None, value)
+        # Running statistics are left for the end, and the others are not needed there.
+        updates, self.updates = self.updates, {}
+        plan = plan_of(self, 1)
+        self.updates, self.statistics = updates, []
+        return plan.run([*self.tensors], [*self.numbers], self.device.type == "cpu")[0]  # type: ignore[no-any-return]
 
     def view(
         self,

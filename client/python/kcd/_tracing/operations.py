@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import elementwise, foreach, indexing, layers, reductions, views, windows
+from . import elementwise, foreach, indexing, layers, products, reductions, views, windows
 from .autocast import honouring_autocast
 from .casts import cast, clone, symbolic, to, trace_of
 from .elementwise import Operation
@@ -109,6 +109,7 @@ def _call_operations() -> dict[str, Operation]:
     table = elementwise.FUNCTIONS.copy()
     whole = views.FUNCTIONS | indexing.FUNCTIONS | layers.FUNCTIONS | windows.FUNCTIONS
     whole |= {"cumsum": reductions.cumsum, "linalg_vector_norm": reductions.vector_norm}
+    whole["linear"] = products.linear
     for name, operation in whole.items():
         table[name] = _of_whole_tensors(name, operation)
     table |= {name: functools.partial(reductions.reduce, name) for name in _REDUCTIONS.split()}
@@ -127,7 +128,8 @@ def _call_operations() -> dict[str, Operation]:
     for name in ("positive", "__pos__"):
         table[name] = lambda value, *_, **__: value
     table |= dict.fromkeys(("to", "type_as", "_to_copy"), to)
-    table |= dict.fromkeys(("dot", "matmul", "__matmul__"), reductions.dot)
+    table |= dict.fromkeys(("matmul", "__matmul__"), products.matmul)
+    table |= {"dot": reductions.dot, "__rmatmul__": _reflected(products.matmul)}
     return table | {
         "type": lambda value, dtype=None, **_: cast(value, dtype),
         "clone": clone,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -232,8 +232,23 @@ class Recorded(torch.autograd.Function):
         return tuple(found)
 
 
+_MOST_REMEMBERED = 1024
+_plans: dict[Hashable, Plan] = {}
+
+
 def plan_of(trace: Fusion, count: int) -> Plan:
     """The trace's last `count` lines are its results, and it is still open."""
+    kinds = [(each.dtype, each.ndim) for each in trace.tensors]
+    key = (trace.device.type, count, *trace.lines, *trace.from_cpu, *kinds)
+    key += (*trace.updates, *trace.statistics)
+    if (plan := _plans.get(key)) is None:
+        if len(_plans) >= _MOST_REMEMBERED:
+            _plans.clear()
+        plan = _plans[key] = _new_plan(trace, count)
+    return plan
+
+
+def _new_plan(trace: Fusion, count: int) -> Plan:
     terms: list[Term] = []
     sources = trace.find_sources()
     reach = {

@@ -31,7 +31,7 @@ _WITH_EFFECTS = ("batch_norm", "dropout", "embedding", "instance_norm")
 
 @functools.cache
 def _repeatable() -> frozenset[str]:
-    return frozenset((*operations.names(), *FACTORIES, "T", "mT", "linear")) - {*_WITH_EFFECTS}
+    return frozenset((*operations.names(), *FACTORIES, "T", "mT")) - {*_WITH_EFFECTS}
 
 
 def _name_of(function: Any) -> str:

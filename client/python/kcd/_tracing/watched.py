@@ -83,6 +83,9 @@ class _WatchedFusion(Fusion):
         self.rearranges = True
         return super().view(*args, **kwargs)
 
+    def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:
+        raise Error("the operator cannot stop for one of PyTorch's")
+
     def _result(self, function: Any, value: Any) -> Value:
         result = super()._result(function, value)
         self.results.append(self.kind(result))

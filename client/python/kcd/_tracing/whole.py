@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import indexing, views
+from .product_cost import Product
 from .sources import refusal
 from .terms import Name, Term
 from .trace import Kind, Trace
@@ -46,6 +47,14 @@ class WholeTrace(Trace):
     def input_of(self, value: Any) -> Tensor | None:
         """The tensor that an operand is, if it is an input with dimensions or a view of one."""
         return None
+
+    def multiplies(self, product: Product | None) -> bool:
+        """Whether the program is to compute a matrix product that a function asks for."""
+        return False
+
+    def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:
+        """Has PyTorch apply a function now, and gives its result as an input."""
+        raise untraceable(function.__name__)
 
     def view(
         self,

@@ -23,6 +23,7 @@ from .nodes import (
     name_of,
     value_inputs,
 )
+from .products import PRODUCTS, refused_products
 from .refusals import require_as_in_eager
 from .sizes import Size, evaluate, is_dense, layout_of, symbols_in, tidy
 from .tracing import RegionTrace
@@ -72,6 +73,10 @@ class Lowering:
                         self.reasons[node] = str(reason)
                 if node in self.computed or node in self.views:
                     self._find_original(node, recipes)
+        left = self.with_equals(refused_products(self))
+        self.reasons |= left
+        self.computed -= left.keys()
+        self.folds -= left.keys()
 
     def count(self, tensor: Tensor) -> int:
         """How many elements it had when it was traced, or 0 if that depends on data."""
@@ -111,6 +116,7 @@ class Lowering:
         self.originals[node] = source
         if (
             source is node
+            or name_of(node) in PRODUCTS
             or node not in self.folds
             or not is_one
             or node.target is operator.getitem
