@@ -72,8 +72,8 @@ def with_parts() -> Iterator[Request]:
         tensors = [tensor(name, dtype, 999, 1000) for name in "xy"]
         terms = [f"{function}(x)" for function in FUNCTIONS if function != "cos"]
         terms += ["cos(y)", "x / y", "maximum(x, y)", "minimum(x, y)"]
-        # A function of the last result takes its approximate form, and one that is compared not.
-        for code in (" + ".join(terms), " + ".join(f"({term} > y)" for term in terms)):
+        # A factor of the result may take its approximate form, and what is compared not.
+        for code in (" * ".join(terms), " + ".join(f"({term} > y)" for term in terms), "silu(x)"):
             pointwise = {"code": f"out = y * ({code})", "outputs": ["out"]}
             yield {"target": target, "tensors": tensors, "pointwise": pointwise}
         for code in (

@@ -50,6 +50,8 @@ absl::Status ShowStatus(const client::Connection& connection, bool json) {
                             status.uptime_seconds()));
   Row("address", channel->address());
   Row("compiler", fmt::format("{} {}", status.compiler().name(), status.compiler().version()));
+  if (status.has_assembler())
+    Row("assembler", fmt::format("{} {}", status.assembler().name(), status.assembler().version()));
   Row("targets", absl::StrJoin(status.targets(), " "));
   Row("requests", fmt::format("{}, with {} compiles and {} queued", status.requests(),
                               status.compiles(), status.queued()));

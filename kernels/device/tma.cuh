@@ -57,6 +57,11 @@ inline void LoadBox(unsigned shared, const Box& box, int column, Barrier& landed
       : "memory");
 }
 
+inline void PrefetchBox(const Box& box, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&box.map),
+               "r"(column), "r"(box.y), "r"(box.z), "r"(box.w));
+}
+
 // The same, into that place in both blocks of a cluster, each of whose `landed` counts the bytes.
 inline void LoadBoxForPair(unsigned shared, const Box& box, int column, Barrier& landed) {
   asm volatile(

@@ -73,6 +73,22 @@ Item TakeItem(std::string_view& ptx) {
   return is_function ? Item{whole.substr(0, mark), whole.substr(mark)} : Item{whole};
 }
 
+// Gives the functions of a part names of their own. The compiler fits each to the calls that it
+// sees, so the same function of another part may take or do something else.
+std::string WithOwnFunctions(const std::string& ptx, size_t part) {
+  std::map<std::string, std::string> names;
+  for (std::string_view rest = ptx; !rest.empty();) {
+    const Item item = TakeItem(rest);
+    if (item.body.empty() || !item.KernelName().empty()) continue;
+    std::string_view head = item.head;
+    TakeUntil(head, ".func");
+    if (Trimmed(head).starts_with('(')) TakeUntil(head, ")");
+    const std::string name(Trimmed(TakeUntil(head, "(")));
+    names[name] = fmt::format("{}_of_{}", name, part);
+  }
+  return absl::StrReplaceAll(ptx, names);
+}
+
 // A routine's body, as a block that ends at its brace and hides no register of its user's.
 std::string AsBlock(std::string_view body) {
   std::vector<std::pair<std::string, std::string>> replacements;
@@ -149,7 +165,7 @@ class Joiner {
   }
 
   std::map<std::string_view, std::string> routines_;
-  // Two parts may both have a function or a table of the math library's.
+  // Two parts may both have a table of the math library's.
   std::set<std::string_view> heads_;
   std::vector<Item> items_;
 };
@@ -167,7 +183,7 @@ v1::ModuleInputs InputsOfPart(const v1::ModuleInputs& whole, const v1::SourceFil
 
 absl::StatusOr<std::string> JoinPtx(std::string_view own, std::span<const std::string> parts) {
   std::vector<std::string> texts;
-  for (const std::string& part : parts) texts.push_back(Bare(part));
+  for (const std::string& part : parts) texts.push_back(WithOwnFunctions(Bare(part), texts.size()));
   texts.push_back(Bare(own));
   Joiner joiner;
   for (const std::string& text : texts) joiner.Add(text);

@@ -15,6 +15,8 @@ using ir::Value;
 // A thread's loads in flight must keep up with the tensor cores, and fit its registers.
 constexpr int kBytesInFlight = 256;
 constexpr int kMostElements = 64;
+constexpr int kCyclesOfInstruction = 3;
+constexpr int kCyclesOfWaiting = 400;
 
 enum Argument { kBatch, kTileRow, kTileColumn, kStep };
 
@@ -125,8 +127,12 @@ Epilogue PlanEpilogue(fused::Problem& problem, int tile_columns, int run, PlanBu
   const int columns = tile_columns / static_cast<int>(problem.products->nodes.size());
   const EpilogueSchedule schedule = ChooseSchedule(problem, plan);
   AddSettings(schedule, problem.body.streams, plan);
+  const int elements = schedule.slots * schedule.width;
+  plan.Setting("epilogue_instructions", std::to_string(problem.body.Instructions()));
   return {EpilogueKernel(problem, schedule, tile_columns, plan).Build(run),
-          kTileRows * columns / (kWarp * schedule.slots * schedule.width)};
+          kTileRows * columns / (kWarp * elements),
+          elements * static_cast<int>(problem.body.Instructions()) * kCyclesOfInstruction +
+              kCyclesOfWaiting};
 }
 
 }  // namespace kcd::product

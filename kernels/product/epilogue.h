@@ -18,6 +18,8 @@ struct Epilogue {
   // among the tiles, and the step.
   ir::Kernel kernel;
   int steps = 0;
+  // An estimate, for a warp that has a scheduler to itself.
+  int cycles_of_step = 0;
 };
 
 // Where the problem takes two products, the tile holds alternate runs of `run` columns of each.

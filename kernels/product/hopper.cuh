@@ -7,8 +7,9 @@
 //   three more warps      run the epilogue on that, while the next tile is multiplied
 //
 // So the epilogue is an ordinary pointwise kernel, whose time hides behind the tensor cores'. The
-// warpgroups help with a block's last one, behind which nothing else is left. There can be no more
-// warps, since ptxas lets no instruction name more registers than each thread starts with.
+// warpgroups take the steps that cannot hide: most of a block's last tile, and some of each if the
+// epilogue is long. There can be no more warps, since ptxas lets no instruction name more registers
+// than each thread starts with.
 //
 // A tile's two halves may come from different columns, or from two products of one left operand,
 // as the gate and the value of SwiGLU do. The two blocks of a cluster take tiles that lie one above
@@ -29,6 +30,7 @@ constexpr int kHalfColumns = kTileColumns / 2;
 // Warps.
 constexpr int kMultipliers = 8;
 constexpr int kFinishers = 3;
+constexpr int kWorkingWarps = kMultipliers + kFinishers;
 
 // `kSize` rows or columns of an operand, and kTerms of its terms. A tile is `kTurned` if the terms
 // do not lie along memory.
@@ -39,11 +41,24 @@ struct OperandTile : SharedTile<kTurned ? kTerms : kSize, kTurned ? kSize : kTer
   void Load(const TensorMap& map, int batch, int first, int term, int at, Barrier& landed) {
 #pragma unroll
     for (int done = 0; done < kCount; done += kTurned ? kPanelColumns : kCount) {
-      const unsigned to = this->Panel(0) + (at + done) * kTerms * sizeof(Element);
+      const unsigned to = SharedAddress(this) + (at + done) * kTerms * sizeof(Element);
       const Box box = {map, kTurned ? term : first, batch, 0};
       const int column = kTurned ? first + done : term;
       kForPair ? LoadBoxForPair(to, box, column, landed) : LoadBox(to, box, column, landed);
     }
+  }
+
+  template <int kCount>
+  static void Prefetch(const TensorMap& map, int batch, int first, int term) {
+#pragma unroll
+    for (int done = 0; done < kCount; done += kTurned ? kPanelColumns : kCount) {
+      PrefetchBox({map, kTurned ? term : first, batch, 0}, kTurned ? first + done : term);
+    }
+  }
+
+  // For descriptors, which have no room for the block's rank in its cluster.
+  unsigned Panel(int panel) const {
+    return (SharedAddress(this) & 0x3ffff) + panel * this->kPanelBytes;
   }
 
   SharedOperand<OperandTile, kTurned> From(int first) const { return {*this, first}; }
@@ -74,6 +89,8 @@ class Tiles {
 
   bool Exists() const { return number_ < params_.tiles; }
   bool IsLast() const { return number_ + gridDim.x / kCluster >= params_.tiles; }
+  // Those of the present tile's epilogue that the warpgroups take.
+  int HelpedSteps() const { return IsLast() ? params_.helped_steps[1] : params_.helped_steps[0]; }
   void Next() { number_ += gridDim.x / kCluster; }
 
   Tile Present() const {
@@ -111,14 +128,25 @@ inline void Produce(const Params& params, Shared& shared) {
             half == 0 ? params.right0 : params.right1, tile.batch * params.batch_steps[1],
             first_column + half * params.gap, term, half * kHalfColumns, landed);
       }
+      if (const int ahead = term + kAhead * kTerms; kAhead > 0 && ahead < params.terms) {
+        if ((term / kTerms + tile.column) % 8 == 0) {
+          shared.left[0].Prefetch<kTileRows>(params.left, tile.batch * params.batch_steps[0],
+                                             tile.row * kTileRows, ahead);
+        }
+        if (const int half = (term / kTerms + tile.row) % 16; half < 2) {
+          shared.right[0].Prefetch<kHalfColumns>(half == 0 ? params.right0 : params.right1,
+                                                 tile.batch * params.batch_steps[1],
+                                                 first_column + half * params.gap, ahead);
+        }
+      }
     }
   }
 }
 
-// For a whole warp, which is one of `sharers` that take the tile's steps in turn.
-inline void RunEpilogue(const Params& params, const Tile& tile, int sharer, int sharers) {
+// For a whole warp, which is one of `sharers` that take the steps before `end` in turn.
+inline void RunEpilogue(const Params& params, const Tile& tile, int first, int end, int sharers) {
 #pragma unroll 1
-  for (int step = sharer; step < kEpilogueSteps; step += sharers) {
+  for (int step = first; step < end; step += sharers) {
     epilogue::Run(params.epilogue[0], {tile.batch, tile.row, tile.column, step});
   }
 }
@@ -132,8 +160,8 @@ inline void Multiply(const Params& params, Shared& shared, int warp) {
   // Were this left undefined, NVRTC 12.4 would serialise the products.
   float sums[kTileColumns / 2] = {};
   unsigned use = 0;
-  Tiles tiles(params);
-  for (unsigned done = 0;; ++done, tiles.Next()) {
+  unsigned done = 0;
+  for (Tiles tiles(params); tiles.Exists(); tiles.Next(), ++done) {
 #pragma unroll 1
     for (int term = 0; term < params.terms; term += kTerms, ++use) {
       const int stage = use % kStages;
@@ -157,11 +185,15 @@ inline void Multiply(const Params& params, Shared& shared, int warp) {
       StoreMatrices(corner + ColumnInLane(i) * sizeof(Element), pairs);
     }
     written.Arrive();
-    if (!tiles.IsLast()) continue;
-    shared.results.Await(done);
-    break;
+    if (const int helped = tiles.HelpedSteps(); helped > 0) {
+      shared.results.Await(done);
+      RunEpilogue(params, tiles.Present(), warp, helped, kMultipliers);
+      // So the epilogue may have their registers.
+#pragma unroll
+      for (float& sum : sums) sum = 0;
+    }
+    shared.results.Release(done);
   }
-  RunEpilogue(params, tiles.Present(), warp, kMultipliers + kFinishers);
 }
 
 inline void Finish(const Params& params, Shared& shared, int warp) {
@@ -169,21 +201,21 @@ inline void Finish(const Params& params, Shared& shared, int warp) {
   for (Tiles tiles(params); tiles.Exists(); tiles.Next(), ++done) {
     const Tile tile = tiles.Present();
     shared.results.Await(done);
-    const int helpers = tiles.IsLast() ? kMultipliers : 0;
-    RunEpilogue(params, tile, warp - kMultipliers + helpers, kFinishers + helpers);
+    RunEpilogue(params, tile, tiles.HelpedSteps() + warp - kMultipliers, kEpilogueSteps,
+                kFinishers);
     shared.results.Release(done);
   }
 }
 
 // Every block has a tile.
-extern "C" __global__ void __launch_bounds__((kMultipliers + kFinishers + 1) * 32, 1)
+extern "C" __global__ void __launch_bounds__((kWorkingWarps + 1) * 32, 1)
     kcd_product(const __grid_constant__ Params params) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   if (threadIdx.x == 0) {
     PrefetchMaps(params.left, params.right0, params.right1);
     shared.operands.Init(kMultipliers * kCluster);
-    shared.results.Init(kFinishers * 32, kMultipliers * 32);
+    shared.results.Init(kWorkingWarps * 32, kMultipliers * 32);
     FenceForAsyncUnits();
   }
   kCluster == 1 ? __syncthreads() : SyncCluster();
@@ -192,7 +224,7 @@ extern "C" __global__ void __launch_bounds__((kMultipliers + kFinishers + 1) * 3
   const int warp = WarpIndex();
   if (warp < kMultipliers) {
     Multiply(params, shared, warp);
-  } else if (warp < kMultipliers + kFinishers) {
+  } else if (warp < kWorkingWarps) {
     Finish(params, shared, warp);
   } else if (Lane() == 0) {
     Produce(params, shared);

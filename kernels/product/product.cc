@@ -27,6 +27,7 @@ constexpr int kResultPitch = {pitch};
 constexpr int kStages = {stages};
 constexpr int kCluster = {cluster};
 constexpr unsigned kBandRows = {band};
+constexpr int kAhead = {ahead};
 constexpr int kEpilogueSteps = {steps};
 constexpr int kSharedBytes = {shared_bytes};
 
@@ -128,6 +129,13 @@ Halves FindHalves(const fused::Products& products, int short_run, int columns) {
   return {half, *products.run, *products.run, half};
 }
 
+// How many of an epilogue's steps the 8 multiplying warps take, so that the 3 others finish the
+// rest at most `cycles` later.
+SymInt HelpedSteps(const Epilogue& epilogue, SymInt cycles) {
+  const SymInt unhidden = epilogue.steps - 3 * cycles / epilogue.cycles_of_step;
+  return Min((Max(unhidden, 0) + 7) / 11 * 8, epilogue.steps);
+}
+
 }  // namespace
 
 absl::Status PlanProduct(fused::Problem& problem, PlanBuilder& plan) {
@@ -157,6 +165,11 @@ absl::Status PlanProduct(fused::Problem& problem, PlanBuilder& plan) {
   params.Array("int", "batch_steps", 4,
                std::array{(left.strides[kBatch] != 0).AsInt(),
                           (products.rights[0].strides[kBatch] != 0).AsInt()});
+  // The tensor cores take 2048 products of terms in a cycle.
+  const SymInt cycles =
+      terms * (kTileRows * shape.columns / 2048) * plan.Choose("hide", {4, 0, 2, 3, 6, 8, 400}) / 4;
+  params.Array("int", "helped_steps", 4,
+               std::array{HelpedSteps(epilogue, cycles), HelpedSteps(epilogue, 0)});
   params.Int32("terms", terms);
   params.Uint32("tiles", tiles);
   params.Uint32("tile_rows", tile_rows);
@@ -172,9 +185,9 @@ absl::Status PlanProduct(fused::Problem& problem, PlanBuilder& plan) {
       "left_is_turned"_a = IsTurned(left), "right_is_turned"_a = IsTurned(products.rights[0]),
       "columns"_a = shape.columns, "pitch"_a = ResultPitch(shape.columns),
       "stages"_a = shape.stages(), "cluster"_a = shape.cluster, "band"_a = shape.band,
-      "steps"_a = epilogue.steps, "shared_bytes"_a = shape.SharedBytes(),
-      "epilogue_params"_a = cpp.params.Declaration(), "epilogue"_a = cpp.body,
-      "params"_a = params.Declaration());
+      "ahead"_a = plan.Choose("ahead", {0, 4, 8}), "steps"_a = epilogue.steps,
+      "shared_bytes"_a = shape.SharedBytes(), "epilogue_params"_a = cpp.params.Declaration(),
+      "epilogue"_a = cpp.body, "params"_a = params.Declaration());
   const SymInt clusters = Min(tiles, Max(plan.SmCount() / shape.cluster, 1));
   LaunchSpec launch = {.module = plan.AddModule("product", source, {}, ir::GpuOptions()),
                        .symbol = "kcd_product",

@@ -40,9 +40,12 @@ bool Pair(const Panel& first, const Panel& second, std::optional<SymInt>& run) {
   Position moved = second.at;
   if (first.product == second.product) {
     run = std::exchange(moved[2].offset, 0);
+    // TMA starts a box only at a multiple of 16 bytes.
+    const SymBool is_aligned = *run % kAlignedElements == 0;
     const SymBool fits =
-        2 * *run == first.right.sizes[1] || *run % fused::kLongestShortRun == 0 ||
-        (*run % kAlignedElements == 0 && fused::kLongestShortRun % Max(*run, 1) == 0);
+        (2 * *run == first.right.sizes[1] && (is_aligned || first.right.strides[2] == 1)) ||
+        *run % fused::kLongestShortRun == 0 ||
+        (is_aligned && fused::kLongestShortRun % Max(*run, 1) == 0);
     if (!fits) return false;
   }
   const auto is_same = [](const Index& a, const Index& b) { return Same(a, b); };

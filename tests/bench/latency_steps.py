@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -19,14 +20,28 @@ from tests.support.daemon import BUILD_DIR
 
 SHAPE = (2, 16, 4096, 128)
 KERNELS = 256
+BATCHES = 5
+# Five of each kind, whose median is the kind's figure.
+FUNCTIONS = {
+    "pointwise": {
+        "swiglu": lambda x, y: functional.silu(x) * y,
+        "geglu": lambda x, y: functional.gelu(x, approximate="tanh") * y,
+        "squared-relu": lambda x, y: x.relu().square() + y,
+        "gated-tanh": lambda x, y: x.tanh() * y.sigmoid(),
+        "clipped-exp": lambda x, y: (x - y).clamp(-1, 1).exp(),
+    },
+    "softmax": {
+        "biased-softmax": lambda x, y: (x * 0.125 + y).softmax(-1),
+        "masked-softmax": lambda x, y: x.masked_fill(y > 1, -torch.inf).softmax(-1),
+        "capped-softmax": lambda x, y: (x * 0.25).tanh().softmax(-1),
+        "weighted-softmax": lambda x, y: x.softmax(-1) * y,
+        "log-softmax": lambda x, y: (x - y).log_softmax(-1),
+    },
+}
 
 
-def swiglu(x, y):
-    return functional.silu(x) * y
-
-
-def softmax(x, y):
-    return (x * 0.125 + y).softmax(-1)
+def with_median(kind, figures):
+    return figures | {kind: (statistics.median(time for time, _ in figures.values()), "ms")}
 
 
 def pool_megabytes(pids):
@@ -95,12 +110,12 @@ class Inductor:
         """Takes the Triton source that Inductor writes, so that only its pool is timed."""
         from torch._inductor.utils import run_and_get_code
 
-        _, (code,) = run_and_get_code(self.fuse(lambda x: x.sin() * 1234.5 + x), x)
+        _, (code,) = run_and_get_code(self.fuse(lambda x: x.sin() * 12345.5 + x), x)
         found = re.search(r"async_compile\.triton\('(\w+)', '''(.*?)'''", code, re.DOTALL)
         self.name, self.source = found.groups()
 
     def compile_many(self, factors, _x):
-        sources = (self.source.replace("1234.5", str(factor)) for factor in factors)
+        sources = (self.source.replace("12345.5", str(factor)) for factor in factors)
         futures = [self.compiler.triton(self.name, text, device_str="cuda") for text in sources]
         return [future.result() for future in futures]
 
@@ -129,6 +144,9 @@ class Attention:
         self.variants = {
             "alibi": lambda score, b, h, q, kv: score + slopes[h] * (kv - q),
             "softcap": lambda score, b, h, q, kv: 30 * torch.tanh(score / 30),
+            "distance": lambda score, b, h, q, kv: score - 0.01 * (q - kv).abs(),
+            "temperature": lambda score, b, h, q, kv: score * torch.log2(q + 2.0) / 12,
+            "decay": lambda score, b, h, q, kv: score * torch.exp((kv - q).clamp(max=0) / 999),
         }
 
     def use_mask(self, mask_mod):
@@ -158,51 +176,69 @@ class Attention:
 
 
 def cold_forward(side):
-    attention = Attention(side)
-    figures = {"first-forward-cold": attention.first()}
-    for name, mod in attention.variants.items():
-        figures[f"new-{name}-forward"] = attention.first(mod)
-
-    documents = torch.arange(SHAPE[2], device="cuda") // 700
-    masks = {
-        "window": lambda b, h, q, kv: (q >= kv) & (q - kv < 1000),
-        "prefix": lambda b, h, q, kv: (q >= kv) | (kv < 1000),
-        "documents": lambda b, h, q, kv: (q >= kv) & (documents[q] == documents[kv]),
-    }
-    for name, mod in masks.items():
-        attention.use_mask(mod)
-        figures[f"new-{name}-mask"] = attention.first()
-
-    x, y = torch.randn(2, 1024, 1024, device="cuda", dtype=torch.bfloat16)
-    side.fuse(lambda x, y: x + y)(x, y)
-    for name, function in {"pointwise": swiglu, "softmax": softmax}.items():
-        out, milliseconds = timed(lambda function=function: side.fuse(function)(x, y))
-        require_close(name, out, function(x.double(), y.double()), 2**-7)
-        figures[f"new-{name}"] = milliseconds, "ms"
-    return figures
+    return {"first-forward-cold": Attention(side).first()}
 
 
 def warm_cache(side):
     return {"first-forward-warm-cache": Attention(side).first()}
 
 
+def new_score_mods(attention, work):
+    figures = {f"new-{name}-{work}": attention.first(x) for name, x in attention.variants.items()}
+    return with_median(f"new-score-mod-{work}", figures)
+
+
+def new_masks(attention):
+    documents = torch.arange(SHAPE[2], device="cuda") // 700
+    masks = {
+        "window": lambda b, h, q, kv: (q >= kv) & (q - kv < 1000),
+        "prefix": lambda b, h, q, kv: (q >= kv) | (kv < 1000),
+        "documents": lambda b, h, q, kv: (q >= kv) & (documents[q] == documents[kv]),
+        "chunks": lambda b, h, q, kv: q // 600 == kv // 600,
+        "sinks": lambda b, h, q, kv: (q >= kv) & ((q - kv < 500) | (kv < 4)),
+    }
+    figures = {}
+    for name, mod in masks.items():
+        attention.use_mask(mod)
+        figures[f"new-{name}-mask"] = attention.first()
+    return with_median("new-mask", figures)
+
+
+def new_functions(side, kind):
+    x, y = torch.randn(2, 1024, 1024, device="cuda", dtype=torch.bfloat16)
+    side.fuse(lambda x, y: x + y)(x, y)
+    figures = {}
+    for name, function in FUNCTIONS[kind].items():
+        out, milliseconds = timed(lambda function=function: side.fuse(function)(x, y))
+        require_close(name, out, function(x.double(), y.double()), 2**-7)
+        figures[f"new-{name}"] = milliseconds, "ms"
+    return with_median(f"new-{kind}", figures)
+
+
+def new_forward(side):
+    attention = Attention(side)
+    attention.first()
+    figures = new_score_mods(attention, "forward") | new_masks(attention)
+    return figures | new_functions(side, "pointwise") | new_functions(side, "softmax")
+
+
 def cold_training(side):
     attention = Attention(side, training=True)
-    figures = {"first-training-cold": attention.first()}
-    for name, mod in attention.variants.items():
-        figures[f"new-{name}-training"] = attention.first(mod)
-    return figures
+    return {"first-training-cold": attention.first()} | new_score_mods(attention, "training")
 
 
 def many_kernels(side):
     x = torch.randn(1 << 20, device="cuda")
-    factors = [number + 1.25 for number in range(KERNELS)]
     side.prepare_many(x)
-    kernels, milliseconds = timed(lambda: side.compile_many(factors, x))
-    memory = pool_megabytes(side.pool())
-    for kernel, factor in list(zip(kernels, factors, strict=True))[:: KERNELS - 1]:
-        require_close("pointwise", side.run_one(kernel, x), x.sin() * factor + x, 1e-5)
-    return {f"{KERNELS}-kernels": (milliseconds, "ms"), "pool-memory": (memory, "MB")}
+    times, memory = [], None
+    for batch in range(BATCHES):
+        factors = [batch * KERNELS + number + 1.25 for number in range(KERNELS)]
+        kernels, milliseconds = timed(partial(side.compile_many, factors, x))
+        times.append(milliseconds)
+        memory = memory or pool_megabytes(side.pool())
+        for kernel, factor in list(zip(kernels, factors, strict=True))[:: KERNELS - 1]:
+            require_close("pointwise", side.run_one(kernel, x), x.sin() * factor + x, 1e-5)
+    return {f"{KERNELS}-kernels": (statistics.median(times), "ms"), "pool-memory": (memory, "MB")}
 
 
 if __name__ == "__main__":

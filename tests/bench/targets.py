@@ -104,11 +104,9 @@ def layer_targets(names, mean, frontend=""):
 
 SOONER = {
     "first-forward-cold": 15,
-    **dict.fromkeys(("new-window-mask", "new-prefix-mask", "new-documents-mask"), 10),
-    "new-alibi-forward": 3.5,
-    "new-softcap-forward": 3.5,
-    "new-alibi-training": 9,
-    "new-softcap-training": 9,
+    "new-mask": 10,
+    **{f"new-{name}-forward": 3.5 for name in ("score-mod", "alibi", "softcap")},
+    **{f"new-{name}-training": 9 for name in ("score-mod", "alibi", "softcap")},
     "first-forward-warm-cache": 40,
     "new-pointwise": 16,
     "new-softmax": 12,

@@ -7,6 +7,7 @@ from tests.client.conftest import user  # noqa: F401
 from tests.client.user import finish
 from tests.support import manual
 from tests.support.daemon import BUILD_DIR, SOURCE_DIR, example, kernel, wait_for
+from tests.support.stock_client import served_from
 
 
 def test_a_daemon_started_by_hand_prefetches_and_is_found(user, stand_in):  # noqa: F811
@@ -29,7 +30,9 @@ def test_its_config_file_is_read(start_daemon, short_dir, stand_in):
     config.write_text(text.replace("/etc/kcd/prefetch", str(SOURCE_DIR / "examples/swiglu.json")))
     daemon = start_daemon(*stand_in.flags, "--config", config, env={"KCD_WORKERS": None})
     assert "16 workers" in daemon.log
-    assert (daemon.wait_for_prefetch().done, daemon.status().compiles) == (2, 2)
+    assert daemon.wait_for_prefetch().done == 2
+    for target in ("sm_90a", "sm_80"):
+        assert served_from(daemon.compile(example("swiglu.json", target=target))) == "memory"
 
 
 def test_top_shows_its_jobs_as_the_manual_does(user, start_daemon, stand_in):  # noqa: F811

@@ -80,6 +80,17 @@ std::string AwaitOrder() {
   }
 }
 
+// PTX with each routine that the source names.
+std::string EmptyRoutines(std::string_view source) {
+  std::string ptx = ".version 8.0\n";
+  for (size_t at = 0; (at = source.find("kcd_routine_", at)) != source.npos; ++at) {
+    ptx += ".entry ";
+    ptx += source.substr(at, source.find_first_of("( ", at) - at);
+    ptx += "() {\n}\n";
+  }
+  return ptx;
+}
+
 template <class T, class U>
 int Give(T* out, U value) {
   *out = value;
@@ -118,6 +129,8 @@ int nvrtcDestroyProgram(Program** program) {
 int nvrtcCompileProgram(Program* program, int count, const char* const* options) {
   if (program->name == "warm_up.cu") return 0;
   for (int i = 0; i < count; ++i) program->image += options[i];
+  if (program->image.find("--gpu-architecture=compute_") != std::string::npos)
+    program->image = EmptyRoutines(program->image);
   const std::string line = ProcessId() + '\n';
   if (write(OpenFiles().compiles, line.data(), line.size()) < 0) return kCompilationError;
 

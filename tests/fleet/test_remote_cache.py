@@ -54,13 +54,14 @@ def test_four_hosts_that_miss_together_compile_each_kernel_once_and_a_fifth_none
     assert (fifth.status().compiles, remote(fifth).hits, len(fifth.module_files())) == (0, 50, 50)
 
 
-def test_an_artifact_is_served_from_the_costliest_place_of_any_module(start_host, redis):
+def test_an_artifact_is_served_from_the_costliest_place_of_any_module(start_host, redis, schema):
     first, second = start_host(redis.url), start_host(redis.url, "--memory-cache-size=0")
     request = example("softcap_backward.json")
     artifact = publish(first, request)
     assert served_from(second.compile(request)) == "remote"
-    assert len(second.module_files()) > 1
-    second.module_files()[0].unlink()
+    one, _, *_ = schema.artifact(second.compile(request)).modules
+    (file,) = (x for x in second.module_files() if x.parent.name + x.name == one.key)
+    file.unlink()
     response = second.compile(request)
     assert (served_from(response), response.artifact) == ("remote", artifact)
     assert served_from(second.compile(request)) == "disk"

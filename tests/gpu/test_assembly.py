@@ -72,3 +72,36 @@ def test_schedules(torch, runner, expression, seed):
     dtype = getattr(torch, rng.choice(FLOATS))
     x, y = (runner.place(random_view(torch, rng, shape, dtype)) for _ in range(2))
     assert_same_bits(torch, [expression], *both_ways(runner, [expression], x=x, y=y))
+
+
+SCORE_MODS = [
+    "score + slopes[h] * (kv_idx - q_idx)",
+    "30 * tanh(score / 30)",
+    "score * sigmoid(score) + pairs[q_idx, kv_idx]",
+    "where((q_idx + kv_idx) % 3 == 0, score, sin(score) / (1 + abs(q_idx - kv_idx)))",
+]
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("score_mod", SCORE_MODS)
+def test_a_spliced_score_mod(torch, kcd, score_mod, dim, portable):
+    from tests.gpu.attention_case import operands_of
+
+    torch.manual_seed(0)
+    q, k, v, grad_out = torch.randn(4, 2, 2, 333, dim, device="cuda").bfloat16()
+    tables = {"slopes": torch.rand(2).cuda() / 8, "pairs": torch.randn(333, 333).cuda().bfloat16()}
+    given = {"query": q, "key": k, "value": v} | {n: x for n, x in tables.items() if n in score_mod}
+    options = {"score_mod": score_mod, "mask_mod": "q_idx >= kv_idx", "portable": portable}
+
+    def both_passes(configuration):
+        request = operands_of(given) | {"configuration": configuration}
+        forward = kcd.compile(request | {"attention": options | {"return_lse": True}})
+        backward = kcd.compile(
+            request | {"attention": options | {"backward": True, "deterministic": True}}
+        )
+        out, lse = forward(**given)
+        return out, lse, *backward(**given, out=out, lse=lse, grad_out=grad_out)
+
+    names = "out", "lse", "dq", "dk", "dv"
+    assert_same_bits(torch, names, both_passes(""), both_passes("from_source=1"))

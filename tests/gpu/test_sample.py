@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu import test_products as products
 from tests.gpu.test_program_schedules import CASES as SCHEDULES
 from tests.gpu.test_program_schedules import check_schedule
 from tests.gpu.test_reduction import FORMS, check_form
@@ -178,3 +179,18 @@ def test_a_program_and_its_gradient(torch, kcd, width):
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_schedule_of_a_program(torch, runner, name):
     check_schedule(torch, runner, name, torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["bias and gelu", "two products", "heads of 64 turned"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_product(torch, runner, name, turned):
+    """Each block has several tiles, the last of them ragged."""
+    code, function, _ = products.EPILOGUES[name]
+    shapes = {"x": (8504, 72), "w": (72, 576), "v": (72, 576), "b": (576,), "r": (1,)}
+    tensors = {n: torch.randn(x[::-1] if turned else x, device="cuda") for n, x in shapes.items()}
+    tensors = {n: (x.t() if turned else x).bfloat16() / 3 for n, x in tensors.items()}
+    outputs = ["y", "z"][: 1 + ("z =" in code)]
+    actual = products.run(runner, f"p = matmul(x, w); q = matmul(x, v); {code}", outputs, **tensors)
+    products.assert_as_close_as_eager(
+        torch, actual, lambda x, w, v, b, r: function(torch, x @ w, x @ v, b, r), tensors
+    )
