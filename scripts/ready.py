@@ -34,8 +34,8 @@ MASKS: tuple[Request, ...] = (
 LONG = ((2, 16, 16, 4096, 4096), (8, 16, 16, 1024, 1024))
 TRAINED = (*LONG, (64, 16, 16, 128, 128), (1, 8, 8, 2048, 2048))
 SERVED = ((1, 32, 8, 32, 16384), (64, 32, 8, 32, 2048), (4, 32, 8, 1, 4096))
-# A template's PTX differs by whether the slope is 1, and by whether faults vary along a row.
-SCORE_MODS = ("score + q_idx", "tanh(score)", "score + bias[kv_idx]")
+# A template's PTX differs by whether the slope is 1.
+SCORE_MODS = ("score + q_idx", "tanh(score)")
 FUNCTIONS = (
     *("abs", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf"),
     *("sigmoid", "sin", "cos", "floor", "round", "relu", "gelu", "silu", "1 / "),
@@ -50,8 +50,6 @@ def attention(dtype: str, dim: int, shape: tuple[int, ...], **fields: Any) -> Re
     batch, heads, key_heads, queries, keys = shape
     tensors = [tensor("query", dtype, batch, heads, queries, dim)]
     tensors += [tensor(name, dtype, batch, key_heads, keys, dim) for name in ("key", "value")]
-    if "bias" in fields.get("score_mod", ""):
-        tensors.append(tensor("bias", "float32", keys))
     return {"target": "sm_90a", "tensors": tensors, "attention": fields}
 
 

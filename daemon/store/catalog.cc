@@ -5,6 +5,7 @@
 #include <set>
 
 #include "daemon/toolchain/toolchain.h"
+#include "kernels/plan/assembly.h"
 #include "proto/support/artifact_file.h"
 #include "proto/support/bundle_file.h"
 #include "proto/support/bundle_match.h"
@@ -55,10 +56,8 @@ Digest CodeKey(const v1::Artifact& artifact) {
   return key.Finish();
 }
 
-std::string DescribeModule(const std::string& key, const std::string& entry) {
+std::string DescribeModule(const std::string& key, const v1::Module& module) {
   std::string text = key.substr(0, 12);
-  v1::Module module;
-  if (!module.ParseFromString(entry)) return text;
   for (const v1::KernelResources& kernel : module.kernels()) text += " " + kernel.symbol();
   return text;
 }
@@ -125,7 +124,9 @@ absl::StatusOr<v1::ListCachedRequestsResponse> Catalog::List(
     if (!entry.ok()) continue;
     const absl::StatusOr<v1::Bundle> imported = DecodeBundle(*entry);
     if (!imported.ok()) {
-      unnoted[name] = DescribeModule(name, *entry);
+      v1::Module module;
+      if (!module.ParseFromString(*entry)) module.Clear();
+      if (!IsPart(module)) unnoted[name] = DescribeModule(name, module);
       continue;
     }
     for (const v1::BundleEntry& each : imported->entries()) {

@@ -19,15 +19,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives at the same barrier in a block of the cluster.
-  void ArriveIn(unsigned block) {
-    asm volatile(
-        "{ .reg .b32 other; mapa.shared::cluster.u32 other, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [other]; }" ::"r"(address()),
-        "r"(block)
-        : "memory");
-  }
-
   // Arrives, and keeps the barrier shut until copies have delivered `bytes`.
   void ArriveExpecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -80,8 +71,6 @@ class Pipe {
   void Await(unsigned use) { full_[Stage(use)].Wait(use / kStages & 1); }
 
   void Release(unsigned use) { empty_[Stage(use)].Arrive(); }
-  // For a buffer that another block of the cluster helps to fill.
-  void ReleaseIn(unsigned block, unsigned use) { empty_[Stage(use)].ArriveIn(block); }
 
  private:
   Barrier full_[kStages];
@@ -90,11 +79,6 @@ class Pipe {
 
 // Orders this thread's accesses to shared memory before those of wgmma and TMA.
 inline void FenceForAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// For all the threads of a cluster. Each block's barriers then exist for the others.
-inline void SyncCluster() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-}
 
 // The block's 16 numbered barriers. Number 0 is __syncthreads's.
 inline void SyncNamed(int id, int threads) {

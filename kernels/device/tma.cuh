@@ -57,21 +57,6 @@ inline void LoadBox(unsigned shared, const Box& box, int column, Barrier& landed
       : "memory");
 }
 
-inline void PrefetchBox(const Box& box, int column) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&box.map),
-               "r"(column), "r"(box.y), "r"(box.z), "r"(box.w));
-}
-
-// The same, into that place in both blocks of a cluster, each of whose `landed` counts the bytes.
-inline void LoadBoxForPair(unsigned shared, const Box& box, int column, Barrier& landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared),
-      "l"(&box.map), "r"(column), "r"(box.y), "r"(box.z), "r"(box.w), "r"(landed.address()),
-      "h"(static_cast<unsigned short>(0b11))
-      : "memory");
-}
-
 // Fills as many of a tile's rows as a box has, from `first_row` on, which is a multiple of 8.
 template <class Tile>
 void LoadTile(Tile& tile, const Box& box, Barrier& landed, int first_row = 0) {

@@ -60,8 +60,9 @@ Runs TileRuns(fused::KernelBuilder& builder, const fused::Schedule& schedule,
 Transposer::Transposer(fused::KernelBuilder& builder, const fused::Schedule& schedule)
     : b_(builder), s_(schedule) {
   for (size_t i = 0; i < b_.body().streams.size(); ++i) {
-    if (b_.stream(i).transposed)
-      tiles_[i] = b_.Shared(b_.StorageType(i), s_.tile * Pitch(s_, b_.stream(i)));
+    if (!b_.stream(i).transposed) continue;
+    tiles_[i] = b_.Shared(b_.StorageType(i), s_.tile * Pitch(s_, b_.stream(i)));
+    b_.kernel().transposes = true;
   }
 }
 

@@ -186,6 +186,8 @@ struct Kernel {
   // As in expr::EmitOptions. They bound the time that long code takes to compile.
   bool outline = false;
   bool in_pieces = false;
+  // Whether operands pass through shared memory to be transposed.
+  bool transposes = false;
 
   // The grid is `blocks` by `parts`, and a cluster is `cluster` parts of one block.
   SymInt blocks;

@@ -314,7 +314,7 @@ bool SuitsPtx(const Kernel& kernel) {
     if (node.op != Op::kSin && node.op != Op::kCos) continue;
     if (!angles.insert(node.arg[0]).second) return false;
   }
-  return !kernel.outline && !kernel.in_pieces;
+  return !kernel.outline && !kernel.in_pieces && !kernel.transposes;
 }
 
 void RenderPtx(const Kernel& kernel, const Target& target, PtxParameters parameters,

@@ -11,7 +11,7 @@ inline constexpr std::string_view kSharedDeclaration =
     ".extern .shared .align 16 .b8 kcd_shared[];\n";
 
 // Whether the kernel may be printed so. Only the C++ compiler cuts long code into functions, and
-// shares the work of one angle's sine and cosine.
+// shares work between one angle's sine and cosine, or among the phases of a transposition.
 bool SuitsPtx(const Kernel& kernel);
 
 // `parameters` are those of its C++, and `block` is its Intrinsic::kBlock.

@@ -181,6 +181,10 @@ v1::ModuleInputs InputsOfPart(const v1::ModuleInputs& whole, const v1::SourceFil
   return inputs;
 }
 
+bool IsPart(const v1::Module& module) {
+  return !module.image().starts_with("\177ELF") && module.image().find(kRoutinePrefix) != kEnd;
+}
+
 absl::StatusOr<std::string> JoinPtx(std::string_view own, std::span<const std::string> parts) {
   std::vector<std::string> texts;
   for (const std::string& part : parts) texts.push_back(WithOwnFunctions(Bare(part), texts.size()));

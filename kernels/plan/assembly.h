@@ -21,6 +21,9 @@ inline constexpr std::string_view kRoutinePrefix = "kcd_routine_";
 // What compiles one of the parts of `whole` to PTX. It has nothing of the other parts.
 v1::ModuleInputs InputsOfPart(const v1::ModuleInputs& whole, const v1::SourceFile& part);
 
+// Whether that is what a compiled module is. Every part defines a routine or uses one.
+bool IsPart(const v1::Module& module);
+
 // The declarations and kernels of `own` and of the compiled `parts`, with the routines inlined, and
 // without the directives that start a file.
 absl::StatusOr<std::string> JoinPtx(std::string_view own, std::span<const std::string> parts);

@@ -15,8 +15,6 @@ using ir::Value;
 // A thread's loads in flight must keep up with the tensor cores, and fit its registers.
 constexpr int kBytesInFlight = 256;
 constexpr int kMostElements = 64;
-constexpr int kCyclesOfInstruction = 3;
-constexpr int kCyclesOfWaiting = 400;
 
 enum Argument { kBatch, kTileRow, kTileColumn, kStep };
 
@@ -128,11 +126,10 @@ Epilogue PlanEpilogue(fused::Problem& problem, int tile_columns, int run, PlanBu
   const EpilogueSchedule schedule = ChooseSchedule(problem, plan);
   AddSettings(schedule, problem.body.streams, plan);
   const int elements = schedule.slots * schedule.width;
-  plan.Setting("epilogue_instructions", std::to_string(problem.body.Instructions()));
+  // Fitted on an H200.
+  const int cycles = elements * static_cast<int>(problem.body.Instructions()) * 3 / 2 + 200;
   return {EpilogueKernel(problem, schedule, tile_columns, plan).Build(run),
-          kTileRows * columns / (kWarp * elements),
-          elements * static_cast<int>(problem.body.Instructions()) * kCyclesOfInstruction +
-              kCyclesOfWaiting};
+          kTileRows * columns / (kWarp * elements), cycles};
 }
 
 }  // namespace kcd::product

@@ -12,8 +12,8 @@
 // than each thread starts with.
 //
 // A tile's two halves may come from different columns, or from two products of one left operand,
-// as the gate and the value of SwiGLU do. The two blocks of a cluster take tiles that lie one above
-// the other, and each copies one half's right operand for both.
+// as the gate and the value of SwiGLU do. Clusters that share their copies were measured to be no
+// faster, so there are none.
 //
 // Needs the generated Params, epilogue and constants (product.cc).
 
@@ -37,28 +37,13 @@ constexpr int kWorkingWarps = kMultipliers + kFinishers;
 template <int kSize, bool kTurned>
 struct OperandTile : SharedTile<kTurned ? kTerms : kSize, kTurned ? kSize : kTerms> {
   // Copies kCount of them, from `first` in the operand to `at` here.
-  template <int kCount, bool kForPair>
+  template <int kCount>
   void Load(const TensorMap& map, int batch, int first, int term, int at, Barrier& landed) {
 #pragma unroll
     for (int done = 0; done < kCount; done += kTurned ? kPanelColumns : kCount) {
-      const unsigned to = SharedAddress(this) + (at + done) * kTerms * sizeof(Element);
-      const Box box = {map, kTurned ? term : first, batch, 0};
-      const int column = kTurned ? first + done : term;
-      kForPair ? LoadBoxForPair(to, box, column, landed) : LoadBox(to, box, column, landed);
+      LoadBox(this->Panel(0) + (at + done) * kTerms * sizeof(Element),
+              {map, kTurned ? term : first, batch, 0}, kTurned ? first + done : term, landed);
     }
-  }
-
-  template <int kCount>
-  static void Prefetch(const TensorMap& map, int batch, int first, int term) {
-#pragma unroll
-    for (int done = 0; done < kCount; done += kTurned ? kPanelColumns : kCount) {
-      PrefetchBox({map, kTurned ? term : first, batch, 0}, kTurned ? first + done : term);
-    }
-  }
-
-  // For descriptors, which have no room for the block's rank in its cluster.
-  unsigned Panel(int panel) const {
-    return (SharedAddress(this) & 0x3ffff) + panel * this->kPanelBytes;
   }
 
   SharedOperand<OperandTile, kTurned> From(int first) const { return {*this, first}; }
@@ -81,17 +66,17 @@ struct Tile {
   int column;
 };
 
-// A block's tiles. Clusters that run together go down a band of rows and then across, so that they
+// A block's tiles. Blocks that run together go down a band of rows and then across, so that they
 // share both operands in the L2 cache.
 class Tiles {
  public:
-  explicit Tiles(const Params& params) : params_(params), number_(blockIdx.x / kCluster) {}
+  explicit Tiles(const Params& params) : params_(params), number_(blockIdx.x) {}
 
   bool Exists() const { return number_ < params_.tiles; }
-  bool IsLast() const { return number_ + gridDim.x / kCluster >= params_.tiles; }
+  bool IsLast() const { return number_ + gridDim.x >= params_.tiles; }
   // Those of the present tile's epilogue that the warpgroups take.
   int HelpedSteps() const { return IsLast() ? params_.helped_steps[1] : params_.helped_steps[0]; }
-  void Next() { number_ += gridDim.x / kCluster; }
+  void Next() { number_ += gridDim.x; }
 
   Tile Present() const {
     const unsigned in_matrix = params_.tile_rows * params_.tile_columns;
@@ -99,8 +84,7 @@ class Tiles {
     const unsigned place = number_ % in_matrix;
     const unsigned top = place / in_band * kBandRows;
     const unsigned height = min(params_.tile_rows - top, kBandRows);
-    return {static_cast<int>(number_ / in_matrix),
-            static_cast<int>((top + place % in_band % height) * kCluster + blockIdx.x % kCluster),
+    return {static_cast<int>(number_ / in_matrix), static_cast<int>(top + place % in_band % height),
             static_cast<int>(place % in_band / height)};
   }
 
@@ -119,25 +103,13 @@ inline void Produce(const Params& params, Shared& shared) {
       const int stage = use % kStages;
       Barrier& landed = shared.operands.Claim(use);
       landed.ArriveExpecting(sizeof shared.left[0] + sizeof shared.right[0]);
-      shared.left[stage].Load<kTileRows, false>(params.left, tile.batch * params.batch_steps[0],
-                                                tile.row * kTileRows, term, 0, landed);
+      shared.left[stage].Load<kTileRows>(params.left, tile.batch * params.batch_steps[0],
+                                         tile.row * kTileRows, term, 0, landed);
 #pragma unroll
-      for (int turn = 0; turn < 2 / kCluster; ++turn) {
-        const int half = kCluster == 2 ? blockIdx.x % 2 : turn;
-        shared.right[stage].Load<kHalfColumns, kCluster == 2>(
+      for (int half = 0; half < 2; ++half) {
+        shared.right[stage].Load<kHalfColumns>(
             half == 0 ? params.right0 : params.right1, tile.batch * params.batch_steps[1],
             first_column + half * params.gap, term, half * kHalfColumns, landed);
-      }
-      if (const int ahead = term + kAhead * kTerms; kAhead > 0 && ahead < params.terms) {
-        if ((term / kTerms + tile.column) % 8 == 0) {
-          shared.left[0].Prefetch<kTileRows>(params.left, tile.batch * params.batch_steps[0],
-                                             tile.row * kTileRows, ahead);
-        }
-        if (const int half = (term / kTerms + tile.row) % 16; half < 2) {
-          shared.right[0].Prefetch<kHalfColumns>(half == 0 ? params.right0 : params.right1,
-                                                 tile.batch * params.batch_steps[1],
-                                                 first_column + half * params.gap, ahead);
-        }
       }
     }
   }
@@ -154,8 +126,7 @@ inline void RunEpilogue(const Params& params, const Tile& tile, int first, int e
 inline void Multiply(const Params& params, Shared& shared, int warp) {
   const int group = warp / 4;
   const auto release = [&](unsigned use) {
-    if (Lane() >= kCluster) return;
-    kCluster == 1 ? shared.operands.Release(use) : shared.operands.ReleaseIn(Lane(), use);
+    if (Lane() == 0) shared.operands.Release(use);
   };
   // Were this left undefined, NVRTC 12.4 would serialise the products.
   float sums[kTileColumns / 2] = {};
@@ -214,11 +185,11 @@ extern "C" __global__ void __launch_bounds__((kWorkingWarps + 1) * 32, 1)
   Shared& shared = shared_memory[0];
   if (threadIdx.x == 0) {
     PrefetchMaps(params.left, params.right0, params.right1);
-    shared.operands.Init(kMultipliers * kCluster);
+    shared.operands.Init(kMultipliers);
     shared.results.Init(kWorkingWarps * 32, kMultipliers * 32);
     FenceForAsyncUnits();
   }
-  kCluster == 1 ? __syncthreads() : SyncCluster();
+  __syncthreads();
   OverlapLaunches();
 
   const int warp = WarpIndex();
@@ -229,8 +200,6 @@ extern "C" __global__ void __launch_bounds__((kWorkingWarps + 1) * 32, 1)
   } else if (Lane() == 0) {
     Produce(params, shared);
   }
-  // The other block may yet arrive at this one's barriers.
-  if (kCluster == 2) SyncCluster();
 }
 
 }  // namespace kcd

@@ -25,9 +25,7 @@ constexpr bool kRightIsTurned = {right_is_turned};
 constexpr int kTileColumns = {columns};
 constexpr int kResultPitch = {pitch};
 constexpr int kStages = {stages};
-constexpr int kCluster = {cluster};
 constexpr unsigned kBandRows = {band};
-constexpr int kAhead = {ahead};
 constexpr int kEpilogueSteps = {steps};
 constexpr int kSharedBytes = {shared_bytes};
 
@@ -45,9 +43,8 @@ KCD_INLINE void Run(const Params& params, const int32 (&arguments)[4]) {{
 
 struct Shape {
   int columns = 256;
-  int cluster = 2;
-  // The clusters' tiles in a band, from top to bottom.
-  int band = 8;
+  // The tiles in a band, from top to bottom.
+  int band = 16;
 
   int stages() const { return columns == 256 ? 3 : 5; }
   int SharedBytes() const {
@@ -61,8 +58,6 @@ struct Shape {
 Shape ChooseShape(SymInt batch, SymInt rows, SymInt columns, bool needs_wide_tile,
                   PlanBuilder& plan) {
   const SymInt down = CeilDiv(rows, kTileRows);
-  // Where rows are odd, half of a cluster is idle in the last of them.
-  const bool pairs = (down % 2 == 0 || down > 16).Decide("the rows suit pairs of tiles");
   const auto rounds = [&](int width) {
     return CeilDiv(batch * down * CeilDiv(columns, width), kUsualSmCount);
   };
@@ -73,8 +68,7 @@ Shape ChooseShape(SymInt batch, SymInt rows, SymInt columns, bool needs_wide_til
   Shape shape;
   shape.columns =
       needs_wide_tile ? 256 : plan.Choose("tile_columns", {is_wide ? 256 : 128, 256, 128});
-  shape.cluster = plan.Choose("cluster", {pairs ? 2 : 1, 2, 1});
-  shape.band = plan.Choose("band_rows", {2048, 1024, 4096}) / (kTileRows * shape.cluster);
+  shape.band = plan.Choose("band_rows", {2048, 1024, 4096}) / kTileRows;
   return shape;
 }
 
@@ -147,7 +141,7 @@ absl::Status PlanProduct(fused::Problem& problem, PlanBuilder& plan) {
   const int short_run = ShortRun(products);
   const Shape shape = ChooseShape(batch, rows, all_columns, short_run > 64, plan);
   const Halves halves = FindHalves(products, short_run, shape.columns);
-  const SymInt tile_rows = CeilDiv(rows, kTileRows * shape.cluster);
+  const SymInt tile_rows = CeilDiv(rows, kTileRows);
   const SymInt tile_columns = CeilDiv(all_columns, shape.columns);
   const SymInt tiles = batch * tile_rows * tile_columns;
   KCD_RETURN_IF_ERROR(plan.Require(
@@ -166,8 +160,7 @@ absl::Status PlanProduct(fused::Problem& problem, PlanBuilder& plan) {
                std::array{(left.strides[kBatch] != 0).AsInt(),
                           (products.rights[0].strides[kBatch] != 0).AsInt()});
   // The tensor cores take 2048 products of terms in a cycle.
-  const SymInt cycles =
-      terms * (kTileRows * shape.columns / 2048) * plan.Choose("hide", {4, 0, 2, 3, 6, 8, 400}) / 4;
+  const SymInt cycles = terms * (kTileRows * shape.columns / 2048);
   params.Array("int", "helped_steps", 4,
                std::array{HelpedSteps(epilogue, cycles), HelpedSteps(epilogue, 0)});
   params.Int32("terms", terms);
@@ -184,20 +177,16 @@ absl::Status PlanProduct(fused::Problem& problem, PlanBuilder& plan) {
       kSource, "includes"_a = fmt::join(cpp.includes, ""), "element"_a = expr::CType(left.dtype),
       "left_is_turned"_a = IsTurned(left), "right_is_turned"_a = IsTurned(products.rights[0]),
       "columns"_a = shape.columns, "pitch"_a = ResultPitch(shape.columns),
-      "stages"_a = shape.stages(), "cluster"_a = shape.cluster, "band"_a = shape.band,
-      "ahead"_a = plan.Choose("ahead", {0, 4, 8}), "steps"_a = epilogue.steps,
+      "stages"_a = shape.stages(), "band"_a = shape.band, "steps"_a = epilogue.steps,
       "shared_bytes"_a = shape.SharedBytes(), "epilogue_params"_a = cpp.params.Declaration(),
       "epilogue"_a = cpp.body, "params"_a = params.Declaration());
-  const SymInt clusters = Min(tiles, Max(plan.SmCount() / shape.cluster, 1));
-  LaunchSpec launch = {.module = plan.AddModule("product", source, {}, ir::GpuOptions()),
-                       .symbol = "kcd_product",
-                       .grid = {clusters * shape.cluster},
-                       .block = {kThreads},
-                       .shared_bytes = shape.SharedBytes(),
-                       .parameters = {params.Recipe()},
-                       .may_start_early = plan.LastStepIsLaunch()};
-  if (shape.cluster > 1) launch.cluster = {shape.cluster};
-  plan.Launch(launch);
+  plan.Launch({.module = plan.AddModule("product", source, {}, ir::GpuOptions()),
+               .symbol = "kcd_product",
+               .grid = {Min(tiles, plan.SmCount())},
+               .block = {kThreads},
+               .shared_bytes = shape.SharedBytes(),
+               .parameters = {params.Recipe()},
+               .may_start_early = plan.LastStepIsLaunch()});
   return absl::OkStatus();
 }
 

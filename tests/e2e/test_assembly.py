@@ -44,6 +44,14 @@ def test_a_new_score_mod_does_not_compile_the_template_again(start_daemon, schem
     assert compiles_of(daemon, attention(score_mod="tanh(score / 70) * 70")) == 2
 
 
+def test_a_look_up_by_key_is_compiled_with_the_forward_kernel(start_daemon, schema):
+    """Spliced, it would run slower."""
+    request = attention(score_mod="score + bias[kv_idx]")
+    request["tensors"].append({"name": "bias", "dtype": "float32", "shape": [1 << 16]})
+    modules = schema.artifact(start_daemon().compile(request)).modules
+    assert not modules[-1].inputs.HasField("assembly")
+
+
 def test_bands_share_their_kernels(start_daemon):
     daemon = start_daemon()
     daemon.compile(attention(mask_mod="q_idx >= kv_idx"))

@@ -16,8 +16,8 @@ def torch(request, device, package, monkeypatch):
     from kcd._tracing import fusion, product_cost
     from kcd.torch._backend import products
 
-    def obstacle(product, hidden_bytes):
-        return "" if product.dtype.itemsize == 2 else product_cost.obstacle(product, hidden_bytes)
+    def obstacle(product, *work):
+        return "" if product.dtype.itemsize == 2 else product_cost.obstacle(product, *work)
 
     for module in (fusion, products) if device == "cpu" else ():
         monkeypatch.setattr(module, "obstacle", obstacle)
@@ -35,7 +35,7 @@ def hopper():
 
 
 def inputs(torch, device, dtype):
-    rows, width, hidden = (4096, 1024, 4096) if device == "cuda" else (8, 16, 32)
+    rows, width, hidden = (4096, 3072, 4096) if device == "cuda" else (8, 16, 32)
     shapes = (2, rows, width), (hidden, width), (hidden, width), (width, hidden), (hidden,)
     made = (torch.randn(shape, device=device) * shape[-1] ** -0.25 for shape in shapes)
     return [x.to(dtype).requires_grad_() for x in made]

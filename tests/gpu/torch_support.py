@@ -27,7 +27,7 @@ if DEVICE == "cpu":
 
 def start_afresh(monkeypatch):
     """Readies kcd.torch as if newly imported, and lists what it asks to have compiled."""
-    from kcd._tracing import fused, fused_operator, mods, program
+    from kcd._tracing import fused_operator, mods, plan, program
     from kcd.torch import _dispatch
 
     asked, real = [], program.compiler_for
@@ -42,7 +42,7 @@ def start_afresh(monkeypatch):
         monkeypatch.setattr(_dispatch, "runs_kernels", lambda tensor: True)
     monkeypatch.setattr(program, "compiler_for", compiler_for)
     monkeypatch.setattr(program, "_programs", {})
-    monkeypatch.setattr(fused, "_plans", {})
+    monkeypatch.setattr(plan, "_plans", {})
     monkeypatch.setattr(mods, "_replays", {})
     monkeypatch.setattr(fused_operator, "_plans", {})
     torch.manual_seed(0)

@@ -147,6 +147,12 @@ class Daemon:
     def status(self):
         return self.client.status()
 
+    def compiled_kernels(self):
+        """The count of compiles, without those of routines."""
+        trace = self.client.call("kcd.v1.DaemonService/GetTrace")
+        spans = self.schema.GetTraceResponse.FromString(trace).spans
+        return sum(x.detail.endswith(" compiled") and "kcd_routine_" not in x.name for x in spans)
+
     def module_files(self):
         return sorted(self.cache_dir.glob("modules-v1/*/*"))
 

@@ -40,11 +40,11 @@ def test_preparing_compiles_the_candidates_that_tuning_would_and_no_others(tuner
     tuner.run(prepare, REQUEST | {"configuration": ""})
     assert daemon.status().compiles == 0
     tuner.run(prepare, REQUEST)
-    prepared = daemon.status().compiles
+    prepared = daemon.compiled_kernels()
     assert records(tuner) == []
     assert tuner.run(call, REQUEST, True) == "4 True"
     # The one more compares their results.
-    assert daemon.status().compiles == prepared + 1 > 2
+    assert daemon.compiled_kernels() == prepared + 1 > 2
 
 
 def test_a_default_that_wins_is_not_timed_again(tuner):
@@ -222,7 +222,7 @@ def respecialise_to_a_variant_without_the_knob():
 def test_a_configured_kernel_takes_operands_that_need_a_variant_without_its_knobs(tuner, daemon):
     # The second has a block for each tile of 32 x 32.
     assert tuner.run(respecialise_to_a_variant_without_the_knob).split() == ["grid=16", "grid=64"]
-    assert daemon.status().compiles == 2
+    assert daemon.compiled_kernels() == 2
 
 
 def compile_twice_and_then_tune():

@@ -122,6 +122,8 @@ bool Masking::StoresMasks() const {
   const Extent distinct = DistinctMasks(mods_, extent_, lists_);
   if (mods_.MaskIsLight()) {
     // Storing gains it nothing but a kernel that is compiled already, so it must cost little.
+    // In the backward pass it costs up to a twentieth.
+    if (mods_.IsBackward()) return false;
     constexpr int64_t kManyScores = int64_t{1} << 29;
     constexpr int kManySharers = 16;
     const SymInt heads = extent_.batch * extent_.heads;

@@ -2,7 +2,7 @@
 // mask mod, or not at all.
 //
 // A band (mods/band.h) is a parameter of the kernels. A costly mask, such as one with a look-up or
-// a division, is stored as a bit for each position, and so is any other in a large problem.
+// a division, is stored as a bit for each position, and so is any other in a large forward pass.
 // Attention's main kernels then serve all such masks with one compile. The mod is evaluated in
 // place instead if there are sequences, or if the bits would pass both 64 MiB and 256 bytes for
 // each query.

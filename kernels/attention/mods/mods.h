@@ -78,6 +78,7 @@ class Mods {
   bool MaskDependsOn(Variable variable) const;
   // Whether the mask mod computes nothing costly for each position.
   bool MaskIsLight() const;
+  bool IsBackward() const { return options_.backward; }
   // Whether the score mod, together with the mask mod if `with_mask`, needs few registers.
   bool AreLight(bool with_mask) const {
     return AreLight(std::array{score_.node, with_mask && !band_ ? mask_.node : score_.node});

@@ -14,7 +14,7 @@ from .._library import Error
 from . import indexing, views
 from .casts import cast
 from .custom_gradients import under_backward_hooks
-from .product_cost import Product, obstacle
+from .product_cost import INSTRUCTIONS, Product, obstacle
 from .sources import Sources, place, refusal, user_frame, variable_of
 from .terms import TENSORS, Name, Term
 from .trace import Kind, Trace
@@ -131,8 +131,10 @@ class Fusion(WholeTrace):
         """Not if it is to be differentiated, since a gradient computes again all that it needs."""
         if product is None or (self._records and any(x.requires_grad for x in self.tensors)):
             return False
-        # At the least, what follows reads the product and writes as much.
-        return not obstacle(product, 2 * product.rows * product.columns * product.dtype.itemsize)
+        # What follows is not traced yet. It is taken for a GELU, which gains the least.
+        count = product.rows * product.columns
+        moved = 2 * count * product.dtype.itemsize
+        return not obstacle(product, moved, count * INSTRUCTIONS["gelu"])
 
     def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:
         return self.wrap(function(*map(self._tensor_of, operands)))

@@ -21,6 +21,19 @@ _TILE_ROWS = 128
 _SPEEDS = {256: 0.96, 128: 0.84}
 # The least share of the GPU that cuBLAS keeps busy, with its many tiles and its split sums.
 _FILLED_BY_CUBLAS = 0.9
+# Elements that pass through one instruction in a second: in a kernel of their own, and on the few
+# warps that a product's kernel can spare.
+_INSTRUCTIONS_APART = 30e12
+_INSTRUCTIONS_BESIDE = 11e12
+# Work that runs beside other work still takes this share of its time.
+_UNHIDDEN = 0.3
+# The instructions of the costlier operators, for one element.
+INSTRUCTIONS = {
+    **dict.fromkeys(("gelu_backward", "pow", "mish", "mish_backward"), 72),
+    **dict.fromkeys(("gelu", "erf", "erfc", "softplus", "sin", "cos"), 52),
+    **dict.fromkeys(("silu_backward", "elu", "tanh", "log", "log1p", "expm1"), 30),
+    **dict.fromkeys(("silu", "sigmoid", "exp", "sqrt", "rsqrt", "div", "reciprocal"), 18),
+}
 
 
 class Product(NamedTuple):
@@ -41,8 +54,8 @@ def _multiprocessors(device: torch.device) -> int:
     return int(properties.multi_processor_count) if properties.major == 9 else 0
 
 
-def obstacle(product: Product, hidden_bytes: int) -> str:
-    """Why cuBLAS is better, or "". `hidden_bytes` are what that work would move by itself."""
+def obstacle(product: Product, hidden_bytes: int, instructions: int) -> str:
+    """Why cuBLAS is better, or "". The numbers are what that work would move and do alone."""
     rows, columns, terms, dtype, device = product
     if dtype not in (torch.float16, torch.bfloat16):
         return "kcd multiplies only float16 and bfloat16"
@@ -57,8 +70,9 @@ def obstacle(product: Product, hidden_bytes: int) -> str:
 
     least = 2 * rows * columns * terms / _OPERATIONS
     own = least / max(speed * filled(width) for width, speed in _SPEEDS.items())
-    apart = least / max(filled(256), _FILLED_BY_CUBLAS) + hidden_bytes / _BYTES + _LAUNCH_SECONDS
-    # A kernel that hides the work is still bound by memory.
-    if max(own, hidden_bytes / 2 / _BYTES) < apart:
+    beside = max(instructions / _INSTRUCTIONS_BESIDE, hidden_bytes / 2 / _BYTES)
+    alone = max(instructions / _INSTRUCTIONS_APART, hidden_bytes / _BYTES) + _LAUNCH_SECONDS
+    apart = least / max(filled(256), _FILLED_BY_CUBLAS) + alone
+    if max(own, beside) + _UNHIDDEN * min(own, beside) < apart:
         return ""
-    return "cuBLAS's product is quicker by more than the work after it costs"
+    return "cuBLAS's product and then a kernel for the work after it are quicker"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.fx import Node
 
-from ..._tracing.product_cost import Product, obstacle
+from ..._tracing.product_cost import INSTRUCTIONS, Product, obstacle
 from .nodes import base_of, is_cheap, name_of
 from .sizes import evaluate, layout_of
 
@@ -91,7 +91,15 @@ class _Epilogue:
         )
         tensor = product.meta["val"]
         whole = Product(rows, columns * len(partners), terms, tensor.dtype, tensor.device)
-        return obstacle(whole, sum(map(self._bytes, stored | read)))
+        moved = sum(map(self._bytes, stored | read))
+        return obstacle(whole, moved, sum(map(self._instructions, nodes)))
+
+    def _instructions(self, node: Node) -> int:
+        # The tanh form of GELU is a sigmoid. Any operator also rounds its result.
+        name = name_of(node)
+        if node.kwargs.get("approximate") == "tanh":
+            name = name.replace("gelu", "silu")
+        return (INSTRUCTIONS.get(name, 1) + 1) * self._lowering.count(node.meta["val"])
 
     def _matrix(self, node: Node) -> Node:
         return self._lowering.originals.get(node, node)
