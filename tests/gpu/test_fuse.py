@@ -225,7 +225,7 @@ def in_place(x): x += 1; return x  # noqa: E702  # fmt: skip
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x @ x, "dot product only of two rows"),
+        (lambda x: x.dot(x), "dot product only of two rows"),
         (lambda x: x.cumprod(0), "cannot trace `cumprod`"),
         (lambda x: x.relu_(), "use `relu`, which is not in place"),
         (in_place, "write x = x + y"),
