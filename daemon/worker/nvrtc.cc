@@ -269,7 +269,8 @@ Nvrtc::Output Nvrtc::Run(const Order& order, const std::vector<std::string>& ext
       output.image =
           inputs.ptx() ? fetch(api_->ptx_size, api_->ptx) : fetch(api_->cubin_size, api_->cubin);
       if (inputs.ptx()) std::erase(output.image, '\0');
-      if (ptx_version_.empty()) output.ptx = fetch(api_->ptx_size, api_->ptx).c_str();
+      if (ptx_version_.empty()) output.ptx = fetch(api_->ptx_size, api_->ptx);
+      std::erase(output.ptx, '\0');
     }
     for (const std::string& name : inputs.name_expressions()) {
       const char* symbol = nullptr;

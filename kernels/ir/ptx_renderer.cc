@@ -279,9 +279,11 @@ class Renderer {
 
   void AsRoutine(const Call& call) {
     std::vector<RoutineArgument> args;
+    args.reserve(call.places.size());
     for (const Place& place : call.places) args.push_back(Pointer(place));
     for (const NodeId node : call.args) args.push_back({scalars_.Of(node)});
     std::vector<std::string> names;
+    names.reserve(args.size());
     for (size_t i = 0; i < args.size(); ++i) names.push_back(fmt::format("a{}", i));
     const auto [form, header] = SpellingOf(call.intrinsic);
     Routine routine = {

@@ -208,7 +208,7 @@ Operand PtxScalars::Member(std::string_view name, DType dtype) {
   return Load("param", fmt::format("[{}+{}]", parameters_.base, offset), dtype, true);
 }
 
-PtxAddress PtxScalars::Advance(PtxAddress address, const Operand& elements, DType dtype) {
+PtxAddress PtxScalars::Advance(const PtxAddress& address, const Operand& elements, DType dtype) {
   constexpr int64_t kNear = 1 << 20;
   const int size = SizeOf(dtype);
   if (elements.constant > -kNear && elements.constant < kNear) {

@@ -40,7 +40,7 @@ class PtxScalars {
   Operand Member(std::string_view name, DType dtype);
 
   // The address `elements` of `dtype` further on.
-  PtxAddress Advance(PtxAddress address, const Operand& elements, DType dtype);
+  PtxAddress Advance(const PtxAddress& address, const Operand& elements, DType dtype);
   // `space` is "global", "shared" or "param". A load that `is_pure` may be left out where an equal
   // one came before.
   Operand Load(std::string_view space, const std::string& address, DType dtype, bool is_pure);

@@ -59,7 +59,7 @@ class EpilogueKernel {
     b_.kernel().threads = kThreads;
     gpu::Runs runs(b_, s_, s_.width, s_.slots, [this](Value slot) { return Locate(slot); });
     const fused::Body& body = b_.body();
-    for (size_t i = 0; i < products_.nodes.size(); ++i) Load(i, run, runs);
+    for (int i = 0; i < std::ssize(products_.nodes); ++i) Load(i, run, runs);
     runs.Load(body.SourcesOf(body.OutputRoots(false)).streams);
     runs.Write(body.Outputs(false), body.faults);
     return b_.FinishKernel();
@@ -94,7 +94,7 @@ class EpilogueKernel {
     return spot;
   }
 
-  void Load(size_t product, int run, gpu::Runs& runs) {
+  void Load(int product, int run, gpu::Runs& runs) {
     const DType dtype = products_.left.dtype;
     const ir::Array tile = b_.SharedAt(dtype, 0);
     const int width = s_.width;

@@ -70,8 +70,8 @@ bool SuitsProduct(const PlanTensor& operand, PlanBuilder& plan) {
 
 std::optional<fused::Products> ArrangePanels(std::vector<Panel> panels, const Frame& frame) {
   if (panels.empty() || panels.size() > 2) return std::nullopt;
-  std::ranges::stable_sort(panels, {},
-                           [](const Panel& each) { return each.at[2].offset.example(); });
+  if (panels.back().at[2].offset.example() < panels[0].at[2].offset.example())
+    std::ranges::reverse(panels);
   const Panel& first = panels[0];
   fused::Products products = {.left = first.left};
   if (panels.size() == 2 && !Pair(first, panels[1], products.run)) return std::nullopt;

@@ -95,7 +95,7 @@ class Finder {
     if (node.op == Op::kVariable && node.operand == kQueryIndex) return Linear{.query = 1};
     if (node.op == Op::kVariable && node.operand == kKeyIndex) return Linear{.key = 1};
     // Only one that stands alone can be so large, since any sum of it might wrap.
-    constexpr int64_t kLimit = 2 * kMostSteps * kHuge;
+    constexpr int64_t kLimit = kHuge * 2 * kMostSteps;
     if (node.op == Op::kScalar) return Linear{.rest = Min(Max(scalar_(node), -kLimit), kLimit)};
     const bool is_sum = node.op == Op::kAdd || node.op == Op::kSub;
     if (!(is_sum || node.op == Op::kNeg || node.op == Op::kCast) || !IsExact(node))
