@@ -30,7 +30,9 @@ def both_ways(runner, expressions, **tensors):
     code = "\n".join(f"{name} = {x.strip()}" for name, x in zip(outputs, expressions, strict=True))
     request = {"tensors": described(tensors), "program": {"code": code, "outputs": outputs}}
     kernels = [runner.load(request | {"configuration": x}) for x in ("", "from_source=1")]
-    assert b".visible .entry" in kernels[0].artifact
+    # A kernel that transposes its operands is compiled from C++ either way.
+    if all(x.stride(-1) == 1 for x in tensors.values()):
+        assert b".visible .entry" in kernels[0].artifact
     assert b".visible .entry" not in kernels[1].artifact
     return [[each] if len(outputs) == 1 else each for each in (x(**tensors) for x in kernels)]
 

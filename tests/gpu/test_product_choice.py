@@ -35,7 +35,7 @@ def hopper():
 
 
 def inputs(torch, device, dtype):
-    rows, width, hidden = (4096, 3072, 4096) if device == "cuda" else (8, 16, 32)
+    rows, width, hidden = (4096, 2048, 4096) if device == "cuda" else (8, 16, 32)
     shapes = (2, rows, width), (hidden, width), (hidden, width), (width, hidden), (hidden,)
     made = (torch.randn(shape, device=device) * shape[-1] ** -0.25 for shape in shapes)
     return [x.to(dtype).requires_grad_() for x in made]

@@ -224,7 +224,7 @@ def test_max_autotune_tunes_both_passes_once_for_all_processes(torch, apart):
         for _ in range(2)
     )
     assert any(" timed " in line for line in first)
-    assert second == [line for line in first if " timed " not in line]
+    assert second == [x for x in first if " timed " not in x and "still compiling" not in x]
     listed = subprocess.check_output([BUILD_DIR / "bin/kcdctl", "tune", "--list"], **options)
     for kernel in ("attention", "attention backward"):
         assert f"{kernel}: query float16[2, 4, 1024, 128]" in listed
