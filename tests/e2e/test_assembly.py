@@ -8,9 +8,11 @@ from tests.support.daemon import BUILD_DIR, example, kernel
 from tests.support.stock_client import served_from
 
 
-def pointwise(code, **fields):
+def pointwise(code, configuration="fused_ptx=1"):
     tensors = [{"name": "x", "dtype": "bfloat16", "shape": [4099]}]
-    return kernel(tensors=tensors, pointwise={"code": code, "outputs": ["out"]}, **fields)
+    return kernel(
+        tensors=tensors, pointwise={"code": code, "outputs": ["out"]}, configuration=configuration
+    )
 
 
 def attention(**fields):
@@ -28,7 +30,7 @@ def test_a_new_kernel_compiles_only_the_routines_that_are_new(start_daemon):
     assert compiles_of(daemon, pointwise("out = exp(x) * 3")) > 2
     assert compiles_of(daemon, pointwise("out = exp(x + 1) * x")) == 1
     assert compiles_of(daemon, pointwise("out = exp(x) * erf(x)")) == 2
-    assert compiles_of(daemon, pointwise("out = log(x)", configuration="from_source=1")) == 1
+    assert compiles_of(daemon, pointwise("out = log(x)", configuration="")) == 1
 
 
 def test_a_new_score_mod_does_not_compile_the_template_again(start_daemon, schema):

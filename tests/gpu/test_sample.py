@@ -191,6 +191,8 @@ def test_a_product(torch, runner, name, turned):
     tensors = {n: (x.t() if turned else x).bfloat16() / 3 for n, x in tensors.items()}
     outputs = ["y", "z"][: 1 + ("z =" in code)]
     actual = products.run(runner, f"p = matmul(x, w); q = matmul(x, v); {code}", outputs, **tensors)
+    # racecheck aborts in cuBLAS.
+    actual, tensors = [x.cpu() for x in actual], {name: x.cpu() for name, x in tensors.items()}
     products.assert_as_close_as_eager(
         torch, actual, lambda x, w, v, b, r: function(torch, x @ w, x @ v, b, r), tensors
     )
