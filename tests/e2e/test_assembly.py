@@ -25,6 +25,11 @@ def compiles_of(daemon, request):
     return daemon.status().compiles - before
 
 
+def test_fused_kernels_are_compiled_from_source_unless_asked(daemon, schema):
+    (module,) = schema.artifact(daemon.compile(pointwise("out = exp(x)", ""))).modules
+    assert not module.inputs.HasField("assembly")
+
+
 def test_a_new_kernel_compiles_only_the_routines_that_are_new(start_daemon):
     daemon = start_daemon()
     assert compiles_of(daemon, pointwise("out = exp(x) * 3")) > 2

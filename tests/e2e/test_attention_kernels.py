@@ -144,3 +144,13 @@ def test_the_examples_compile_for_every_gpu(daemon, schema, target):
     ]
     for modules in compile_all(daemon, schema, requests):
         assert all(module.image.startswith(b"\x7fELF") for module in modules)
+
+
+def test_packed_float8_keys_are_planned_for_any_count_of_multiprocessors(daemon):
+    tensors = [{"name": "query", "dtype": "bfloat16", "shape": [1, 2, 389, 64]}]
+    for name in ("key", "value"):
+        tensors.append({"name": name, "dtype": "float8_e4m3fn", "shape": [1, 2, 1232, 64]})
+    tensors.append({"name": "starts", "dtype": "int32", "shape": [8]})
+    attention = {"sequences": {"query_starts": "starts", "key_starts": "starts"}}
+    request = {"target": "sm_90a", "tensors": tensors, "attention": attention}
+    assert b"widen_float8" in daemon.compile(request).artifact
