@@ -23,8 +23,8 @@ find_library(KCD_PROMETHEUS_PULL prometheus-cpp-pull REQUIRED)
 find_library(KCD_GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
 
 kcd_run_protoc(frames cpp ${PROJECT_SOURCE_DIR} daemon/worker/frames)
-add_library(kcd_worker_protocol STATIC ${frames} worker/host_compiler.cc worker/protocol.cc
-            worker/ptxas_log.cc)
+add_library(kcd_worker_protocol STATIC ${frames} worker/host_compiler.cc
+            worker/min_max_guard.cc worker/protocol.cc worker/ptxas_log.cc)
 target_link_libraries(kcd_worker_protocol PUBLIC kcd_proto)
 
 pkg_check_modules(SECCOMP REQUIRED IMPORTED_TARGET libseccomp)

@@ -40,6 +40,7 @@ std::variant<Job, Delivery> ModuleParts::Join(std::span<const Delivery> compiled
   auto inputs = std::make_shared<v1::ModuleInputs>();
   inputs->mutable_source()->set_name(whole_.inputs->source().name());
   inputs->mutable_assembly()->set_ptx(*std::move(ptx));
+  inputs->set_generated(true);
   Job job = whole_;
   job.inputs = std::move(inputs);
   return job;

@@ -130,6 +130,7 @@ Digest ModuleKey(const v1::ModuleInputs& inputs, const std::string& target,
     key.AddField(file.latin1() ? "latin1" : "utf8");
   }
   for (const std::string& folder : tree.include_folders()) key.AddField(folder);
+  if (inputs.generated()) key.AddField("generated");
   if (inputs.has_assembly()) {
     const v1::Assembly& assembly = inputs.assembly();
     key.AddField(fmt::format("assembly {}", assembly.parts_size()));

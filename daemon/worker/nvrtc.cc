@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "daemon/worker/min_max_guard.h"
 #include "daemon/worker/protocol.h"
 #include "daemon/worker/ptxas_log.h"
 
@@ -31,6 +32,9 @@ constexpr std::array kHousekeeping = {
 
 constexpr std::string_view kWarmUpSource =
     R"(extern "C" __global__ void warm_up(float* x) { x[threadIdx.x] *= 2; })";
+
+// Of those that start a file of PTX.
+constexpr std::string_view kLastDirective = ".address_size 64";
 
 // NVRTC takes PTX only inside a function. So this closes the function that it is in, and opens one
 // for the closing brace.
@@ -79,7 +83,7 @@ struct Nvrtc::Output {
   std::string image;
   // For each name expression.
   std::vector<std::string> symbols;
-  // What NVRTC made on the way to a cubin, in the warm-up.
+  // What the cubin was made of, for generated code and the warm-up.
   std::string ptx;
   // See NvrtcView::clock_user.
   std::optional<std::string> clock_user;
@@ -174,25 +178,44 @@ absl::Status Nvrtc::WarmUp() {
 }
 
 Nvrtc::Output Nvrtc::Assemble(const Order& order) const {
-  const v1::Assembly& assembly = order.inputs().assembly();
-  if (const auto ptx = jit_link_ ? JitLink::Adapt(assembly.ptx()) : std::nullopt) {
-    auto [image, log] = jit_link_->Assemble(
-        fmt::format("{}\n.target {}\n.address_size 64\n{}", ptx_version_, order.target(), *ptx),
-        order.target());
-    return {.log = std::move(log), .image = std::move(image)};
-  }
+  const std::string& ptx = order.inputs().assembly().ptx();
+  const auto adapted = jit_link_ ? JitLink::Adapt(ptx) : std::nullopt;
+  if (!adapted) return AssembleInWrapper(order, ptx);
+  auto [image, log] = jit_link_->Assemble(
+      fmt::format("{}\n.target {}\n{}\n{}", ptx_version_, order.target(), kLastDirective, *adapted),
+      order.target());
+  return {.log = std::move(log), .image = std::move(image)};
+}
+
+Nvrtc::Output Nvrtc::AssembleInWrapper(const Order& order, std::string_view ptx) const {
   Order wrapped;
   wrapped.set_target(order.target());
   v1::ModuleInputs& inputs = *wrapped.mutable_inputs();
   inputs.mutable_source()->set_name(order.inputs().source().name());
-  inputs.mutable_source()->set_text(fmt::format(kWrapper, kWrapperName, assembly.ptx()));
+  inputs.mutable_source()->set_text(fmt::format(kWrapper, kWrapperName, ptx));
   inputs.add_options("--minimal");
   return Run(wrapped, housekeeping_);
 }
 
-Report Nvrtc::Compile(const Order& order) const {
+Nvrtc::Output Nvrtc::Generate(const Order& order) const {
   const bool assembles = order.inputs().has_assembly();
-  Output output = assembles ? Assemble(order) : Run(order, housekeeping_);
+  Output first = assembles ? Assemble(order) : Run(order, housekeeping_);
+  if (!HasMergedMinMax(first.image, order.target())) return first;
+  const std::string ptx =
+      assembles ? order.inputs().assembly().ptx()
+                : first.ptx.substr(first.ptx.find(kLastDirective) + kLastDirective.size());
+  for (const Fenced fenced : {Fenced::kMinMax, Fenced::kSelectionsToo}) {
+    Output again = AssembleInWrapper(order, WithFences(ptx, fenced));
+    if (!HasMergedMinMax(again.image, order.target())) return again;
+  }
+  return {.log =
+              "error: NVIDIA's assembler merges this code's integer minima and maxima in a way "
+              "that can give wrong numbers; compute them in int64\n"};
+}
+
+Report Nvrtc::Compile(const Order& order) const {
+  const bool generated = order.inputs().generated();
+  Output output = generated ? Generate(order) : Run(order, housekeeping_);
   Report report;
   // Only the compiler can tell whether a mention of the clock has any effect.
   if (output.clock_user) {
@@ -219,7 +242,7 @@ Report Nvrtc::Compile(const Order& order) const {
   }
   module.set_log(StableLog(output.log));
   for (v1::KernelResources& kernel : ParseResources(output.log)) {
-    if (!assembles || kernel.symbol() != kWrapperName) *module.add_kernels() = std::move(kernel);
+    if (!generated || kernel.symbol() != kWrapperName) *module.add_kernels() = std::move(kernel);
   }
   report.set_compiled(module.SerializeAsString());
   return report;
@@ -269,7 +292,7 @@ Nvrtc::Output Nvrtc::Run(const Order& order, const std::vector<std::string>& ext
       output.image =
           inputs.ptx() ? fetch(api_->ptx_size, api_->ptx) : fetch(api_->cubin_size, api_->cubin);
       if (inputs.ptx()) std::erase(output.image, '\0');
-      if (ptx_version_.empty()) output.ptx = fetch(api_->ptx_size, api_->ptx);
+      if (ptx_version_.empty() || inputs.generated()) output.ptx = fetch(api_->ptx_size, api_->ptx);
       std::erase(output.ptx, '\0');
     }
     for (const std::string& name : inputs.name_expressions()) {

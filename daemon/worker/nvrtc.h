@@ -40,7 +40,11 @@ class Nvrtc {
   Nvrtc() = default;
   Output Run(const Order& order, const std::vector<std::string>& extra_options,
              NvrtcView::Time time = NvrtcView::Time::kUnknown) const;
+  // For kcd's own code. See min_max_guard.h.
+  Output Generate(const Order& order) const;
   Output Assemble(const Order& order) const;
+  // `ptx` is without the directives that start a file.
+  Output AssembleInWrapper(const Order& order, std::string_view ptx) const;
 
   std::shared_ptr<const Api> api_;
   std::optional<JitLink> jit_link_;

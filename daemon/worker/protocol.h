@@ -15,7 +15,7 @@ namespace kcd::worker {
 
 // Part of every module's key. Raise it when the frames change, or when a worker would make
 // something else of the same order.
-inline constexpr uint32_t kRecipe = 4;
+inline constexpr uint32_t kRecipe = 5;
 
 // The socket is the worker's standard input, where no library prints.
 inline constexpr int kSocketFd = 0;

@@ -178,6 +178,7 @@ uint32_t PlanBuilder::AddModule(const std::string& name, const std::string& sour
   inputs.mutable_source()->set_text(source);
   for (const v1::SourceFile& file : generated) *inputs.add_headers() = file;
   AddDeviceHeaders(inputs);
+  inputs.set_generated(!target_.IsHost());
   // --Ofast-compile is left out, since it puts arrays on the stack and breaks wgmma's pipeline.
   // Precompiled headers would save under a tenth, and need files that a worker may not write.
   for (const char* option : {"--std=c++20", "--minimal", "--device-as-default-execution-space"}) {

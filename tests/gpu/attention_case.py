@@ -13,7 +13,7 @@ import torch
 from tests.gpu import dropout
 
 LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
-FUNCTIONS = ("tanh", "exp", "exp2", "log", "sin", "sqrt", "abs", "where", "clamp", "sigmoid")
+FUNCTIONS = "tanh exp exp2 log sin sqrt abs where clamp sigmoid maximum minimum relu"
 
 
 def describe(name, tensor):
@@ -56,7 +56,7 @@ def evaluate(text, shape, arguments):
     names = dict(
         zip(("b", "h", "q_idx", "kv_idx"), torch.meshgrid(*axes, indexing="ij"), strict=True)
     )
-    names |= {name: getattr(torch, name) for name in FUNCTIONS} | {"inf": math.inf}
+    names |= {name: getattr(torch, name) for name in FUNCTIONS.split()} | {"inf": math.inf}
     return torch.as_tensor(eval(text, names | arguments), device="cuda").expand(shape)
 
 
