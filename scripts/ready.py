@@ -18,6 +18,7 @@ from typing import Any
 
 Request = dict[str, Any]
 
+TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90a")
 NARROW = ("bfloat16", "float16")
 CAUSAL = "q_idx >= kv_idx"
 LISTS = {"block_mask": {"block_size": [128, 128]}}
@@ -35,6 +36,10 @@ TRAINED = (*LONG, (64, 16, 16, 128, 128), (1, 8, 8, 2048, 2048))
 SERVED = ((1, 32, 8, 32, 16384), (64, 32, 8, 32, 2048), (4, 32, 8, 1, 4096))
 # A template's PTX differs by whether the slope is 1.
 SCORE_MODS = ("score + q_idx", "tanh(score)")
+FUNCTIONS = (
+    *("abs", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf"),
+    *("sigmoid", "sin", "cos", "floor", "round", "relu", "gelu", "silu", "1 / "),
+)
 
 
 def tensor(name: str, dtype: str, *shape: int) -> Request:
@@ -61,6 +66,22 @@ def with_parts() -> Iterator[Request]:
     cases = itertools.product(NARROW, (64, 128), MASKS, LONG, SCORE_MODS, (False, True))
     for dtype, dim, mask, shape, score_mod, backward in cases:
         yield attention(dtype, dim, shape, score_mod=score_mod, backward=backward, **mask)
+    for target, dtype in itertools.product(TARGETS, (*NARROW, "float32")):
+        tensors = [tensor(name, dtype, 999, 1000) for name in "xy"]
+        terms = [f"{function}(x)" for function in FUNCTIONS if function != "cos"]
+        terms += ["cos(y)", "x / y", "maximum(x, y)", "minimum(x, y)"]
+        # A factor of the result may take its approximate form, and what is compared not.
+        for code in (" * ".join(terms), " + ".join(f"({term} > y)" for term in terms), "silu(x)"):
+            pointwise = {"code": f"out = y * ({code})", "outputs": ["out"]}
+            yield {"target": target, "tensors": tensors, "pointwise": pointwise}
+        for code in (
+            "softmax(x, 1) * y",
+            "log_softmax(x, 0) * y",
+            "layer_norm(x, size(x, -1)) * y",
+        ):
+            lines = f"out = {code}\nback = grad(out, x, y)"
+            program = {"code": lines, "outputs": ["out", "back"]}
+            yield {"target": target, "tensors": tensors, "program": program}
 
 
 class Compiler:

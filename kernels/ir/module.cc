@@ -147,8 +147,7 @@ class Batch {
     const std::string code =
         Entry(first, symbol, (alone ? "" : Members()) + whole.params.Declaration(), whole.body);
     const uint32_t module = AddGpuModule(name, Source(whole.includes, code), plan);
-    if (plan.WantsFusedPtx() &&
-        std::ranges::all_of(codes_, [](const Code& each) { return SuitsPtx(*each.kernels[0]); })) {
+    if (std::ranges::all_of(codes_, [](const Code& each) { return SuitsPtx(*each.kernels[0]); })) {
       PtxModule ptx;
       if (alone) {
         ptx.Add(first, symbol, whole.params, plan.target());
@@ -264,7 +263,7 @@ void LaunchInTurn(const std::string& name, std::span<const Kernel> kernels, Plan
   std::set<std::string> includes;
   std::string code;
   std::vector<LaunchSpec> launches;
-  const bool as_ptx = plan.WantsFusedPtx() && std::ranges::all_of(kernels, SuitsPtx);
+  const bool as_ptx = std::ranges::all_of(kernels, SuitsPtx);
   PtxModule ptx;
   for (const Kernel& kernel : kernels) {
     CppKernel cpp = RenderCpp(kernel, plan);

@@ -143,8 +143,6 @@ class PlanBuilder {
   // Has a module made of `assembly`, which means the same as its source, unless the request's
   // configuration asks for that.
   void Assemble(uint32_t module, v1::Assembly assembly);
-  // Fused kernels are written as PTX only on request, since they are suspected of a wrong gradient.
-  bool WantsFusedPtx() const { return fused_ptx_; }
   void Fill(const v1::Address& address, SymInt words, uint32_t pattern);
   void Launch(const LaunchSpec& spec);
   int StepCount() const { return result_.artifact.plan().steps_size(); }
@@ -169,7 +167,6 @@ class PlanBuilder {
   Target target_;
   Knobs knobs_;
   bool from_source_ = knobs_.TakeSwitch("from_source");
-  bool fused_ptx_ = knobs_.TakeSwitch("fused_ptx");
   std::string prefix_;
   PlannedKernel result_;
   ValueProgram values_;

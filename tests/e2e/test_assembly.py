@@ -8,11 +8,9 @@ from tests.support.daemon import BUILD_DIR, example, kernel
 from tests.support.stock_client import served_from
 
 
-def pointwise(code, configuration="fused_ptx=1"):
+def pointwise(code, **fields):
     tensors = [{"name": "x", "dtype": "bfloat16", "shape": [4099]}]
-    return kernel(
-        tensors=tensors, pointwise={"code": code, "outputs": ["out"]}, configuration=configuration
-    )
+    return kernel(tensors=tensors, pointwise={"code": code, "outputs": ["out"]}, **fields)
 
 
 def attention(**fields):
@@ -25,17 +23,12 @@ def compiles_of(daemon, request):
     return daemon.status().compiles - before
 
 
-def test_fused_kernels_are_compiled_from_source_unless_asked(daemon, schema):
-    (module,) = schema.artifact(daemon.compile(pointwise("out = exp(x)", ""))).modules
-    assert not module.inputs.HasField("assembly")
-
-
 def test_a_new_kernel_compiles_only_the_routines_that_are_new(start_daemon):
     daemon = start_daemon()
     assert compiles_of(daemon, pointwise("out = exp(x) * 3")) > 2
     assert compiles_of(daemon, pointwise("out = exp(x + 1) * x")) == 1
     assert compiles_of(daemon, pointwise("out = exp(x) * erf(x)")) == 2
-    assert compiles_of(daemon, pointwise("out = log(x)", configuration="")) == 1
+    assert compiles_of(daemon, pointwise("out = log(x)", configuration="from_source=1")) == 1
 
 
 def test_a_new_score_mod_does_not_compile_the_template_again(start_daemon, schema):

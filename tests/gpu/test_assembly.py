@@ -29,7 +29,7 @@ def both_ways(runner, expressions, **tensors):
     outputs = [f"out{i}" for i in range(len(expressions))]
     code = "\n".join(f"{name} = {x.strip()}" for name, x in zip(outputs, expressions, strict=True))
     request = {"tensors": described(tensors), "program": {"code": code, "outputs": outputs}}
-    kernels = [runner.load(request | {"configuration": x}) for x in ("fused_ptx=1", "")]
+    kernels = [runner.load(request | {"configuration": x}) for x in ("", "from_source=1")]
     # A kernel that transposes its operands is compiled from C++ either way.
     if all(x.stride(-1) == 1 for x in tensors.values()):
         assert b".visible .entry" in kernels[0].artifact

@@ -1,20 +1,14 @@
 #include "tests/kernels/host_kernel.h"
 
-#include <dlfcn.h>
-#include <spawn.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstring>
 #include <new>
 #include <numeric>
-#include <set>
 
-#include "base/file.h"
 #include "client/cpp/runtime/binder.h"
 #include "daemon/worker/host_compiler.h"
 #include "kernels/expr/interpreter.h"
@@ -46,31 +40,6 @@ void WriteElement(char* place, DType dtype, int value) {
   if (dtype == DType::kFloat32) bits = std::bit_cast<uint32_t>(static_cast<float>(value));
   if (dtype == DType::kBFloat16) bits = std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16;
   std::memcpy(place, &bits, SizeOf(dtype));
-}
-
-// A source that comes again is built once in a process.
-absl::StatusOr<Entry> EntryOf(const v1::Artifact& artifact, const v1::Launch& launch) {
-  const v1::SourceFile& source =
-      artifact.modules(static_cast<int>(launch.module())).inputs().source();
-  std::set<std::string> symbols;
-  for (const v1::Step& step : artifact.plan().steps()) {
-    if (step.has_launch() && step.launch().module() == launch.module())
-      symbols.insert(step.launch().symbol());
-  }
-  std::string text = source.text();
-  for (const std::string& symbol : symbols) {
-    text += fmt::format(R"(
-      extern "C" [[gnu::visibility("default")]] void enter_{0}(kcd::test::Machine* m, const void* p) {{
-        Enter(kcd::{0}, m, p);
-      }})",
-                        symbol);
-  }
-  static auto* const built = new std::map<std::string, void*>;
-  void*& library = (*built)[text];
-  if (library == nullptr) {
-    KCD_ASSIGN_OR_RETURN(library, CompileForHost(text));
-  }
-  return reinterpret_cast<Entry>(dlsym(library, ("enter_" + launch.symbol()).c_str()));
 }
 
 }  // namespace
@@ -166,28 +135,6 @@ v1::CompileKernelRequest PointwiseRequest(const std::string& code,
   return request;
 }
 
-absl::StatusOr<void*> CompileForHost(const std::string& source) {
-  const ScratchFolder folder;
-  const std::string input = folder / "kernel.cc";
-  const std::string output = folder / "kernel.so";
-  KCD_RETURN_IF_ERROR(WriteFileAtomically(input, source));
-  const auto argv = std::to_array<const char*>(
-      {KCD_CXX_COMPILER, "-std=c++20", "-shared", "-fPIC", "-w", "-ffp-contract=off",
-       "-fno-strict-aliasing", "-fvisibility=hidden", "-fno-extern-tls-init",
-       "-fsanitize=alignment,bounds,shift,signed-integer-overflow,integer-divide-by-zero",
-       "-fsanitize-undefined-trap-on-error", "-I", KCD_SOURCE_DIR, "-include",
-       "tests/kernels/host_shim.h", input.c_str(), "-o", output.c_str(), nullptr});
-  pid_t pid = 0;
-  int status = 0;
-  if (posix_spawn(&pid, argv[0], nullptr, nullptr, const_cast<char**>(argv.data()), environ) != 0 ||
-      waitpid(pid, &status, 0) != pid || status != 0) {
-    return FailedPrecondition("the host's compiler refused:\n{}", source);
-  }
-  void* library = dlopen(output.c_str(), RTLD_NOW);
-  if (library == nullptr) return FailedPrecondition("{}", dlerror());
-  return library;
-}
-
 absl::Status HostKernel::Compile(v1::CompileKernelRequest request) {
   request.set_configuration(request_.configuration());
   KCD_ASSIGN_OR_RETURN(PlannedKernel planned, PlanKernel(request));
@@ -209,9 +156,9 @@ absl::Status HostKernel::Compile(v1::CompileKernelRequest request) {
     KCD_ASSIGN_OR_RETURN(variant.program, client::HostProgram::Load(variant.artifact));
   } else {
     for (const v1::Step& step : variant.artifact.plan().steps()) {
-      Entry& entry = variant.entries.emplace_back();
+      SimulatedKernel& kernel = variant.kernels.emplace_back();
       if (!step.has_launch()) continue;
-      KCD_ASSIGN_OR_RETURN(entry, EntryOf(variant.artifact, step.launch()));
+      KCD_ASSIGN_OR_RETURN(kernel, KernelOf(variant.artifact, step.launch()));
     }
   }
   variants_.push_back(std::move(variant));
@@ -274,17 +221,17 @@ absl::StatusOr<HostTensors> HostKernel::Run(HostTensors tensors,
     }
     const auto& launch = std::get<client::BoundLaunch>(step);
     const uint32_t blocks = launch.grid[0];
-    const auto module = static_cast<int>(plan.steps(launch.step).launch().module());
-    const v1::SourceFile& source = variants_[last_].artifact.modules(module).inputs().source();
+    const SimulatedKernel& kernel = variants_[last_].kernels[launch.step];
     if (launch.shared_bytes > kDynamicSharedBytes)
       return FailedPrecondition("too much shared memory");
-    KCD_RETURN_IF_ERROR(
-        Simulate(variants_[last_].entries[launch.step], &parameters[launch.parameters[0]],
-                 {.blocks = {blocks, launch.grid[1]},
-                  .threads = launch.block[0],
-                  .first = blocks - std::min(blocks, last_blocks),
-                  .cooperative = source.name() != "pointwise.cu" ||
-                                 source.text().find("__syncthreads") != std::string::npos}));
+    std::vector<char> shared(launch.shared_bytes, '\xfe');
+    const auto thread = [&](Machine& machine) {
+      kernel.run(machine, &parameters[launch.parameters[0]], shared);
+    };
+    KCD_RETURN_IF_ERROR(Simulate(thread, {.blocks = {blocks, launch.grid[1]},
+                                          .threads = launch.block[0],
+                                          .first = blocks - std::min(blocks, last_blocks),
+                                          .cooperative = kernel.cooperative}));
   }
   if (fault != 0) return absl::OutOfRangeError(plan.faults(static_cast<int>(fault) - 1));
   return tensors;

@@ -1,7 +1,8 @@
 // Runs generated code on the CPU, through the real planner and the real binder: any for the host
 // target, and a GPU's pointwise kernels, reductions and programs.
 //
-// A misaligned vector access, a signed overflow or a touch past a tensor's end stops the process.
+// A misaligned access or a touch past a tensor's end stops the process, as does a signed overflow
+// in C++.
 
 #pragma once
 
@@ -17,7 +18,7 @@
 #include "client/cpp/runtime/host_program.h"
 #include "kcd/v1/artifact.pb.h"
 #include "kernels/expr/ops.h"
-#include "tests/kernels/machine.h"
+#include "tests/kernels/gpu_module.h"
 
 namespace kcd::test {
 
@@ -57,9 +58,6 @@ v1::CompileKernelRequest PointwiseRequest(const std::string& code,
                                           const std::vector<std::string>& outputs,
                                           const HostTensors& tensors);
 
-// A shared object, built from CUDA source that may include the device headers.
-absl::StatusOr<void*> CompileForHost(const std::string& source);
-
 class HostKernel {
  public:
   explicit HostKernel(v1::CompileKernelRequest request) : request_(std::move(request)) {}
@@ -80,7 +78,7 @@ class HostKernel {
   struct Variant {
     v1::Artifact artifact;
     // One or the other.
-    std::vector<Entry> entries;
+    std::vector<SimulatedKernel> kernels;
     std::shared_ptr<const client::HostProgram> program;
   };
 

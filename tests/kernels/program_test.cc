@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <cstring>
 #include <random>
 #include <regex>
 
+#include "absl/strings/str_split.h"
 #include "kernels/candidates.h"
 #include "kernels/planner.h"
 #include "kernels/reference/reference.h"
@@ -258,7 +260,9 @@ TEST_CASE("Ordinary layers take few kernels, whose GPU schedules give the refere
   CAPTURE(layer.name);
   const HostTensors dense =
       layer.Tensors([](DType dtype, auto& shape) { return Filled(dtype, shape); });
-  const v1::CompileKernelRequest request = ProgramRequest(layer.code, layer.outputs, dense);
+  v1::CompileKernelRequest request = ProgramRequest(layer.code, layer.outputs, dense);
+  request.set_configuration(GENERATE("", "from_source=1"));
+  CAPTURE(request.configuration());
   HostKernel kernel(request);
   const HostTensors results = Must(kernel.Run(dense));
   CHECK(kernel.Setting("kernels") == std::to_string(layer.kernels));
@@ -286,6 +290,46 @@ TEST_CASE("Ordinary layers give the reference's values on the host") {
   v1::CompileKernelRequest request = ProgramRequest(layer.code, layer.outputs, tensors);
   request.set_target("host");
   CHECK(Verdict(request, Must(HostKernel(request).Run(tensors))) == kRight);
+}
+
+// Any bits at all, but never 0 for an integer, which may be a divisor. Every other float is small.
+HostTensor RandomBits(std::mt19937_64& random, DType dtype, int64_t count) {
+  HostTensor tensor = HostTensor::Make(dtype, {count});
+  for (int64_t i = 0; i < count; ++i) {
+    const uint64_t bits = dtype == kBool   ? random() % 2
+                          : IsFloat(dtype) ? random()
+                                           : static_cast<int64_t>(random()) >> random() % 64 | 1;
+    std::memcpy(tensor.At({i}), &bits, SizeOf(dtype));
+    char& top = tensor.At({i})[SizeOf(dtype) - 1];
+    if (IsFloat(dtype) && i % 2 == 0) top = static_cast<char>((top & 0x80) | (0x3f + i / 2 % 2));
+  }
+  return tensor;
+}
+
+TEST_CASE("Each operation's PTX gives the reference's values for any bits") {
+  const DType dtype = GENERATE(kBool, kUint8, kInt8, kInt16, kInt32, kInt64, kFloat16, kBFloat16,
+                               kFloat32, kFloat64);
+  std::string all =
+      "x + y; x * y; maximum(x, y); minimum(x, y); x < y; x >= y; x == y; x != x; x / y; "
+      "where(x > y, x, y); cast(x, bool); cast(x, bfloat16); cast(x, float16); cast(x, float64); "
+      "cast(x, float8_e4m3fn); cast(x, float8_e5m2)";
+  if (dtype != kBool) all += "; x - y; -x; abs(x); x // y; x % y; fmod(x, y); x // 7; x % 8; x / 4";
+  all += IsFloat(dtype)
+             ? "; exp(x); exp2(x); expm1(x); log(x); log1p(x); sqrt(x); rsqrt(x); sin(x); cos(y); "
+               "tanh(x); sigmoid(x); erf(x); floor(x); round(x); atan2(x, y); x ** y; 1 / x; "
+               "cast(clamp(x, -99, 99), int8); cast(clamp(x, -6e4, 6e4), int64)"
+             : "; x & y; x | y; x ^ y; ~x; cast(x, int8); cast(x, uint8); cast(x, int64)";
+  if (!IsFloat(dtype) && dtype != kBool) all += "; x << 3; x >> 2; x << y; x >> y; x ** 3";
+
+  std::mt19937_64 random(static_cast<uint64_t>(dtype));
+  const HostTensors tensors = {{"x", RandomBits(random, dtype, 515)},
+                               {"y", RandomBits(random, dtype, 515)}};
+  for (const absl::string_view expression : absl::StrSplit(all, "; ")) {
+    const auto request = ProgramRequest("z = " + std::string(expression), {"z"}, tensors);
+    CAPTURE(Name(dtype), request.program().code());
+    CHECK(Must(PlanKernel(request)).artifact.modules(0).inputs().has_assembly());
+    CHECK(Verdict(request, Must(HostKernel(request).Run(tensors))) == kRight);
+  }
 }
 
 TEST_CASE("NVRTC compiles ordinary layers without spilling") {
@@ -511,7 +555,9 @@ TEST_CASE("A random program's GPU schedules give the reference's values, also at
   }
 
   const Names outputs(names.end() - 2, names.end());
-  HostKernel kernel(ProgramRequest(code, outputs, tensors));
+  v1::CompileKernelRequest first = ProgramRequest(code, outputs, tensors);
+  if (seed % 3 == 0) first.set_configuration("from_source=1");
+  HostKernel kernel(first);
   for (int run = 0; run < 3; ++run, tensors = RandomInputs(random, dtypes, rank)) {
     const v1::CompileKernelRequest request = ProgramRequest(code, outputs, tensors);
     CAPTURE(seed, run, request.DebugString());

@@ -277,8 +277,8 @@ TEST_CASE("On request, no float32 or integer operation compiles to a call or use
   nodes.push_back(graph.Apply(Op::kMod, {graph.Variable(0, kInt64), graph.Int(kInt64, -1000)}));
   // The cubin names each routine that is called: the compiler's own, and those of kcd::op.
   const auto calls = [](const test::Compiled& compiled) {
-    return compiled.cubin.find("__internal") != std::string::npos ||
-           compiled.cubin.find("_ZN3kcd2op") != std::string::npos;
+    return compiled.image.find("__internal") != std::string::npos ||
+           compiled.image.find("_ZN3kcd2op") != std::string::npos;
   };
   const bool approximate = GENERATE(false, true);
   const test::Compiled compiled = CompileForGpu(

@@ -15,9 +15,8 @@ constexpr size_t kStackBytes = 256 << 10;
 // The threads of one block at a time, as coroutines.
 class Block {
  public:
-  Block(Entry entry, const void* params, const Grid& grid)
-      : entry_(entry),
-        params_(params),
+  Block(const ThreadBody& body, const Grid& grid)
+      : body_(body),
         threads_(grid.threads),
         warps_(grid.threads / kWarp),
         stacks_(std::make_unique_for_overwrite<char[]>(grid.threads * kStackBytes)) {
@@ -68,7 +67,7 @@ class Block {
   };
 
   static void Start() {
-    current->entry_(&current->machine_, current->params_);
+    current->body_(current->machine_);
     current->threads_[current->machine_.thread.x].ended = true;
     ++current->events_;
   }
@@ -91,8 +90,7 @@ class Block {
 
   static inline thread_local Block* current = nullptr;
 
-  Entry entry_;
-  const void* params_;
+  const ThreadBody& body_;
   Machine machine_;
   std::vector<Thread> threads_;
   std::vector<Warp> warps_;
@@ -105,8 +103,8 @@ class Block {
 
 }  // namespace
 
-absl::Status Simulate(Entry entry, const void* params, const Grid& grid) {
-  Block block(entry, params, grid);
+absl::Status Simulate(const ThreadBody& body, const Grid& grid) {
+  Block block(body, grid);
   for (Dim3 at; at.y < grid.blocks.y; ++at.y) {
     for (at.x = grid.first; at.x < grid.blocks.x; ++at.x) {
       if (grid.cooperative) {
@@ -114,7 +112,7 @@ absl::Status Simulate(Entry entry, const void* params, const Grid& grid) {
         return FailedPrecondition("the threads of block ({}, {}) wait for ever", at.x, at.y);
       }
       Machine machine{.block = at, .grid = grid.blocks};
-      for (; machine.thread.x < grid.threads; ++machine.thread.x) entry(&machine, params);
+      for (; machine.thread.x < grid.threads; ++machine.thread.x) body(machine);
     }
   }
   return absl::OkStatus();

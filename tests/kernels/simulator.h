@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <functional>
+
 #include "base/status.h"
 #include "tests/kernels/machine.h"
 
@@ -16,8 +18,11 @@ struct Grid {
   bool cooperative = false;
 };
 
+// Runs the thread that the machine is at.
+using ThreadBody = std::function<void(Machine&)>;
+
 // Each thread runs for as long as it can before the next has a turn, so a missing barrier shows.
 // It fails if threads wait for one that never comes.
-absl::Status Simulate(Entry entry, const void* params, const Grid& grid);
+absl::Status Simulate(const ThreadBody& body, const Grid& grid);
 
 }  // namespace kcd::test

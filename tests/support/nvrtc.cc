@@ -48,7 +48,8 @@ absl::StatusOr<Compiled> CompileWithNvrtc(const v1::ModuleInputs& inputs,
     names.push_back(header.name().c_str());
     texts.push_back(header.text().c_str());
   }
-  const std::string architecture = "--gpu-architecture=" + target;
+  const std::string architecture =
+      fmt::format("--gpu-architecture={}{}", inputs.ptx() ? "compute" : "sm", target.substr(2));
   std::vector<const char*> options{architecture.c_str(), "--ptxas-options=-v"};
   for (const std::string& option : inputs.options()) options.push_back(option.c_str());
   int major = 0;
@@ -63,7 +64,9 @@ absl::StatusOr<Compiled> CompileWithNvrtc(const v1::ModuleInputs& inputs,
       Call(nvrtc, "nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
   Compiled compiled{.log = Fetch(nvrtc, "nvrtcGetProgramLog", program)};
   if (compiled.log.ends_with('\0')) compiled.log.pop_back();
-  if (result == 0) compiled.cubin = Fetch(nvrtc, "nvrtcGetCUBIN", program);
+  if (result == 0)
+    compiled.image = Fetch(nvrtc, inputs.ptx() ? "nvrtcGetPTX" : "nvrtcGetCUBIN", program);
+  if (inputs.ptx()) std::erase(compiled.image, '\0');
   Call(nvrtc, "nvrtcDestroyProgram", &program);
   if (result != 0) return absl::InvalidArgumentError(compiled.log);
   return compiled;

@@ -10,7 +10,8 @@
 namespace kcd::test {
 
 struct Compiled {
-  std::string cubin;
+  // A cubin, or PTX if the inputs ask for that.
+  std::string image;
   // With ptxas's report of registers, stack and spills.
   std::string log;
 };
