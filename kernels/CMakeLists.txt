@@ -56,6 +56,7 @@ add_library(kcd_kernels STATIC
   planner.cc
   product/epilogue.cc
   product/product.cc
+  program/buffers.cc
   program/call.cc
   program/gradient.cc
   program/grouping.cc

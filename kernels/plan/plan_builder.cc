@@ -106,8 +106,6 @@ void PlanBuilder::AllowInPlace(const PlanTensor& output, const PlanTensor& input
 
 bool PlanBuilder::Aligned(const PlanTensor& tensor, uint32_t bytes) {
   if (tensor.example_alignment < bytes) return false;
-  // Only a whole reservation claims so much. Its offset may follow the count of multiprocessors.
-  if (tensor.in_workspace && tensor.example_alignment == kWorkspaceAlignment) return true;
   if (tensor.byte_offset % bytes != 0) return false;
   if (tensor.in_workspace) return true;
   Operand(tensor).set_alignment(std::max(Operand(tensor).alignment(), bytes));

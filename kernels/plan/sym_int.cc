@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "proto/support/values.h"
 
@@ -57,6 +58,10 @@ SymInt SymInt::Apply(Value::Op op, SymInt a, SymInt b, SymInt c) {
   ValueProgram* program = a.program_ ? a.program_ : b.program_ ? b.program_ : c.program_;
   if (program == nullptr) return example.value();
   program->overflowed_ |= !example;
+  if (op == Value::OP_MODULO && b.IsConstant() && std::has_single_bit<uint64_t>(b.example_) &&
+      program->zero_bits_[a.index_] >= std::countr_zero<uint64_t>(b.example_)) {
+    return 0;
+  }
 
   Value value;
   value.set_op(op);
@@ -181,8 +186,30 @@ bool ValueProgram::guards_device() const {
 
 uint32_t ValueProgram::Intern(const Key& key, const Value& value) {
   const auto [entry, added] = known_.try_emplace(key, plan_.values_size());
-  if (added) *plan_.add_values() = value;
+  if (added) {
+    *plan_.add_values() = value;
+    zero_bits_.push_back(ZeroBits(value));
+  }
   return entry->second;
+}
+
+int ValueProgram::ZeroBits(const Value& value) const {
+  const auto of = [&](int arg) { return zero_bits_[value.args(arg)]; };
+  switch (value.op()) {
+    case Value::OP_CONSTANT:
+      return std::countr_zero<uint64_t>(value.constant());
+    case Value::OP_MULTIPLY:
+      return std::min(of(0) + of(1), 64);
+    case Value::OP_ADD:
+    case Value::OP_SUBTRACT:
+    case Value::OP_MIN:
+    case Value::OP_MAX:
+      return std::min(of(0), of(1));
+    case Value::OP_SELECT:
+      return std::min(of(1), of(2));
+    default:
+      return 0;
+  }
 }
 
 std::string ValueProgram::Describe(uint32_t index, int& budget, bool nested) const {

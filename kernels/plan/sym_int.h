@@ -126,10 +126,14 @@ class ValueProgram {
   using Key = std::tuple<int, int64_t, uint32_t, uint32_t, uint32_t>;
 
   uint32_t Intern(const Key& key, const v1::Value& value);
+  // How many of a value's low bits are zero at every launch. Its alignment then needs no guard.
+  int ZeroBits(const v1::Value& value) const;
   // A value as a person would write it, such as "x.stride(1) == 1".
   std::string Describe(uint32_t index, int& budget, bool nested) const;
 
   v1::LaunchPlan& plan_;
+  // For each value.
+  std::vector<int> zero_bits_;
   std::map<Key, uint32_t> known_;
   std::set<uint32_t> guarded_;
   bool overflowed_ = false;

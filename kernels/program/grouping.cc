@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "kernels/fused/schedule.h"
-#include "kernels/program/products.h"
+#include "kernels/program/buffers.h"
 #include "kernels/program/storing.h"
 
 namespace kcd::program {
@@ -70,8 +70,8 @@ class Grouper {
     for (const Write& output : outputs_)
       roots.insert(roots.end(), {output.value.node, output.value.faults});
     nodes_ = graph_.Reachable(roots);
-    for (const NodeId node : FirstStored(graph_, nodes_)) AddBuffer(node);
-    PrepareProducts();
+    for (const NodeId node : FirstStored(graph_, nodes_)) AddBuffer(graph_, node, buffers_);
+    in_outputs_ = PlaceProducts(graph_, nodes_, captures_, outputs_, buffers_, plan_);
     while (!PlaceAll()) {
       if (effort_ <= kMostEffort) continue;
       return InvalidArgument("program.code: it has too many views and joins to plan; split it");
@@ -84,78 +84,6 @@ class Grouper {
  private:
   // A group, or what stands in its way.
   using Outcome = std::variant<Group, Store, Misfit>;
-
-  void AddBuffer(NodeId node) {
-    const Array array{&graph_, node, graph_.ShapeOf(node)};
-    buffers_[node] = {.name = fmt::format("buffer{}", buffers_.size()),
-                      .dtype = graph_.StoredType(node),
-                      .sizes = array.shape,
-                      .strides = DenseStrides(array.shape, graph_.OrderOf(array)),
-                      .example_alignment = fused::kVectorBytes,
-                      .in_workspace = true};
-  }
-
-  // Gives each product's operands a place in memory that suits its kernel.
-  void PrepareProducts() {
-    const std::set<NodeId> operands = ComputedOperands(graph_, nodes_);
-    for (const NodeId node : operands) PadRows(node);
-    if (std::ranges::none_of(nodes_, [&](NodeId node) { return graph_.IsProduct(node); })) return;
-    std::erase_if(outputs_, [&](const Write& output) { return ComputeInto(output, operands); });
-    for (const NodeId node : nodes_) {
-      if (!graph_.IsProduct(node)) continue;
-      for (const Array& operand : graph_.DefinitionOf(node)->args) {
-        const Work whole = {.shape = operand.shape};
-        const auto view = Lowering(graph_, buffers_, whole, captures_).MemoryViewedBy(operand);
-        if (view && SuitsProduct(*view, plan_)) continue;
-        AddBuffer(operand.node);
-        PadRows(operand.node);
-      }
-    }
-  }
-
-  // The batch of a product's operand is never its innermost dimension.
-  void PadRows(NodeId node) {
-    PlanTensor& buffer = buffers_.at(node);
-    std::vector<int> order = StrideOrder(Examples(buffer.strides));
-    const int last = buffer.rank() - 1;
-    if (order.back() < last - 1 || buffer.sizes[order.back()].Is(1))
-      order = AllDimensions(order.size());
-    if (order.back() == last - 1 || order.back() == last)
-      std::ranges::sort(order.begin(), order.end() - 1);
-    Shape padded = buffer.sizes;
-    padded[order.back()] = CeilDiv(padded[order.back()], 8) * 8;
-    buffer.strides = DenseStrides(padded, order);
-    buffer.has_padded_rows = true;
-  }
-
-  // Makes an output the buffer of the product or the operand that it holds, if it holds one.
-  bool ComputeInto(const Write& output, const std::set<NodeId>& operands) {
-    const PlanTensor& tensor = *output.destination;
-    if (SizeOf(tensor.dtype) != 2 || output.value.dtype != tensor.dtype ||
-        !graph_.nodes().IsZero(output.value.faults)) {
-      return false;
-    }
-    const Array value = {&graph_, output.value.node, output.shape};
-    const NodeId node =
-        Viewed(graph_, CastBeforeViews(value, tensor.dtype).node, /*in_order=*/true);
-    if (!(graph_.IsProduct(node) || operands.contains(node)) || !buffers_.contains(node) ||
-        in_outputs_.contains(node)) {
-      return false;
-    }
-    const Shape& shape = graph_.ShapeOf(node);
-    SymBool fits = Product(shape) == Product(output.shape) &&
-                   (SymBool(!operands.contains(node)) || shape.back() % 8 == 0);
-    const Shape dense = DenseStrides(output.shape, AllDimensions(output.shape.size()));
-    for (size_t dim = 0; dim < dense.size(); ++dim) {
-      fits = fits && (output.shape[dim] == 1 || tensor.strides[dim] == dense[dim]);
-    }
-    if (!fits) return false;
-    PlanTensor& buffer = buffers_.at(node) = tensor;
-    buffer.sizes = shape;
-    buffer.strides = DenseStrides(shape, AllDimensions(shape.size()));
-    in_outputs_.insert(node);
-    return true;
-  }
 
   // Has a pointwise group compute the products that it reads, or as many as it can.
   void TakeProducts(size_t at) {
@@ -253,7 +181,7 @@ class Grouper {
         pending.pop_back();
         continue;
       }
-      AddBuffer(store->variable);
+      AddBuffer(graph_, store->variable, buffers_);
       if (computed_.contains(store->variable)) return false;
       pending.emplace_back(WorkOf(store->variable), store->variable);
     }

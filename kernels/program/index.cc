@@ -17,6 +17,10 @@ bool Same(const Index& a, const Index& b) {
          Same(a.steps, b.steps) && Same(a.offset, b.offset);
 }
 
+bool Same(const Position& a, const Position& b) {
+  return std::ranges::equal(a, b, [](const Index& x, const Index& y) { return Same(x, y); });
+}
+
 Frame Frame::Whole(const Shape& shape, std::span<const int> reduced_dims) {
   const auto axes = std::ranges::count_if(shape, [](SymInt size) { return !size.Is(1); });
   Frame frame{.at = Position(shape.size(), Index::Constant(0, axes))};

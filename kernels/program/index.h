@@ -35,6 +35,7 @@ using Position = std::vector<Index>;
 
 // As Same for sizes. An index that is not linear equals no other.
 bool Same(const Index& a, const Index& b);
+bool Same(const Position& a, const Position& b);
 
 // Asks for an axis to become two, of which the second has `inner` steps.
 struct Split {

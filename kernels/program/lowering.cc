@@ -208,8 +208,7 @@ NodeId Lowering::LowerTensor(NodeId node, const Position& at) {
     return result;
   }
   if (const auto stored = computed_.find(node); stored != computed_.end() && !for_rows_) {
-    const auto is_same = [](const Index& a, const Index& b) { return Same(a, b); };
-    if (std::ranges::equal(own, stored->second.second, is_same)) return stored->second.first;
+    if (Same(own, stored->second.second)) return stored->second.first;
   }
   if (work_.products.contains(node)) return known[node] = LowerProduct(node, own);
   if (const auto buffer = buffers_.find(node); buffer != buffers_.end()) {
@@ -262,9 +261,8 @@ Position Lowering::Picked(const Indexed& form, std::span<const Array> args, cons
 
 NodeId Lowering::LowerProduct(NodeId variable, const Position& at) {
   const Definition& definition = *graph_.DefinitionOf(variable);
-  const auto is_same = [](const Index& a, const Index& b) { return Same(a, b); };
   for (const Panel& panel : panels_) {
-    if (panel.product == variable && std::ranges::equal(panel.at, at, is_same)) return panel.node;
+    if (panel.product == variable && Same(panel.at, at)) return panel.node;
   }
   std::vector<PlanTensor> operands;
   for (const Array& operand : definition.args) {

@@ -6,8 +6,6 @@
 namespace kcd::program {
 namespace {
 
-constexpr int kAlignedElements = 8;
-
 // The axes along which an index moves, outermost first, if they count through all of `size`. With a
 // `run`, they count through every other run of that length.
 std::optional<std::vector<int>> AxesOf(const Index& index, SymInt size, std::optional<SymInt> run,
@@ -48,25 +46,14 @@ bool Pair(const Panel& first, const Panel& second, std::optional<SymInt>& run) {
         (is_aligned && fused::kLongestShortRun % Max(*run, 1) == 0);
     if (!fits) return false;
   }
-  const auto is_same = [](const Index& a, const Index& b) { return Same(a, b); };
   const PlanTensor& a = first.right;
   const PlanTensor& b = second.right;
-  return std::ranges::equal(first.at, moved, is_same) && AreOneView(first.left, second.left) &&
-         Same(a.sizes, b.sizes) && Same((a.strides[2] == 1).AsInt(), (b.strides[2] == 1).AsInt()) &&
+  return Same(first.at, moved) && AreOneView(first.left, second.left) && Same(a.sizes, b.sizes) &&
+         Same((a.strides[2] == 1).AsInt(), (b.strides[2] == 1).AsInt()) &&
          Same((a.strides[0] == 0).AsInt(), (b.strides[0] == 0).AsInt());
 }
 
 }  // namespace
-
-bool SuitsProduct(const PlanTensor& operand, PlanBuilder& plan) {
-  const std::vector<SymInt>& strides = operand.strides;
-  const auto has_rows = [&](int along, int across) {
-    return strides[along] == 1 && strides[across] > 0 && strides[across] % kAlignedElements == 0;
-  };
-  return static_cast<bool>((has_rows(2, 1) || has_rows(1, 2)) &&
-                           strides[0] % kAlignedElements == 0) &&
-         plan.Aligned(operand, 2 * kAlignedElements);
-}
 
 std::optional<fused::Products> ArrangePanels(std::vector<Panel> panels, const Frame& frame) {
   if (panels.empty() || panels.size() > 2) return std::nullopt;

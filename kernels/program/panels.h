@@ -11,6 +11,9 @@
 
 namespace kcd::program {
 
+// The 16 bytes on which the rows of an operand must start.
+inline constexpr int kAlignedElements = 8;
+
 // The elements of one product that a frame takes.
 struct Panel {
   NodeId product = -1;
@@ -21,10 +24,6 @@ struct Panel {
   PlanTensor left;
   PlanTensor right;
 };
-
-// Whether a view of [batch, rows or columns, terms] can be the operand of a product's kernel. If
-// so, that is guarded.
-bool SuitsProduct(const PlanTensor& operand, PlanBuilder& plan);
 
 // Nothing unless the panels have each element of their products once, and fit one tile.
 std::optional<fused::Products> ArrangePanels(std::vector<Panel> panels, const Frame& frame);

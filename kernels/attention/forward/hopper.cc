@@ -157,7 +157,7 @@ PlanTensor Widen(const PlanTensor& tensor, int columns, DType dtype, PlanBuilder
                      .dtype = dtype,
                      .sizes = tensor.sizes,
                      .strides = DenseStrides(tensor.sizes, std::array{0, 1, 2, 3}),
-                     .example_alignment = 256,
+                     .example_alignment = 16,
                      .in_workspace = true,
                      .byte_offset = plan.ReserveWorkspace(Product(tensor.sizes) * SizeOf(dtype))};
   const SymInt tiles = CeilDiv(tensor.sizes[kPosition], kRows);
