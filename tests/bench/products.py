@@ -12,13 +12,14 @@ import torch
 from torch.nn import functional
 
 from tests.bench import targets
-from tests.bench.layers import SEED
-from tests.bench.sides import Side, race_apart, require_right
+from tests.bench.layer_kinds import LAYERS, Layer
+from tests.bench.layers import SEED, Tensors, checked_sides
+from tests.bench.sides import DEVICE, Side, peak_megabytes, race_apart, require_right
 from tests.bench.turns import alone
 from tests.gpu.fused_case import described
 from tests.support.backend import register
 
-WORKLOADS = (*targets.PRODUCTS, *targets.DRAWN_PRODUCTS, *targets.LINEARS)
+WORKLOADS = (*targets.PRODUCTS, *targets.DRAWN_PRODUCTS, *targets.LINEARS, *targets.LINEAR_LOSSES)
 TOKENS = 8192
 WIDTHS = (768, 1024, 1536, 2048, 2560, 3584, 4096, 5120)
 
@@ -95,5 +96,28 @@ def linear(name, report):
         print(line, flush=True)
 
 
+LOSS_SIZES = {
+    "linear-loss-llama": {"tokens": 8192, "width": 2048, "classes": 128256},
+    "linear-loss-gpt2": {"tokens": 16384, "width": 768, "classes": 50257},
+}
+
+
+def linear_loss(name, report, sizes=None, peer="inductor"):
+    """Unlike in the layer's own row, the product is part of the fused function."""
+    layer = LAYERS["linear-cross-entropy"]
+    args = layer.inputs(Tensors(DEVICE), **sizes or LOSS_SIZES[name])
+    with checked_sides(Layer(layer.whole, layer.inputs, {}), args, peer) as sides:
+        jobs = {who: side.both for who, side in sides.items()}
+        measures = {("both", "ms"): race_apart(jobs)[0]}
+        if DEVICE == "cuda":
+            measures["peak", "MB"] = {who: peak_megabytes(job) for who, job in jobs.items()}
+        for (measure, unit), costs in measures.items():
+            for frontend, who in (("", "kcd"), ("fuse ", "fuse")):
+                pair = {"kcd": costs[who], "inductor": costs["inductor"]}
+                report.add_costs(f"{name} {frontend}{measure}", pair, unit)
+
+
 def run(name, _tuned, report):
-    (linear if name in targets.LINEARS else plain)(name, report)
+    if name in targets.LINEAR_LOSSES:
+        return linear_loss(name, report)
+    return (linear if name in targets.LINEARS else plain)(name, report)

@@ -62,6 +62,7 @@ _WIDTHS = (768, 2048, 4096)
 PRODUCTS = tuple(f"product-{which}-{width}" for which in LAYOUTS for width in _WIDTHS)
 DRAWN_PRODUCTS = tuple(f"drawn-product-{number:02}" for number in range(8))
 LINEARS = tuple(f"linear-{kind}-{x}" for kind in ("swiglu", "gelu", "residual") for x in _WIDTHS)
+LINEAR_LOSSES = ("linear-loss-llama", "linear-loss-gpt2")
 MODELS = tuple(f"model-{name}" for name in ("resnet18", "convnext", "vit", "bert", "t5", "qwen3"))
 SMALL_MODEL = "model-qwen3-8-tokens"
 _PASSES = ("forward", "both", "fuse forward", "fuse both")
@@ -164,6 +165,12 @@ GROUPS = {
         *(Target(mean, ("peer",), 0.97) for mean in ("products", "drawn products")),
         *level_rows(LINEARS, INDUCTOR),
         *both_passes(["linears"], ("peer",), 1.08),
+        *(
+            Target(f"{name} {frontend}{measure}", INDUCTOR, least)
+            for name in LINEAR_LOSSES
+            for frontend in ("", "fuse ")
+            for measure, least in (("both", 1.1), ("peak", 3))
+        ),
     ],
     "Models": [
         *(Target(f"{name} step", PYTORCH, LEVEL) for name in MODELS),

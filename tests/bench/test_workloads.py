@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.bench import attention_rows, layer_kinds, layers, models, sides, targets
+from tests.bench import attention_rows, layer_kinds, layers, models, products, sides, targets
 from tests.bench.measure import Report
 
 pytest_plugins = ["tests.gpu.backend_support"]
@@ -54,6 +54,13 @@ def test_a_layer_is_right_on_both_of_kcds_sides(name, tmp_path):
 def test_a_model_is_right(name, tmp_path):
     pytest.importorskip("timm" if models.WORKLOADS[name].func is models.vision else "transformers")
     assert costs_of(models, name, tmp_path)[f"{name} step"]["kcd"] > 0
+
+
+def test_a_linear_loss_is_right_on_both_of_kcds_sides(tmp_path):
+    assert [*products.LOSS_SIZES] == [*targets.LINEAR_LOSSES]
+    sizes = {"tokens": 9, "width": 16, "classes": 77}
+    products.linear_loss("loss", Report(tmp_path / "figures"), sizes, "aot_eager")
+    assert {"loss both", "loss fuse both"} <= targets.read_costs([tmp_path / "figures"]).keys()
 
 
 def test_a_seed_decides_a_drawn_row_and_seeds_differ():

@@ -118,6 +118,12 @@ const std::vector<Layer> kLayers = {
      {"dx"},
      2,
      {{"x", {70, 77}}, {"t", {70}}}},
+    {"a chunk of capped logits' losses, with their gradient",
+     "z = cast(cast(tanh(cast(x / 32, bfloat16)), bfloat16) * 4, float32)\n"
+     "y = cross_entropy(z, t, cast(w, float32), -100, 'none', 0.1); dx = grad(y, x, g)",
+     {"y", "dx"},
+     2,
+     {{"x", {5, 9001}}, {"t", {5}}, {"w", {9001}}, {"g", {5}}}},
     {"the log of each row's probability",
      "y = gather(log_softmax(cast(x, float32) / 8, 1), 1, t)",
      {"y"},

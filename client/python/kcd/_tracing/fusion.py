@@ -10,8 +10,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from .._attachments import may_run_again
 from .._library import Error
-from . import indexing, views
+from .._linear_loss import is_worth_chunks
+from . import indexing, postponed, views
 from .casts import cast
 from .custom_gradients import under_backward_hooks
 from .product_cost import INSTRUCTIONS, Product, obstacle
@@ -53,11 +55,13 @@ class Fusion(WholeTrace):
         self.updates: dict[Name, Value] = {}
         # For each slot, its tensor's version when it was first used.
         self._versions: list[int | None] = []
+        self.postponed: dict[Name, postponed.Layer] = {}
 
     def close(self) -> None:
         super().close()
         self._views.clear()
         self._users.clear()
+        self.postponed.clear()
         self.updates = {}
         self._call = None
 
@@ -136,15 +140,35 @@ class Fusion(WholeTrace):
         moved = 2 * count * product.dtype.itemsize
         return not obstacle(product, moved, count * INSTRUCTIONS["gelu"])
 
-    def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:
-        return self.wrap(function(*map(self._tensor_of, operands)))
+    def postpone(self, product: Product | None, name: str, *operands: Value) -> Value | None:
+        """Not under a checkpoint, whose first run must not work out gradients."""
+        if product is None or not is_worth_chunks(*product[:4]):
+            return None
+        is_plain = all(bias.shape == (product.columns,) for bias in operands[2:])
+        if not is_plain or self.switched_gradients() or may_run_again():
+            return None
+        x, weight, *biases = map(self.tensor_of, operands)
+        term: Term = name, operands[0].name, operands[1].name
+        term = ("+", term, operands[2].name) if biases else term
+        value = self.emit(term, Kind(x.dtype, (*x.shape[:-1], product.columns)))
+        weight, bias = weight if name == "linear" else weight.T, biases[0] if biases else None
+        self.postponed[value.name] = postponed.Layer(x, weight, bias, self.multiplies(product))
+        return value
 
-    def _tensor_of(self, value: Value) -> Tensor:
+    def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:
+        return self.wrap(function(*map(self.tensor_of, operands)))
+
+    def tensor_of(self, value: Value) -> Tensor:
         """Runs as much of the function as that takes."""
         from .plan import plan_of
 
         if (tensor := self.input_of(value)) is not None:
             return tensor
+        if self.postponed:
+            postponed.settle(self, [value.name], are_results=False)
+            term = self.lines[value.name.slot][2]
+            if type(term) is Name and term.family is TENSORS:
+                return self.tensors[term.slot]
         self._result(None, value)
         # Running statistics are left for the end, and the others are not needed there.
         updates, self.updates = self.updates, {}
@@ -220,10 +244,14 @@ class Fusion(WholeTrace):
                 )
         if self.updates:
             self._refuse_views_of_statistics(function)
+        results = [returned] if type(returned) is Value else returned
+        if type(results) not in (tuple, list) or not results:
+            raise _wrong_result(function, returned)
+        if self.postponed:
+            roots = [x.name for x in (*results, *self.updates.values()) if type(x) is Value]
+            postponed.settle(self, roots, are_results=True)
         if type(returned) is Value:
             return self._result(function, returned)
-        if type(returned) not in (tuple, list) or not returned:
-            raise _wrong_result(function, returned)
         return type(returned)([self._result(function, each) for each in returned])
 
     def _refuse_views_of_statistics(self, function: Any) -> None:

@@ -39,7 +39,10 @@ def matmul(input: Any, other: Any) -> Any:
     if trace.has_rows or (input.ndim, other.ndim) == (1, 1):
         return reductions.dot(input, other)
     operands = symbolic(trace, input), symbolic(trace, other)
-    if trace.multiplies(_product(*operands, 1)):
+    product = _product(*operands, 1)
+    if (later := trace.postpone(product, "matmul", *operands)) is not None:
+        return later
+    if trace.multiplies(product):
         return traced("matmul", *operands)
     return trace.in_pytorch(torch.matmul, operands)
 
@@ -47,7 +50,10 @@ def matmul(input: Any, other: Any) -> Any:
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
     trace = trace_of((input, weight, bias))
     x, weight, *biases = (symbolic(trace, x) for x in (input, weight, bias) if x is not None)
-    if not trace.multiplies(_product(x, weight, 0, *biases)):
+    product = _product(x, weight, 0, *biases)
+    if (later := trace.postpone(product, "linear", x, weight, *biases)) is not None:
+        return later
+    if not trace.multiplies(product):
         return trace.in_pytorch(functional.linear, (x, weight, *biases))
-    product = traced("linear", x, weight)
-    return product + biases[0] if biases else product
+    result = traced("linear", x, weight)
+    return result + biases[0] if biases else result

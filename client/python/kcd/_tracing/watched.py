@@ -83,6 +83,9 @@ class _WatchedFusion(Fusion):
         self.rearranges = True
         return super().view(*args, **kwargs)
 
+    def postpone(self, *_: Any) -> None:
+        """The operator must hold all of the function."""
+
     def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:
         raise Error("the operator cannot stop for one of PyTorch's")
 

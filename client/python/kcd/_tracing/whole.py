@@ -52,6 +52,10 @@ class WholeTrace(Trace):
         """Whether the program is to compute a matrix product that a function asks for."""
         return False
 
+    def postpone(self, product: Product | None, name: str, *operands: Value) -> Value | None:
+        """The result of a "matmul" or a "linear", if it is not to be computed before it is used."""
+        return None
+
     def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:
         """Has PyTorch apply a function now, and gives its result as an input."""
         raise untraceable(function.__name__)

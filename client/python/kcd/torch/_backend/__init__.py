@@ -43,6 +43,7 @@ def backend(
     from .cuda_graphs import Shared
     from .decompositions import decompositions, repeat_for_interpolate
     from .fragments import widen_fragments
+    from .linear_loss import chunk_linear_losses
     from .partition import partition
     from .program import compile_pass
     from .torchbind import spread_tuples
@@ -50,6 +51,8 @@ def backend(
     if (chosen := _MODES.get(mode or "default")) is None:
         raise Error(f"the kcd backend has no mode {mode!r}; it has {list(_MODES)}")
     report = Report(read_options(options or {}), tune=chosen.tunes)
+    # Not in a subgraph, which a checkpoint would run twice.
+    chunk_linear_losses(module.graph, report)
     for graph in module.modules():
         if isinstance(graph, GraphModule):
             if report.tune:
