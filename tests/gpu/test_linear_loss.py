@@ -3,6 +3,7 @@
 Without a GPU they run host kernels. The sizes that count as large are made small.
 """
 
+import functools
 import json
 
 import kcd
@@ -10,6 +11,7 @@ import kcd.torch
 import pytest
 import torch
 from kcd import _linear_loss
+from kcd._tracing import postponed
 from torch.autograd import forward_ad
 from torch.nn import functional as f
 from torch.utils.checkpoint import checkpoint
@@ -62,6 +64,13 @@ def padded(x, w, b, t, c):
     return flat(f.linear(x, w), t[..., 1:].contiguous())
 
 
+def first_used_without_gradients(x, w, b, t, c):
+    logits = f.linear(x, w)
+    with torch.no_grad():
+        expected = logits.softmax(-1) @ w
+    return flat(logits, t) + (x - expected).square().mean()
+
+
 CHUNKED = {
     "plain": plain,
     "product": lambda x, w, b, t, c: f.cross_entropy(x.flatten(0, 1) @ w.T / 3, t.flatten()),
@@ -84,6 +93,10 @@ WHOLE = {
     "a tensor's scale": lambda x, w, b, t, c: flat(f.linear(x, w) * b[0], t),
     "a reciprocal": lambda x, w, b, t, c: flat(2 / (f.linear(x, w) * 99), t),
     "another product": lambda x, w, b, t, c: (f.linear(x, w) @ w).sum(),
+    "no rows": lambda x, w, b, t, c: f.cross_entropy(
+        f.linear(x, w)[:, :0].flatten(0, 1), t[:, :0].flatten(), reduction="sum"
+    ),
+    "first used without gradients": first_used_without_gradients,
     "no loss": lambda x, w, b, t, c: f.linear(x, w, b).softmax(-1),
 }
 
@@ -244,6 +257,51 @@ def test_the_backend_reads_the_operands_before_they_change(chunks):
         args = inputs()
         torch.testing.assert_close(compiled(function)(*args), function(*args))
     assert not chunks
+
+
+@pytest.mark.filterwarnings("ignore:reduction='elementwise_mean'")
+@pytest.mark.parametrize("options", [{"reduction": "elementwise_mean"}, {"label_smoothing": -0.5}])
+def test_the_backend_leaves_odd_settings_their_meaning(options):
+    def function(x, w, b, t, c):
+        return flat(f.linear(x, w), t, **options)
+
+    assert_as_eager(compiled(function, fullgraph=False), function, *inputs())
+
+
+def test_the_backend_keeps_a_tangent_that_is_made_inside():
+    def function(x, *rest):
+        with forward_ad.dual_level():
+            return (*forward_ad.unpack_dual(plain(forward_ad.make_dual(x, x.cos()), *rest)),)
+
+    args = [each.detach() for each in inputs()]
+    torch.testing.assert_close(compiled(function)(*args), function(*args))
+
+
+def test_the_backend_maps_a_function_that_has_such_a_loss():
+    def function(x, w, b, t, c):
+        return torch.vmap(lambda scale: plain(x, w, b, t, c) * scale)(c)
+
+    assert_as_eager(compiled(function), function, *inputs())
+
+
+def test_a_postponed_product_has_the_precision_that_was_set_for_it(request, monkeypatch):
+    blas, seen = torch.backends.cuda.matmul, []
+    request.addfinalizer(functools.partial(setattr, blas, "fp32_precision", blas.fp32_precision))
+
+    def watched(*args):
+        seen.append(blas.fp32_precision)
+        return _linear_loss.linear_loss(*args)
+
+    monkeypatch.setattr(postponed, "linear_loss", watched)
+
+    def function(x, w, b, t, c):
+        blas.fp32_precision = "ieee"
+        logits = f.linear(x, w)
+        blas.fp32_precision = "tf32"
+        return flat(logits, t)
+
+    kcd.fuse(function)(*inputs())
+    assert {*seen} == {"ieee"} and blas.fp32_precision == "tf32"
 
 
 def test_one_graph_serves_any_length(chunks):

@@ -24,7 +24,7 @@ _FEWEST_LOGITS = 1 << 28
 # Each chunk reads and writes the weight's gradient, which bounds the speed of shorter ones.
 _FEWEST_ROWS, _AMPLE_ROWS = 1024, 2048
 _FEWEST_CHUNKS = 4
-# Those of a tile of a product.
+# A chunk is whole tiles of a product, which have this many rows.
 _ROW_STEP = 128
 # cuBLAS has only slow kernels for rows that are not a multiple of this many elements.
 _ALIGNMENT = 8
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     """What is done to each logit before the loss: "mul" by `factor`, "tanh", or only the "cast"."""
 
     name: str
-    # That of the result, without its module.
+    # The result's, such as "float32".
     dtype: str
     factor: float = 1.0
 
@@ -260,7 +260,9 @@ def linear_loss(operands: Operands, loss: Loss, compute: Compute = in_chunks) ->
     x, target = operands.x, operands.target
     operands = operands._replace(x=x.reshape(-1, x.shape[-1]), target=target.reshape(-1))
     total: Tensor
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands):
+    if operands.x.shape[0] == 0:
+        total = _in_pytorch(operands, loss)
+    elif torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands):
         total = _Recorded.apply(compute, loss, *operands)  # type: ignore[no-untyped-call]
     else:
         (total,) = compute(operands, loss, [False] * 3, None)

@@ -152,7 +152,9 @@ class Fusion(WholeTrace):
         term = ("+", term, operands[2].name) if biases else term
         value = self.emit(term, Kind(x.dtype, (*x.shape[:-1], product.columns)))
         weight, bias = weight if name == "linear" else weight.T, biases[0] if biases else None
-        self.postponed[value.name] = postponed.Layer(x, weight, bias, self.multiplies(product))
+        self.postponed[value.name] = postponed.Layer(
+            x, weight, bias, self.multiplies(product), self._records, postponed.precisions()
+        )
         return value
 
     def in_pytorch(self, function: Callable[..., Tensor], operands: Sequence[Value]) -> Any:

@@ -7,7 +7,8 @@ line is an ordinary product, and the daemon drops such lines once no result need
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from .values import Value
 if TYPE_CHECKING:
     from .fusion import Fusion
 
+_BLAS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+
 
 class Layer(NamedTuple):
     x: Tensor
@@ -29,10 +32,39 @@ class Layer(NamedTuple):
     bias: Tensor | None
     # Whether the program is to compute it, if it must be computed whole.
     is_own: bool
+    # PyTorch's modes when the function asked for it.
+    records: bool
+    precisions: list[str]
+
+
+def precisions() -> list[str]:
+    return [each.fp32_precision for each in _BLAS]
+
+
+def _set_precisions(wanted: list[str]) -> None:
+    for each, precision in zip(_BLAS, wanted, strict=True):
+        if each.fp32_precision != precision:
+            each.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def _as_when_postponed(trace: Fusion, layer: Layer) -> Iterator[None]:
+    """Autocast is off, since the operands have had its casts."""
+    is_inference = torch.is_inference_mode_enabled() and not layer.records
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(is_inference))
+        stack.enter_context(torch.set_grad_enabled(layer.records))
+        stack.enter_context(torch.autocast(trace.device.type, enabled=False))
+        stack.callback(_set_precisions, precisions())
+        _set_precisions(layer.precisions)
+        yield
 
 
 def settle(trace: Fusion, roots: Iterable[Name], *, are_results: bool) -> None:
-    """Computes those that `roots` need. Only the function's results show all uses of a product."""
+    """Computes the postponed products that `roots` need.
+
+    Only if the roots are the function's results do they show all uses of a product.
+    """
     users: dict[Name, list[Name]] = collections.defaultdict(list)
     needed = [*dict.fromkeys(roots)]
     for name in needed:
@@ -43,18 +75,17 @@ def settle(trace: Fusion, roots: Iterable[Name], *, are_results: bool) -> None:
         for each in names_in(term, frozenset(["size"])):
             needed += [each] * (each not in users)
             users[each].append(name)
-    # The operands have had autocast's casts.
-    with torch.autocast(trace.device.type, enabled=False):
-        for name in [each for each in trace.postponed if each in users]:
-            # Another loss's target may have needed it.
-            is_open = name in trace.postponed
-            if is_open and not (are_results and _settle_with_loss(trace, name, users)):
-                _settle_whole(trace, name)
+    for name in [each for each in trace.postponed if each in users]:
+        # Another loss's target may have needed it.
+        if layer := trace.postponed.get(name):
+            with _as_when_postponed(trace, layer):
+                if not (are_results and _settle_with_loss(trace, name, users)):
+                    _settle_whole(trace, name)
     trace.statistics = [each for each in trace.statistics if users.get(each[0])]
 
 
 def _settle_whole(trace: Fusion, name: Name) -> None:
-    x, weight, bias, is_own = trace.postponed.pop(name)
+    x, weight, bias, is_own, *_ = trace.postponed.pop(name)
     if not is_own:
         _assign(trace, name, functional.linear(x, weight, bias))
 
@@ -83,7 +114,7 @@ def _step(trace: Fusion, term: Any, source: Name, dtype: torch.dtype) -> Step | 
 
 def _settle_with_loss(trace: Fusion, name: Name, users: dict[Name, list[Name]]) -> bool:
     """Follows the product's one user, and that one's, to a loss. `x` takes the views of rows."""
-    x, weight, bias, _ = trace.postponed[name]
+    x, weight, bias, *_ = trace.postponed[name]
     steps: list[Step] = []
     chain, is_turned = [name], False
     while len(users[source := chain[-1]]) == 1 and (user := users[source][0]) is not source:

@@ -38,7 +38,7 @@ _MODULES = (torch, functional, torch._C._nn, operator)
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous")
 _RESHAPES = ("view", "reshape", "flatten")
 _TURNS = ("transpose", "permute")
-# What may be done to any float between the layer and its loss, since it changes none.
+# These change no tensor, so they may be applied to other floats between the layer and its loss.
 _HARMLESS = (*_CASTS, *_RESHAPES, "getitem", "getattr", "size")
 
 _library = torch.library.Library("kcd", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -57,7 +57,7 @@ def _run(operands: Sequence[Any], loss: str, wanted: Sequence[bool]) -> list[Ten
 
 
 _library.impl("linear_loss", _run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-# Tangents must reach it. Its gradients are among its results.
+# Autograd does not record it, and leaves a caller's tangents on its operands for `in_chunks`.
 _library.impl("linear_loss", torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
 _operator = torch.ops.kcd.linear_loss
 
@@ -167,6 +167,10 @@ class _Chain:
 
 
 def chunk_linear_losses(graph: Graph, report: Report) -> None:
+    # The operator has no rules for forward mode, or for the transforms of torch.func.
+    called = [getattr(node.target, "__name__", "") for node in graph.nodes]
+    if any(name.endswith(("_dual_level", "_increment_nesting")) for name in called):
+        return
     for node in [*graph.nodes]:
         name = _name(node)
         if name in ("linear", "matmul", "mm") and not node.kwargs and _example(node) is not None:
@@ -219,6 +223,8 @@ def _chunk(layer: Node, report: Report) -> None:
         or named["input"] is not chain.nodes[-1]
         or (named["size_average"], named["reduce"]) != (None, None)
         or any(isinstance(each, Node) for each in settings)
+        or named["reduction"] not in ("none", "sum", "mean")
+        or not 0 <= named["label_smoothing"] <= 1
         or getattr(_example(target), "dtype", None) is not torch.int64
         or (class_weights and getattr(_example(class_weights), "requires_grad", True))
     ):
