@@ -50,7 +50,9 @@ KCD_INLINE T Min(T a, T b) {
     return a;
   }
 #endif
-  return b < a || b != b ? b : a;
+  // A CPU has one instruction for this line, and needs twice the time if the two are joined.
+  const T least = b < a ? b : a;
+  return b != b ? b : least;
 }
 
 template <class T>
@@ -61,7 +63,8 @@ KCD_INLINE T Max(T a, T b) {
     return a;
   }
 #endif
-  return b > a || b != b ? b : a;
+  const T greatest = b > a ? b : a;
+  return b != b ? b : greatest;
 }
 
 // A product that is rounded before it is added to anything. The host needs -ffp-contract=off.
