@@ -65,8 +65,7 @@ absl::StatusOr<PlannedKernel> PlanKernel(const v1::CompileKernelRequest& request
       request.kernel_case() != v1::CompileKernelRequest::KERNEL_NOT_SET) {
     return InvalidArgument(
         "target: the host runs only `pointwise`, `reduction` and `program` requests; name a GPU, "
-        "such as "
-        "sm_90a");
+        "such as sm_90a");
   }
   KCD_ASSIGN_OR_RETURN(const Operands operands, ReadOperands(request));
 

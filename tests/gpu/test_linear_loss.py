@@ -155,9 +155,11 @@ def test_16_bits_are_about_as_accurate_as_eager(frontend, dtype, classes, length
 
 @FRONTENDS
 def test_no_tensor_has_a_third_of_the_logits(frontend):
-    args = inputs(length=100)
+    args, fast = inputs(length=100), frontend(plain)
+    # cuBLAS takes its workspace at the first call.
+    outcome(fast, *args)
     with torch.profiler.profile(profile_memory=True) as profile:
-        outcome(frontend(plain), *args)
+        outcome(fast, *args)
     sizes = [max(x.self_cpu_memory_usage, x.self_device_memory_usage) for x in profile.events()]
     logits = BATCH * 100 * CLASSES * 4
     assert args[0].nbytes <= max(sizes) < logits / 3
