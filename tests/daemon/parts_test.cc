@@ -259,6 +259,7 @@ TEST_CASE("Any change to a template, an option, the target or the compiler chang
       [](auto& inputs) { inputs.add_name_expressions("-G"); },
       [](auto& inputs) { inputs.set_toolkit_headers("-G"); },
       [](auto& inputs) { inputs.set_ptx(true); },
+      [](auto& inputs) { inputs.set_generated(true); },
       [](auto& inputs) { inputs.mutable_assembly(); },
       [](auto& inputs) { inputs.mutable_assembly()->set_ptx("a"); },
       [](auto& inputs) { inputs.mutable_assembly()->set_assembler("a"); },
@@ -287,7 +288,7 @@ TEST_CASE("Any change to a template, an option, the target or the compiler chang
   }
   CHECK(keys.size() == 3 + edits.size());
   // A new field must go into the key too.
-  CHECK(v1::ModuleInputs::descriptor()->field_count() == 8);
+  CHECK(v1::ModuleInputs::descriptor()->field_count() == 9);
   CHECK(v1::Assembly::descriptor()->field_count() == 3);
   CHECK(v1::SourceTree::descriptor()->field_count() == 3);
   CHECK(v1::TreeFile::descriptor()->field_count() == 4);
