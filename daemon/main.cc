@@ -41,6 +41,13 @@ void ExplainUncaughtErrors() {
     }
     standard();
   });
+  // gRPC aborts instead of throwing.
+  if (!kTaskLimit.IsLow()) return;
+  static const std::string kHint = "kcd: aborted, perhaps because " + kTaskLimit.Describe() + "\n";
+  std::signal(SIGABRT, [](int) {
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kHint.data(), kHint.size());
+    _exit(1);
+  });
 }
 
 // Before any thread starts, so that all inherit the mask. Returns a signalfd.

@@ -139,6 +139,16 @@ def test_under_any_limit_on_processes_it_runs_or_names_the_limit(command, common
 
 
 @needs_root
+def test_a_daemon_that_aborts_under_a_low_limit_on_processes_names_it(commoner):
+    # As gRPC does when it cannot start a thread.
+    printed, status = commoner(
+        "ulimit -u 400; kcd 2>log & until grep -q listens log; do sleep 0.05; done;"
+        "kill -ABRT $!; wait $!; status=$?; cat log; exit $status"
+    )
+    assert status == 1 and "`ulimit -u 400`" in printed, printed
+
+
+@needs_root
 def test_a_daemon_whose_room_for_threads_is_taken_later_names_the_limit(commoner):
     # It starts threads in order to stop.
     printed, status = commoner(
