@@ -31,7 +31,7 @@ $L1:
 
 std::array<int64_t, 3> Results(std::string_view text, int64_t a, int64_t b) {
   alignas(16) std::array<int64_t, 3> memory = {a, b};
-  const int64_t* const parameter = memory.data();
+  const auto parameter = reinterpret_cast<uintptr_t>(memory.data());
   Machine machine;
   ptx::RunThread(ptx::Program(Must(JoinPtx(text, {}))), "k", &parameter, {}, machine);
   return memory;
