@@ -18,6 +18,7 @@ from torch.nn import functional
 from ._attachments import may_have_tangents
 from ._fuse import fuse
 from ._kernel import Kernel, compile
+from ._tracing.trace import dtype_name
 
 # Fewer logits than this are not worth saving.
 _FEWEST_LOGITS = 1 << 28
@@ -76,8 +77,19 @@ def is_worth_chunks(rows: int, classes: int, width: int, dtype: torch.dtype) -> 
     return is_large and classes > 4 * width and rows > 2 * width and dtype in _DTYPES
 
 
-def step_of(name: str, dtype: torch.dtype, factor: float = 1.0) -> Step:
-    return Step(name, str(dtype).removeprefix("torch."), factor)
+def cast_to(dtype: torch.dtype) -> Step:
+    return Step("cast", dtype_name(dtype))
+
+
+def step_of(name: str, dtype: torch.dtype, number: Any = None) -> Step | None:
+    """For a "cast", a "tanh", or a "mul" or "div" by `number`. None if chunks cannot take it."""
+    if dtype not in _DTYPES:
+        return None
+    if name in ("cast", "tanh"):
+        return Step(name, dtype_name(dtype))
+    if name not in ("mul", "div") or not number:
+        return None
+    return Step("mul", dtype_name(dtype), float(number) if name == "mul" else 1 / number)
 
 
 def sum_type(dtype: torch.dtype) -> torch.dtype:
@@ -105,14 +117,16 @@ def _in_pytorch(operands: Operands, loss: Loss) -> Tensor:
 
 
 @functools.lru_cache(64)
-def _compiled(code: str, device: torch.device, *operands: tuple[str, Any, Any]) -> Kernel:
+def _compiled(
+    code: str, outputs: tuple[str, ...], device: torch.device, *operands: tuple[str, Any, Any]
+) -> Kernel:
     """Each operand has its name, its dtype, and a tensor's shape or else None."""
     fields = [{"name": name, "dtype": dtype, "shape": shape} for name, dtype, shape in operands]
     request = {
         "target": "host" if device.type == "cpu" else str(device),
         "tensors": [each for each in fields if each["shape"]],
         "scalars": [{"name": name, "dtype": dtype} for name, dtype, shape in operands if not shape],
-        "program": {"code": code, "outputs": ["losses", "slopes"][: 1 + ("slopes" in code)]},
+        "program": {"code": code, "outputs": outputs},
     }
     return compile(request)
 
@@ -129,7 +143,7 @@ def kernel_for(
         *[("seed", wide, (rows,))] * differentiates,
     ]
     z = "logits"
-    for at, (name, dtype, _) in enumerate((*loss.steps, step_of("cast", wide))):
+    for at, (name, dtype, _) in enumerate((*loss.steps, cast_to(wide))):
         if name == "mul":
             operands.append((f"factor{at}", wide, None))
         z = f"{z} * factor{at}" if name == "mul" else f"tanh({z})" if name == "tanh" else z
@@ -137,8 +151,10 @@ def kernel_for(
     weights = "class_weights" if weighs_classes else "None"
     options = f"{weights}, {loss.ignore_index}, 'none', {loss.label_smoothing}"
     code = f"losses = cross_entropy({z}, target, {options})"
-    code += "\nslopes = grad(losses, logits, seed)" * differentiates
-    return _compiled(code, like.device, *operands)
+    if not differentiates:
+        return _compiled(code, ("losses",), like.device, *operands)
+    code += "\nslopes = grad(losses, logits, seed)"
+    return _compiled(code, ("losses", "slopes"), like.device, *operands)
 
 
 def _chunk_rows(rows: int, classes: int) -> int:

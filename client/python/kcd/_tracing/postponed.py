@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._linear_loss import Loss, Operands, Step, linear_loss, step_of
+from .._linear_loss import Loss, Operands, Step, cast_to, linear_loss, step_of
 from .terms import ASSIGN, VALUES, Name, is_number, names_in
 from .values import Value
 
@@ -73,7 +73,8 @@ def settle(trace: Fusion, roots: Iterable[Name], *, are_results: bool) -> None:
     for name in needed:
         term = trace.lines[name.slot][2] if name.family is VALUES else ""
         for each in names_in(term, frozenset(["size"])):
-            needed += [each] * (each not in users)
+            if each not in users:
+                needed.append(each)
             users[each].append(name)
     for name in [each for each in trace.postponed if each in users]:
         # Another loss's target may have needed it.
@@ -100,16 +101,9 @@ def _number(trace: Fusion, term: Any) -> Any:
 
 def _step(trace: Fusion, term: Any, source: Name, dtype: torch.dtype) -> Step | None:
     head, *operands = term
-    if not dtype.is_floating_point or dtype.itemsize == 1:
-        return None
-    if head in ("cast", "tanh"):
-        return step_of(head, dtype)
-    if len(operands) != 2 or not (number := _number(trace, operands[operands[0] is source])):
-        return None
-    if head in ("*", "mul"):
-        return step_of("mul", dtype, float(number))
-    divides = head in ("/", "div") and operands[0] is source
-    return step_of("mul", dtype, 1 / number) if divides else None
+    name, is_first = {"*": "mul", "/": "div"}.get(head, head), operands[0] is source
+    number = _number(trace, operands[is_first]) if len(operands) == 2 else None
+    return step_of(name, dtype, number) if is_first or name == "mul" else None
 
 
 def _settle_with_loss(trace: Fusion, name: Name, users: dict[Name, list[Name]]) -> bool:
@@ -125,7 +119,7 @@ def _settle_with_loss(trace: Fusion, name: Name, users: dict[Name, list[Name]]) 
         if term[0] == "cross_entropy":
             if term[1] is not source or x.ndim != 2 + is_turned:
                 return False
-            if not _settle_loss(trace, user, x, weight, bias, [*steps, step_of("cast", dtype)]):
+            if not _settle_loss(trace, user, x, weight, bias, [*steps, cast_to(dtype)]):
                 return False
             users.update((each, []) for each in chain)
             return True

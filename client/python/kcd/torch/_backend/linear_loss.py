@@ -24,6 +24,7 @@ from ..._linear_loss import (
     Loss,
     Operands,
     Step,
+    cast_to,
     in_chunks,
     is_worth_chunks,
     kernel_for,
@@ -102,23 +103,15 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _step(node: Node, source: Node) -> Step | None:
-    name, result = _name(node), _example(node)
-    if not result.is_floating_point() or result.itemsize == 1:
-        return None
+    name, result, is_first = _name(node), _example(node), node.args[0] is source
     if name in _CASTS:
-        stays = node.args[0] is source and result.device == _example(source).device
+        stays = is_first and result.device == _example(source).device
         return step_of("cast", result.dtype) if stays else None
-    if node.kwargs:
+    if node.kwargs or not (is_first or name == "mul"):
         return None
-    if name == "tanh":
-        return step_of(name, result.dtype)
-    number: Any = node.args[node.args[0] is source] if len(node.args) == 2 else None
-    if type(number) not in (int, float) or not number:
-        return None
-    if name == "mul":
-        return step_of(name, result.dtype, float(number))
-    divides = name in ("truediv", "div") and node.args[0] is source
-    return step_of("mul", result.dtype, 1 / number) if divides else None
+    other = node.args[is_first] if len(node.args) == 2 else None
+    number = other if type(other) in (int, float) else None
+    return step_of("div" if name == "truediv" else name, result.dtype, number)
 
 
 class _Chain:
@@ -229,7 +222,7 @@ def _chunk(layer: Node, report: Report) -> None:
         or (class_weights and getattr(_example(class_weights), "requires_grad", True))
     ):
         return
-    loss = Loss([*chain.steps, step_of("cast", result.dtype)], *settings)
+    loss = Loss([*chain.steps, cast_to(result.dtype)], *settings)
     # Otherwise the backward pass would compute the logits again, which is slower than eager.
     if result.requires_grad and not loss.is_early(logits.dtype):
         return
